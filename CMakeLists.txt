@@ -1,0 +1,31 @@
+cmake_minimum_required(VERSION 3.21)
+project(tensorsmith LANGUAGES CXX)
+
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(nanobind CONFIG REQUIRED)
+
+nanobind_add_module(_native NOMINSIZE native/module.cpp native/dispatch.cpp native/exchange.cpp native/file_io.cpp)
+
+# Contraction into fused multiply-adds would make results depend on the instruction set.
+# Without trapping math the compiler may turn branches into selects, which changes no value.
+function(add_kernels isa)
+  add_library(kernels_${isa} OBJECT native/kernels/kernels.cpp)
+  target_compile_definitions(kernels_${isa} PRIVATE TS_KERNELS=kernels_${isa})
+  target_compile_options(kernels_${isa} PRIVATE
+    -O3 -Wall -Wextra -ffp-contract=off -fno-trapping-math -fno-math-errno -fno-strict-aliasing ${ARGN})
+  target_link_libraries(_native PRIVATE kernels_${isa})
+endfunction()
+
+add_kernels(baseline)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  add_kernels(avx2 -mavx2 -mf16c)
+  add_kernels(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mf16c -mprefer-vector-width=512)
+  target_compile_definitions(_native PRIVATE TS_X86)
+endif()
+
+install(TARGETS _native LIBRARY DESTINATION tensorsmith)

@@ -1,0 +1,101 @@
+"""Times contenders side by side. Rounds are interleaved, so that drift touches all of them alike."""
+
+import os
+import statistics
+import subprocess
+import sys
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+TENSORSMITH = str(Path(sys.executable).with_name("tensorsmith"))
+
+# A child's peak memory starts at its parent's, so commands are started from this small process.
+_LAUNCHER = """
+import os, sys, time
+started = time.perf_counter()
+child = os.posix_spawnp(sys.argv[1], sys.argv[1:], os.environ, file_actions=[(os.POSIX_SPAWN_OPEN, 1, os.devnull, os.O_WRONLY, 0)])
+_, status, usage = os.wait4(child, 0)
+print(time.perf_counter() - started, usage.ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10), os.waitstatus_to_exitcode(status))
+"""
+
+
+@dataclass
+class Command:
+    """A whole process. Its output file is removed before each run."""
+
+    arguments: list
+    output: Path | None = None
+    status: int = 0
+
+    def __call__(self):
+        if self.output:
+            self.output.unlink(missing_ok=True)
+        os.sync()
+        # Installed packages have their bytecode cached; let an editable checkout have that too.
+        environment = {key: value for key, value in os.environ.items() if key != "PYTHONDONTWRITEBYTECODE"}
+        launch = [sys.executable, "-S", "-c", _LAUNCHER, *map(str, self.arguments)]
+        done = subprocess.run(launch, env=environment, capture_output=True, text=True, check=True)
+        seconds, mebibytes, status = done.stdout.split()
+        if int(status) != self.status:
+            raise RuntimeError(f"{self.arguments} exited with {status}:\n{done.stderr}")
+        if self.output:
+            self.output.unlink()
+        return float(seconds), float(mebibytes)
+
+
+def tensorsmith(*arguments, **options):
+    return Command([TENSORSMITH, *arguments], **options)
+
+
+def script(code, *arguments, **options):
+    return Command([sys.executable, "-c", code, *arguments], **options)
+
+
+def call(function):
+    """A call in this process. Freeing its result is not timed."""
+
+    def timed():
+        started = time.perf_counter()
+        result = function()
+        seconds = time.perf_counter() - started
+        del result
+        return seconds, None
+
+    return timed
+
+
+@dataclass
+class Row:
+    work: str
+    ours: object
+    peers: dict
+    target: float | None = None  # times faster than the fastest peer
+    floors: dict | None = None  # what does less work, such as `cp`
+
+
+HEADER = """\
+| Work | tensorsmith | Fastest peer | Ratio | Target | Floor |
+|---|---|---|---|---|---|"""
+
+
+def _shown(seconds, mebibytes):
+    duration = f"{seconds:.2f} s" if seconds >= 0.3 else f"{seconds * 1000:.0f} ms"
+    return duration if mebibytes is None else f"{duration}, {mebibytes:,.0f} MiB"
+
+
+def measure(row, rounds):
+    """A line of the table: median times, and the highest peak memory. The first round only warms up."""
+    floors = row.floors or {}
+    contenders = {"ours": row.ours, **row.peers, **floors}
+    samples = [{name: run() for name, run in contenders.items()} for _ in range(rounds + 1)][1:]
+    seconds = {name: statistics.median(sample[name][0] for sample in samples) for name in contenders}
+    memory = {name: max(sample[name][1] or 0 for sample in samples) or None for name in contenders}
+    cells = [row.work, _shown(seconds["ours"], memory["ours"]), "", "", "", ""]
+    if row.peers:
+        peer = min(row.peers, key=seconds.get)
+        ratio = seconds[peer] / seconds["ours"]
+        cells[2:4] = f"{peer}: {_shown(seconds[peer], memory[peer])}", f"{ratio:.1f}x"
+        cells[4] = f"{row.target:g}x{'' if ratio >= row.target else ', missed'}" if row.target else ""
+    cells[5] = "; ".join(f"{name}: {_shown(seconds[name], None)}" for name in floors)
+    return f"| {' | '.join(cells)} |"

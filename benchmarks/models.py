@@ -1,0 +1,39 @@
+"""The files that the benchmarks read. Each is made once, and kept in the data folder."""
+
+import torch
+
+
+def language_model(layers=10, width=2048):
+    """Shaped like a Llama. Ten layers make 2 GB of float32."""
+    generator = torch.Generator().manual_seed(0)
+    shapes = {"model.embed_tokens.weight": (16000, width)}
+    for layer in range(layers):
+        prefix = f"model.layers.{layer}"
+        shapes |= {f"{prefix}.self_attn.{name}_proj.weight": (width, width) for name in "qkvo"}
+        shapes |= {f"{prefix}.mlp.{name}_proj.weight": (4864, width) for name in ("gate", "up")}
+        shapes[f"{prefix}.mlp.down_proj.weight"] = (width, 4864)
+        shapes |= {f"{prefix}.{name}_layernorm.weight": (width,) for name in ("input", "post_attention")}
+    return {name: torch.randn(shape, generator=generator) * 0.02 for name, shape in shapes.items()}
+
+
+def made(path, make):
+    if not path.exists():
+        draft = path.with_name(f"draft-{path.name}")
+        make(draft)
+        draft.rename(path)
+    return path
+
+
+def model_pt(folder):
+    return made(folder / "model.pt", lambda path: torch.save(language_model(), path))
+
+
+def column_major_pt(folder):
+    return made(folder / "column-major.pt", lambda path: torch.save({"w": torch.randn(16384, 16384).T}, path))
+
+
+def many_tensors_pt(folder, count):
+    def make(path):
+        torch.save({f"experts.{n}.weight": torch.randn(16, 64) for n in range(count)}, path)
+
+    return made(folder / f"many-{count}.pt", make)

@@ -1,0 +1,29 @@
+"""Run the benchmarks and print a Markdown table. Keep the machine otherwise idle."""
+
+import argparse
+import importlib
+import tempfile
+from pathlib import Path
+
+import harness
+
+SUITES = ("converting",)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--suite", action="append", choices=SUITES, help="the default is all")
+    parser.add_argument("--only", default="", help="run the rows whose description contains this")
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--data", type=Path, default=Path(tempfile.gettempdir(), "tensorsmith-benchmarks"))
+    options = parser.parse_args()
+    options.data.mkdir(parents=True, exist_ok=True)
+    print(harness.HEADER)
+    for suite in options.suite or SUITES:
+        for row in importlib.import_module(suite).rows(options.data):
+            if options.only in row.work:
+                print(harness.measure(row, options.rounds), flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,15 @@
+// The one system call made from native code. A column-major tensor is read as millions of
+// short runs, and a Python loop would spend most of its time handing the GIL back and forth.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace tensorsmith {
+
+constexpr int kEndOfFile = -1;
+
+// Fills `target` with `size` bytes from `offset`. Returns 0, an errno value or kEndOfFile.
+int read_exactly(int descriptor, int64_t offset, size_t size, uint8_t* target);
+
+}  // namespace tensorsmith

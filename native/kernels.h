@@ -1,0 +1,41 @@
+// The table of kernels. kernels/kernels.cpp fills one copy of it for each instruction set.
+// Kernels trust their arguments: module.cpp checks every extent first.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace tensorsmith {
+
+constexpr int kMaxRank = 64;
+
+// Elements are stored in whole blocks: 1 in 4 bytes for float32, 2 in 1 byte for float4.
+struct TypeInfo {
+  const char* name;
+  size_t block_size;
+  size_t block_bytes;
+  bool encodable;
+};
+
+// One axis of a strided copy. Strides are in bytes.
+struct Axis {
+  int64_t length;
+  int64_t source_stride;
+  int64_t target_stride;
+};
+
+struct Kernels {
+  // A type's id is its index here.
+  const TypeInfo* types;
+  int type_count;
+
+  // Returns the index of the first value that the target can't hold, or -1.
+  int64_t (*cast)(int from, const uint8_t* source, int to, uint8_t* target, size_t count, bool saturate);
+  void (*copy)(const uint8_t* source, uint8_t* target, const Axis* axes, int rank, size_t item_bytes);
+  // Reverses the bytes of each `width`-byte word, in place.
+  void (*swap_bytes)(uint8_t* data, size_t words, size_t width);
+  // Negates `count` words of `width` bytes, `step` bytes apart, in place.
+  void (*negate)(uint8_t* data, size_t count, size_t width, size_t step, bool is_float);
+};
+
+}  // namespace tensorsmith

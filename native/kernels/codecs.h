@@ -1,0 +1,181 @@
+// Whole arrays to and from their wide type, and the list of all types.
+// A kernel decodes one batch into the first-level cache and works on that, so that N types need
+// N decoders and a few encoders each, not N * N loops.
+#pragma once
+
+#include <cstring>
+#include <type_traits>
+
+#ifdef __F16C__
+#include <immintrin.h>
+#endif
+
+#include "../kernels.h"
+#include "scalar.h"
+
+namespace {
+
+// Elements in a batch: a multiple of every block size.
+constexpr size_t kBatch = 1024;
+
+TS_INLINE size_t smaller(size_t a, size_t b) { return a < b ? a : b; }
+
+// Data from a file may have any alignment.
+template <class Value>
+TS_INLINE Value load(const u8* data, size_t index = 0) {
+  Value value;
+  memcpy(&value, data + index * sizeof value, sizeof value);
+  return value;
+}
+template <class Value>
+TS_INLINE void store(u8* data, size_t index, Value value) {
+  memcpy(data + index * sizeof value, &value, sizeof value);
+}
+
+// A codec's decode() and encode() take arrays of its Wide type as bytes. encode() returns whether
+// any value overflowed.
+template <class Type>
+struct Plain {
+  using Stored = typename Type::Stored;
+  using Wide = typename Type::Wide;
+  static constexpr size_t kBlockSize = 1, kBlockBytes = sizeof(Stored);
+  static constexpr bool kEncodable = true;
+  static constexpr bool kStoredWide = std::is_same_v<Stored, Wide>;
+
+  static void decode(const u8* __restrict stored, u8* __restrict wide, size_t count) {
+    for (size_t i = 0; i < count; ++i) store<Wide>(wide, i, Type::decode(load<Stored>(stored, i)));
+  }
+
+  template <class Value>
+  static bool encode(const u8* __restrict wide, u8* __restrict stored, size_t count, bool saturate) {
+    u32 overflow = 0;
+    for (size_t i = 0; i < count; ++i) {
+      store<Stored>(stored, i, encode_as(Type{}, load<Value>(wide, i), saturate, overflow));
+    }
+    return overflow;
+  }
+};
+
+// Small integers decode to float, which holds them exactly and vectorises best.
+template <class Native>
+using SmallInteger = Plain<Integer<Native, float>>;
+
+#ifdef __F16C__
+struct Half : Plain<Float16> {
+  static void decode(const u8* stored, u8* wide, size_t count) {
+    size_t i = 0;
+    for (; i + 8 <= count; i += 8) store(wide, i / 8, _mm256_cvtph_ps(load<__m128i>(stored, i / 8)));
+    Plain::decode(stored + 2 * i, wide + 4 * i, count - i);
+  }
+
+  template <class Value>
+  static bool encode(const u8* wide, u8* stored, size_t count, bool saturate) {
+    size_t i = 0;
+    if constexpr (std::is_same_v<Value, float>) {
+      __m128i largest = _mm_setzero_si128();
+      for (; i + 8 <= count; i += 8) {
+        const __m128i halves = _mm256_cvtps_ph(load<__m256>(wide, i / 8), _MM_FROUND_TO_NEAREST_INT);
+        largest = _mm_max_epi16(largest, _mm_and_si128(halves, _mm_set1_epi16(0x7FFF)));
+        store(stored, i / 8, halves);
+      }
+      // Only the general loop can tell an overflow from an infinity that was already there.
+      if (_mm_movemask_epi8(_mm_cmpgt_epi16(largest, _mm_set1_epi16(Float16::kLargest)))) i = 0;
+    }
+    return Plain::encode<Value>(wide + sizeof(Value) * i, stored + 2 * i, count - i, saturate);
+  }
+};
+#else
+using Half = Plain<Float16>;
+#endif
+
+// Two values a byte, the first in the low four bits.
+struct PackedFloat4 {
+  using Wide = float;
+  static constexpr size_t kBlockSize = 2, kBlockBytes = 1;
+  static constexpr bool kEncodable = true, kStoredWide = false;
+
+  static void decode(const u8* __restrict stored, u8* __restrict wide, size_t count) {
+    u8 codes[kBatch];
+    for (size_t i = 0; i < count / 2; ++i) {
+      codes[2 * i] = stored[i] & 15;
+      codes[2 * i + 1] = stored[i] >> 4;
+    }
+    Plain<Float4E2M1>::decode(codes, wide, count);
+  }
+
+  template <class Value>
+  static bool encode(const u8* __restrict wide, u8* __restrict stored, size_t count, bool saturate) {
+    u8 codes[kBatch];
+    const bool overflow = Plain<Float4E2M1>::encode<Value>(wide, codes, count, saturate);
+    for (size_t i = 0; i < count / 2; ++i) stored[i] = u8(codes[2 * i] | codes[2 * i + 1] << 4);
+    return overflow;
+  }
+};
+
+// The names are those of DType in Python.
+#define TS_FOR_EACH_TYPE(X)                          \
+  X(bool, Plain<Bool>)                               \
+  X(int8, SmallInteger<i8>)                          \
+  X(int16, SmallInteger<i16>)                        \
+  X(int32, Plain<Integer<i32, double>>)              \
+  X(int64, Plain<Integer<i64, i64>>)                 \
+  X(uint8, SmallInteger<u8>)                         \
+  X(uint16, SmallInteger<u16>)                       \
+  X(uint32, Plain<Integer<u32, double>>)             \
+  X(uint64, Plain<Integer<u64, u64>>)                \
+  X(float64, Plain<NativeFloat<double>>)             \
+  X(float32, Plain<NativeFloat<float>>)              \
+  X(float16, Half)                                   \
+  X(bfloat16, Plain<BFloat16>)                       \
+  X(float8_e4m3fn, Plain<Float8E4M3>)                \
+  X(float8_e4m3fnuz, Plain<Float8E4M3Uz>)            \
+  X(float8_e5m2, Plain<Float8E5M2>)                  \
+  X(float8_e5m2fnuz, Plain<Float8E5M2Uz>)            \
+  X(float8_e8m0fnu, Plain<Float8E8M0>)               \
+  X(float4_e2m1fn, PackedFloat4)                     \
+  X(complex32, Plain<ComplexOf<Float16>>)            \
+  X(complex64, Plain<ComplexOf<NativeFloat<float>>>) \
+  X(complex128, Plain<ComplexOf<NativeFloat<double>>>)
+
+#define TS_TYPE_INFO(name, ...) {#name, __VA_ARGS__::kBlockSize, __VA_ARGS__::kBlockBytes, __VA_ARGS__::kEncodable},
+constexpr tensorsmith::TypeInfo kTypes[] = {TS_FOR_EACH_TYPE(TS_TYPE_INFO)};
+
+#define TS_TYPE_ID(name, ...) kId_##name,
+enum TypeId { TS_FOR_EACH_TYPE(TS_TYPE_ID) kTypeCount };
+
+// Calls `visit` with the codec of a type.
+template <class Visitor>
+void with_codec(int type, Visitor visit) {
+#define TS_TYPE_CASE(name, ...) \
+  case kId_##name:              \
+    return visit(__VA_ARGS__{});
+  switch (type) { TS_FOR_EACH_TYPE(TS_TYPE_CASE) }
+}
+
+TS_INLINE size_t byte_offset(int type, size_t elements) {
+  return elements / kTypes[type].block_size * kTypes[type].block_bytes;
+}
+
+// Gives batches of a stored array as `Wide` values, in place where they are stored as such.
+template <class Wide>
+class Decoder {
+ public:
+  template <class Codec>
+  Decoder(Codec, int type, const u8* stored)
+      : decode_(Codec::kStoredWide ? nullptr : &Codec::decode), type_(type), stored_(stored) {}
+
+  const u8* batch(size_t start, size_t count) {
+    const u8* stored = stored_ + byte_offset(type_, start);
+    if (!decode_) return stored;
+    decode_(stored, wide_, count);
+    return wide_;
+  }
+
+ private:
+  void (*decode_)(const u8*, u8*, size_t);
+  int type_;
+  const u8* stored_;
+  alignas(64) u8 wide_[kBatch * sizeof(Wide)];
+};
+
+}  // namespace

@@ -1,0 +1,193 @@
+// The Python binding. Each function checks its extents, releases the GIL and calls one kernel.
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/vector.h>
+
+#include <cerrno>
+#include <cstring>
+#include <string_view>
+#include <vector>
+
+#include "dispatch.h"
+#include "exchange.h"
+#include "file_io.h"
+
+namespace nb = nanobind;
+
+namespace tensorsmith {
+namespace {
+
+using Integers = std::vector<int64_t>;
+
+InstructionSet active = supported_instruction_sets().back();
+
+void require(bool condition, const char* message) {
+  if (!condition) throw nb::value_error(message);
+}
+
+// The bytes of a Python object, pinned for as long as this lives.
+class Bytes {
+ public:
+  Bytes(nb::handle object, int flags) {
+    if (PyObject_GetBuffer(object.ptr(), &view_, flags) != 0) throw nb::python_error();
+  }
+  Bytes(const Bytes&) = delete;
+  ~Bytes() { PyBuffer_Release(&view_); }
+
+  uint8_t* data() const { return static_cast<uint8_t*>(view_.buf); }
+  size_t size() const { return view_.len; }
+
+ private:
+  Py_buffer view_;
+};
+
+int type_id(std::string_view name) {
+  for (int id = 0; id < active.kernels->type_count; ++id) {
+    if (name == active.kernels->types[id].name) return id;
+  }
+  return -1;
+}
+
+size_t element_count(int type, const Bytes& bytes) {
+  require(type >= 0, "there is no kernel for this dtype");
+  const TypeInfo& info = active.kernels->types[type];
+  require(bytes.size() % info.block_bytes == 0, "the buffer ends inside an element");
+  return bytes.size() / info.block_bytes * info.block_size;
+}
+
+int64_t cast(nb::handle source_object, std::string_view from_name, nb::handle target_object,
+             std::string_view to_name, bool saturate) {
+  const Bytes source(source_object, PyBUF_SIMPLE), target(target_object, PyBUF_WRITABLE);
+  const int from = type_id(from_name), to = type_id(to_name);
+  const size_t count = element_count(from, source);
+  require(count == element_count(to, target), "the buffers hold different numbers of elements");
+  require(active.kernels->types[to].encodable, "this dtype can only be decoded");
+  nb::gil_scoped_release released;
+  return active.kernels->cast(from, source.data(), to, target.data(), count, saturate);
+}
+
+// Requires that every item of a non-empty view lies inside `bytes`. Units are items.
+void require_inside(const Bytes& bytes, const Integers& shape, const Integers& strides, int64_t offset,
+                    size_t item_bytes) {
+  int64_t lowest = offset, highest = offset;
+  for (size_t axis = 0; axis < shape.size(); ++axis) {
+    int64_t reach;
+    int64_t& end = strides[axis] < 0 ? lowest : highest;
+    require(!__builtin_mul_overflow(shape[axis] - 1, strides[axis], &reach) && !__builtin_add_overflow(end, reach, &end),
+            "the view reaches outside its buffer");
+  }
+  require(lowest >= 0 && size_t(highest) < bytes.size() / item_bytes, "the view reaches outside its buffer");
+}
+
+void copy(const Integers& shape, size_t item_bytes, nb::handle source_object, const Integers& source_strides,
+          int64_t source_offset, nb::handle target_object, const Integers& target_strides, int64_t target_offset) {
+  const Bytes source(source_object, PyBUF_SIMPLE), target(target_object, PyBUF_WRITABLE);
+  require(item_bytes > 0 && shape.size() <= kMaxRank && source_strides.size() == shape.size() &&
+              target_strides.size() == shape.size(),
+          "the shape and the strides don't match");
+  for (const int64_t length : shape) {
+    require(length >= 0, "a length is negative");
+    if (length == 0) return;
+  }
+  require_inside(source, shape, source_strides, source_offset, item_bytes);
+  require_inside(target, shape, target_strides, target_offset, item_bytes);
+  Axis axes[kMaxRank];
+  for (size_t i = 0; i < shape.size(); ++i) {
+    const int64_t scale = shape[i] > 1 ? item_bytes : 0;  // the stride of a lone item is unchecked
+    axes[i] = {shape[i], source_strides[i] * scale, target_strides[i] * scale};
+  }
+  nb::gil_scoped_release released;
+  active.kernels->copy(source.data() + source_offset * item_bytes, target.data() + target_offset * item_bytes, axes,
+                       int(shape.size()), item_bytes);
+}
+
+void swap_bytes(nb::handle object, size_t width) {
+  const Bytes data(object, PyBUF_WRITABLE);
+  require(width > 0 && width <= 8 && data.size() % width == 0, "the buffer ends inside a word");
+  nb::gil_scoped_release released;
+  active.kernels->swap_bytes(data.data(), data.size() / width, width);
+}
+
+void negate(nb::handle object, size_t width, size_t step, bool is_float) {
+  const Bytes data(object, PyBUF_WRITABLE);
+  require(width > 0 && width <= 8 && step >= width, "a word is 1 to 8 bytes, and words don't overlap");
+  const size_t count = data.size() < width ? 0 : (data.size() - width) / step + 1;
+  nb::gil_scoped_release released;
+  active.kernels->negate(data.data(), count, width, step, is_float);
+}
+
+void require_runs_fill(const Bytes& target, const Integers& offsets, const Integers& sizes) {
+  require(offsets.size() == sizes.size(), "each run needs an offset and a size");
+  size_t left = target.size();
+  for (size_t i = 0; i < sizes.size(); ++i) {
+    require(offsets[i] >= 0 && sizes[i] >= 0 && size_t(sizes[i]) <= left, "the runs don't fit in the buffer");
+    left -= sizes[i];
+  }
+  require(left == 0, "the runs don't fill the buffer");
+}
+
+void copy_runs(nb::handle source_object, const Integers& offsets, const Integers& sizes, nb::handle target_object) {
+  const Bytes source(source_object, PyBUF_SIMPLE), target(target_object, PyBUF_WRITABLE);
+  require_runs_fill(target, offsets, sizes);
+  for (size_t i = 0; i < sizes.size(); ++i) {
+    require(size_t(offsets[i]) + size_t(sizes[i]) <= source.size(), "a run reaches outside its buffer");
+  }
+  nb::gil_scoped_release released;
+  uint8_t* next = target.data();
+  for (size_t i = 0; i < sizes.size(); next += sizes[i++]) memcpy(next, source.data() + offsets[i], sizes[i]);
+}
+
+bool read_runs(int descriptor, const Integers& offsets, const Integers& sizes, nb::handle target_object) {
+  const Bytes target(target_object, PyBUF_WRITABLE);
+  require_runs_fill(target, offsets, sizes);
+  int status = 0;
+  {
+    nb::gil_scoped_release released;
+    uint8_t* next = target.data();
+    for (size_t i = 0; i < sizes.size() && status == 0; next += sizes[i++]) {
+      status = read_exactly(descriptor, offsets[i], sizes[i], next);
+    }
+  }
+  if (status > 0) {
+    errno = status;
+    PyErr_SetFromErrno(PyExc_OSError);
+    throw nb::python_error();
+  }
+  return status == 0;
+}
+
+nb::list instruction_sets() {
+  nb::list names;
+  for (const InstructionSet& set : supported_instruction_sets()) names.append(set.name);
+  return names;
+}
+
+void use_instruction_set(std::string_view name) {
+  for (const InstructionSet& set : supported_instruction_sets()) {
+    if (name != set.name) continue;
+    active = set;
+    return;
+  }
+  throw nb::value_error("this processor lacks that instruction set");
+}
+
+}  // namespace
+}  // namespace tensorsmith
+
+NB_MODULE(_native, module) {
+  using namespace tensorsmith;
+  module.def("instruction_sets", instruction_sets);
+  module.def("instruction_set", [] { return active.name; });
+  module.def("use_instruction_set", use_instruction_set);
+  module.def("can_decode", [](std::string_view name) { return type_id(name) >= 0; });
+  module.def("can_encode", [](std::string_view name) {
+    return type_id(name) >= 0 && active.kernels->types[type_id(name)].encodable;
+  });
+  module.def("cast", cast);
+  module.def("copy", copy);
+  module.def("copy_runs", copy_runs);
+  module.def("swap_bytes", swap_bytes);
+  module.def("negate", negate);
+  module.def("read_runs", read_runs);
+  bind_exchange(module);
+}

@@ -1,0 +1,44 @@
+"""Open any model checkpoint without PyTorch and without running its code.
+
+Names are imported on first use, so that importing this package costs nearly nothing.
+"""
+
+from importlib import import_module as _import_module
+from typing import TYPE_CHECKING as _TYPE_CHECKING
+
+if _TYPE_CHECKING:
+    from tensorsmith.core.checkpoint import Checkpoint as Checkpoint
+    from tensorsmith.core.tensor import Tensor as Tensor
+    from tensorsmith.dtype import DType as DType
+    from tensorsmith.errors import TensorsmithError as TensorsmithError
+    from tensorsmith.jobs.convert import convert as convert
+    from tensorsmith.jobs.convert import save as save
+    from tensorsmith.jobs.inspect import inspect as inspect
+    from tensorsmith.jobs.opening import open as open
+
+__version__ = "0.1.0"
+
+_HOMES = {
+    "Checkpoint": "core.checkpoint",
+    "DType": "dtype",
+    "Tensor": "core.tensor",
+    "TensorsmithError": "errors",
+    "convert": "jobs.convert",
+    "inspect": "jobs.inspect",
+    "open": "jobs.opening",
+    "save": "jobs.convert",
+}
+__all__ = list(_HOMES)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]
+
+
+if not _TYPE_CHECKING:  # or a type checker would accept any name
+
+    def __getattr__(name: str) -> object:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'tensorsmith' has no attribute {name!r}")
+        value = globals()[name] = getattr(_import_module(f"tensorsmith.{_HOMES[name]}"), name)
+        return value

@@ -1,0 +1,1 @@
+"""Scope, Source, Tensor, Checkpoint and the executor that streams tensors in chunks."""

@@ -1,0 +1,108 @@
+"""Elements of another source, in another dtype."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from typing import Literal, get_args
+
+from tensorsmith.core.source import Derived, Source
+from tensorsmith.dtype import DTYPES, DType
+from tensorsmith.engines import kernels
+from tensorsmith.engines.scratch import Scratch
+from tensorsmith.errors import ArgumentError, CastOverflowError
+from tensorsmith.layout import Layout
+
+Overflow = Literal["error", "saturate", "ieee"]
+
+
+def as_overflow(policy: str) -> Overflow:
+    known: Overflow
+    for known in get_args(Overflow):
+        if policy.lower() == known:
+            return known
+    raise ArgumentError(f"overflow is one of error, saturate and ieee, not {policy!r}")
+
+
+def values_of(data: memoryview, dtype: DType) -> list[bool | int | float | complex]:
+    """Elements as Python numbers, which hold every one of them exactly."""
+    wide = DTYPES[
+        {"bool": "bool", "int": "int64", "uint": "uint64", "complex": "complex128"}.get(dtype.kind, "float64")
+    ]
+    out = memoryview(bytearray(wide.nbytes(len(data) // dtype.block_bytes * dtype.block_size)))
+    kernels.cast(data, dtype, out, wide, saturate=False)
+    if dtype.kind == "complex":
+        parts = out.cast("d")
+        return list(map(complex, parts[::2], parts[1::2]))
+    if dtype.kind == "bool":
+        return list(out.cast("?"))
+    if dtype.kind in ("int", "uint"):
+        return list(out.cast("q" if dtype.kind == "int" else "Q"))
+    return list(out.cast("d"))
+
+
+class Cast(Derived):
+    __slots__ = ("_label", "_overflow")
+
+    def __init__(self, inner: Source, dtype: DType, overflow: Overflow, label: str) -> None:
+        """`label` names the tensor in errors."""
+        if not (kernels.can_encode(dtype) and (inner.problem or kernels.can_decode(inner.dtype))):
+            raise ArgumentError(f"{label} can't be cast from {inner.dtype} to {dtype}")
+        super().__init__(inner, dtype)
+        self._overflow = overflow
+        self._label = label
+
+    def read_runs(self, starts: Sequence[int], counts: Sequence[int], out: memoryview) -> None:
+        inner, block = self.inner.dtype, self.inner.dtype.block_size
+        if block > 1 and any(n % block for n in (*starts, *counts)):
+            self._read_split_blocks(starts, counts, out)
+        elif len(starts) == 1 and (memory := self.inner.resident()) is not None:
+            self._cast(memory[inner.nbytes(starts[0]) : inner.nbytes(starts[0] + counts[0])], out)
+        else:
+            with Scratch(inner.nbytes(sum(counts))) as raw:
+                self.inner.read_runs(starts, counts, raw)
+                self._cast(raw, out)
+
+    def _read_split_blocks(self, starts: Sequence[int], counts: Sequence[int], out: memoryview) -> None:
+        """Decode the whole blocks around each run to float32, which holds them exactly, and cast from there."""
+        block, float32 = self.inner.dtype.block_size, DTYPES["float32"]
+        firsts = [start - start % block for start in starts]
+        lengths = [
+            -(-(start % block + count) // block) * block for start, count in zip(starts, counts, strict=True)
+        ]
+        offsets, position = [], 0
+        for start, length in zip(starts, lengths, strict=True):
+            offsets.append(4 * (position + start % block))
+            position += length
+        with Scratch(4 * position) as decoded, Scratch(4 * sum(counts)) as wanted:
+            Cast(self.inner, float32, "ieee", self._label).read_runs(firsts, lengths, decoded)
+            kernels.copy_runs(decoded, offsets, [4 * count for count in counts], wanted)
+            self._cast(wanted, out, float32)
+
+    def gather(self, layout: Layout, out: memoryview) -> None:
+        if layout.is_contiguous or layout.in_blocks(self.inner.dtype.block_size) is None:
+            super().gather(layout, out)
+            return
+        # Gathering first means that elements outside the view can't overflow.
+        with Scratch(self.inner.dtype.nbytes(layout.size)) as raw:
+            self.inner.gather(layout, raw)
+            self._cast(raw, out)
+
+    def _cast(self, raw: memoryview, out: memoryview, raw_dtype: DType | None = None) -> None:
+        raw_dtype = raw_dtype or self.inner.dtype
+        position = kernels.cast(raw, raw_dtype, out, self.dtype, saturate=self._overflow == "saturate")
+        if position is not None and self._overflow == "error":
+            block = raw[raw_dtype.nbytes(position) :][: raw_dtype.block_bytes]
+            value = values_of(block, raw_dtype)[position % raw_dtype.block_size]
+            shown = f"{value:.9g}" if isinstance(value, float) else value
+            raise CastOverflowError(
+                f"{self._label} holds {shown}, which overflows {self.dtype}. Choose a wider dtype, "
+                f"or set overflow to 'saturate' to clamp such values or to 'ieee' to allow infinity or NaN."
+            )
+
+    @property
+    def identity(self) -> Hashable:
+        return self.inner.identity, self.dtype, self._overflow
+
+    @property
+    def footprint(self) -> float:
+        return self.dtype.itemsize + self.inner.footprint

@@ -1,0 +1,129 @@
+"""A mapping of names to tensors, with metadata and a record of where it came from."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Self
+
+from tensorsmith.core.scope import Closeable, Handle, Scope
+from tensorsmith.core.source import Broken
+from tensorsmith.core.tensor import Tensor
+from tensorsmith.errors import MissingTensorError, suggestion
+from tensorsmith.units import counted, format_size
+
+
+@dataclass(frozen=True)
+class Origin:
+    """What a reader learnt about a checkpoint besides its tensors and metadata."""
+
+    format: str = "memory"
+    path: Path | None = None
+    framework: str | None = None  # as the `format` entry of safetensors metadata spells it
+    folder: Path | None = None  # the model folder, whose config and tokenizer go with the tensors
+    metadata_in_tree: bool = False  # whether metadata keys are paths in the same tree as tensor names
+    foreign_classes: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()  # what was passed over, each as it follows "left out"
+
+
+class Checkpoint(Mapping[str, Tensor], Handle):
+    """Tensors by name, in the file's order. Closing it closes the files behind them."""
+
+    def __init__(
+        self,
+        tensors: Iterable[tuple[str, Tensor]],
+        metadata: Mapping[str, str],
+        origin: Origin,
+        scope: Scope,
+    ) -> None:
+        self.metadata = dict(metadata)
+        self.origin = origin
+        self._scope = scope
+        self._tensors: dict[str, Tensor] = {}
+        for name, tensor in tensors:
+            earlier = self._tensors.get(name)
+            if earlier is not None and tie_key(earlier) != tie_key(tensor):
+                clash = Broken(
+                    tensor.dtype, "two different tensors have this same name, and one would be lost"
+                )
+                tensor = Tensor(clash, tensor.layout)
+            self._tensors[name] = (
+                tensor if tensor.name == name else Tensor(tensor.source, tensor.layout, name)
+            )
+
+    def derive(
+        self,
+        tensors: Iterable[tuple[str, Tensor]] | None = None,
+        metadata: Mapping[str, str] | None = None,
+        *,
+        notes: Sequence[str] = (),
+    ) -> Checkpoint:
+        """A changed checkpoint on the same open files."""
+        return Checkpoint(
+            self.items() if tensors is None else tensors,
+            self.metadata if metadata is None else metadata,
+            replace(self.origin, notes=(*self.origin.notes, *notes)),
+            self._scope,
+        )
+
+    @property
+    def format(self) -> str:
+        return self.origin.format
+
+    @property
+    def nbytes(self) -> int:
+        """Of all tensors, counting tied ones under each name."""
+        return sum(tensor.nbytes for tensor in self._tensors.values())
+
+    @property
+    def ties(self) -> list[list[str]]:
+        """Groups of names that stand for one and the same stored tensor."""
+        groups: dict[Hashable, list[str]] = {}
+        for name, tensor in self._tensors.items():
+            if tensor.size:
+                groups.setdefault(tie_key(tensor), []).append(name)
+        return [names for names in groups.values() if len(names) > 1]
+
+    def __getitem__(self, name: str) -> Tensor:
+        try:
+            return self._tensors[name]
+        except KeyError:
+            hint = suggestion(str(name), self._tensors)
+            raise MissingTensorError(f"{self.where}there is no tensor {name!r}.{hint}") from None
+
+    def get(self, name: str, default: object = None) -> Tensor | None:  # type: ignore[override]
+        return self._tensors.get(name, default)  # type: ignore[return-value]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._tensors
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._tensors)
+
+    def __len__(self) -> int:
+        return len(self._tensors)
+
+    def __repr__(self) -> str:
+        return f"<Checkpoint {self.where}{self.format}, {counted(len(self), 'tensor')}, {format_size(self.nbytes)}>"
+
+    @property
+    def where(self) -> str:
+        """The start of a message about this checkpoint."""
+        return f"{self.origin.path}: " if self.origin.path else ""
+
+    def _resources(self) -> Sequence[Closeable]:
+        return [self._scope]
+
+    def close(self) -> None:
+        self._scope.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def tie_key(tensor: Tensor) -> Hashable:
+    return tensor.source.identity, tensor.layout

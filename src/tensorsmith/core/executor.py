@@ -1,0 +1,196 @@
+"""Cuts tensors into chunks and works through them on threads.
+
+The cuts depend on the tensors alone, and partial results are merged in order, so the outcome is
+the same for any number of threads.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from math import lcm
+from typing import TYPE_CHECKING, Generic, NamedTuple, TypeAlias, TypeVar
+
+from tensorsmith.core.source import CHUNK_BYTES, WIDE_CHUNK_BYTES
+from tensorsmith.errors import ArgumentError
+from tensorsmith.storage import system
+from tensorsmith.units import KIB, MIB
+
+if TYPE_CHECKING:
+    from tensorsmith.core.tensor import Tensor
+
+Result = TypeVar("Result")
+# Called with the bytes done and the bytes in all, from any thread but never from two at once.
+Progress: TypeAlias = Callable[[int, int], None]
+# Tensors of one shape that are read in step.
+Job: TypeAlias = Sequence["Tensor"]
+
+_DEFAULT_THREADS = 8  # more than saturates a disk
+_MOST_THREADS = 16  # each has a few MiB of buffers
+_MOST_WIDE_CHUNKS = 2
+_TASK_BYTES = 8 * MIB  # a thread reads this much in a row, which keeps read-ahead working
+_OVERHEAD_BYTES = 32 * KIB  # what a tensor costs beyond its data, when small ones are batched
+
+
+class _Stretch(NamedTuple):
+    """Neighbouring chunks of one job."""
+
+    job: int
+    start: int
+    stop: int
+    step: int
+    is_wide: bool
+
+
+def _chunk_length(job: Job, budget: int) -> int:
+    """Elements in a chunk: whole rows where they fit, and always whole blocks."""
+    most = max(1, int(budget / sum(tensor.source.footprint for tensor in job)))
+    unit = 1
+    for length in reversed(job[0].shape):
+        if unit * length > most:
+            break
+        unit *= length
+    unit = lcm(unit, *(tensor.dtype.block_size for tensor in job))
+    return max(unit, most - most % unit)
+
+
+def _tasks(jobs: Sequence[Job], in_order: bool) -> Iterator[list[_Stretch]]:
+    task: list[_Stretch] = []
+    task_bytes = 0
+    for number, job in enumerate(jobs):
+        size = job[0].size
+        nbytes = int(size * sum(tensor.source.footprint for tensor in job))
+        budget, step = CHUNK_BYTES, size or 1
+        if nbytes > CHUNK_BYTES:
+            budget = max(tensor.source.chunk_bytes(tensor.layout) for tensor in job)
+            step = _chunk_length(job, budget)
+        length = max(size, 1) if in_order else step * max(1, _TASK_BYTES // budget)
+        for start in range(0, size, length):
+            stop = min(size, start + length)
+            is_wide = min(budget, nbytes) > WIDE_CHUNK_BYTES // 8
+            task.append(_Stretch(number, start, stop, step, is_wide))
+            task_bytes += nbytes * (stop - start) // size + _OVERHEAD_BYTES
+            if task_bytes >= _TASK_BYTES * 0.9:
+                yield task
+                task, task_bytes = [], 0
+    if task:
+        yield task
+
+
+class Executor:
+    def __init__(self, threads: int | None = None, progress: Progress | None = None) -> None:
+        if threads is not None and threads < 1:
+            raise ArgumentError(f"threads must be at least 1, not {threads}")
+        self.threads = min(threads or min(system.usable_cores(), _DEFAULT_THREADS), _MOST_THREADS)
+        self._progress = progress
+        self._lock = threading.Lock()
+        self._done = self._total = 0
+
+    def expect(self, nbytes: int) -> None:
+        """Announce the bytes of several runs at once, so that progress moves steadily through them."""
+        self._total = self._done + nbytes
+
+    def run(
+        self,
+        jobs: Sequence[Job],
+        work: Callable[[int, int, int], Result],
+        merge: Callable[[Result, Result], Result] | None = None,
+        *,
+        in_order: bool = False,
+    ) -> list[Result | None]:
+        """Call `work(job number, start, stop)` for each chunk, given by its row-major positions.
+
+        With `merge`, returns each job's results folded from first to last, and None for an empty job.
+        With `in_order`, one job's chunks run one after another. Of several errors, the earliest is raised.
+        """
+        if self._progress:
+            self._total = max(self._total, self._done + sum(job[0].nbytes for job in jobs))
+        run = _Run(jobs, work, merge, in_order, self._advance if self._progress else None)
+        return run.finish(self.threads)
+
+    def _advance(self, nbytes: int) -> None:
+        assert self._progress
+        with self._lock:
+            self._done += nbytes
+            self._progress(self._done, self._total)
+
+
+class _Run(Generic[Result]):
+    def __init__(
+        self,
+        jobs: Sequence[Job],
+        work: Callable[[int, int, int], Result],
+        merge: Callable[[Result, Result], Result] | None,
+        in_order: bool,
+        advance: Callable[[int], None] | None,
+    ) -> None:
+        self._jobs, self._work, self._merge, self._advance = jobs, work, merge, advance
+        self._tasks = enumerate(_tasks(jobs, in_order))
+        self._lock = threading.Lock()
+        self._wide_slots = threading.Semaphore(_MOST_WIDE_CHUNKS)
+        self._results: list[Result | None] = [None] * len(jobs)
+        self._unmerged: dict[int, list[tuple[int, Result]]] = {}
+        self._next_to_merge = 0
+        self._errors: dict[int, Exception] = {}
+        self._give_up_from: float = float("inf")  # tasks from this number on are abandoned
+
+    def finish(self, threads: int) -> list[Result | None]:
+        """The calling thread works too, and starts a helper only when there is a task for it."""
+        helpers = []
+        try:
+            first = self._take()
+            while len(helpers) < threads - 1 and (task := self._take()):
+                helpers.append(threading.Thread(target=self._drain, args=(task,), name="tensorsmith"))
+                helpers[-1].start()
+            self._drain(first)
+            for helper in helpers:
+                helper.join()
+        except BaseException:  # Ctrl-C, which only this thread receives
+            self._give_up_from = 0
+            for helper in filter(threading.Thread.is_alive, helpers):
+                helper.join()
+            raise
+        if self._errors:
+            raise self._errors[min(self._errors)]
+        return self._results
+
+    def _take(self) -> tuple[int, list[_Stretch]] | None:
+        with self._lock:
+            return next(self._tasks, None)
+
+    def _drain(self, task: tuple[int, list[_Stretch]] | None) -> None:
+        while task and task[0] < self._give_up_from:
+            number, stretches = task
+            try:
+                self._collect(number, list(self._perform(number, stretches)))
+            except Exception as error:
+                with self._lock:
+                    self._errors[number] = error
+                    self._give_up_from = min(self._give_up_from, number)
+            task = self._take()
+
+    def _perform(self, number: int, stretches: list[_Stretch]) -> Iterator[tuple[int, Result]]:
+        for job, first, end, step, is_wide in stretches:
+            slot: AbstractContextManager[object] = self._wide_slots if is_wide else nullcontext()
+            for start in range(first, end, step):
+                stop = min(end, start + step)
+                with slot:
+                    if number >= self._give_up_from:
+                        return
+                    result = self._work(job, start, stop)
+                if self._advance:
+                    self._advance(self._jobs[job][0].dtype.nbytes(stop - start))
+                if self._merge:
+                    yield job, result
+
+    def _collect(self, number: int, results: list[tuple[int, Result]]) -> None:
+        if not self._merge:
+            return
+        with self._lock:
+            self._unmerged[number] = results
+            while self._next_to_merge in self._unmerged:
+                for job, result in self._unmerged.pop(self._next_to_merge):
+                    earlier = self._results[job]
+                    self._results[job] = result if earlier is None else self._merge(earlier, result)
+                self._next_to_merge += 1

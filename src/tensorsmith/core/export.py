@@ -1,0 +1,91 @@
+"""Handing a tensor's memory to other libraries. What they get keeps that memory alive."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from tensorsmith.core.memory import Buffer
+from tensorsmith.core.tensor import Tensor, deferred_cast, label, materialized, require_readable
+from tensorsmith.dtype import DTYPES
+from tensorsmith.engines import CPU, dlpack
+from tensorsmith.errors import ExchangeError
+from tensorsmith.layout import Layout
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+
+def shareable(tensor: Tensor) -> Buffer | None:
+    """The buffer or the mapped file that holds the elements, unless there is none or it is misaligned."""
+    require_readable(tensor)
+    buffer = tensor.memory
+    if buffer is None:
+        if (mapped := tensor.source.mapped()) is None:
+            return None
+        buffer = Buffer(CPU, mapped, len(mapped), readonly=True)
+    dtype = tensor.dtype
+    alignment = 1 if dtype.block_size > 1 else dtype.block_bytes // (2 if dtype.kind == "complex" else 1)
+    return None if tensor.size and buffer.engine.address(buffer.block) % alignment else buffer
+
+
+def is_readonly(tensor: Tensor) -> bool:
+    """A broadcast view is, as in NumPy: several of its elements share one place."""
+    repeats = any(
+        length > 1 and stride == 0 for length, stride in zip(tensor.shape, tensor.strides, strict=True)
+    )
+    return tensor.memory is None or tensor.memory.readonly or (repeats and tensor.size > 0)
+
+
+def _refuse_copy(tensor: Tensor) -> ExchangeError:
+    return ExchangeError(f"{label(tensor)} can't be shared as it is, and a copy was not allowed")
+
+
+def to_numpy(tensor: Tensor, copy: bool | None = None) -> NDArray[Any]:
+    """`copy` is True for always, False for never and None for when it is needed."""
+    numpy_dtype = tensor.dtype.numpy()
+    buffer = None if copy or tensor.dtype.block_size > 1 else shareable(tensor)
+    array: NDArray[Any]
+    if buffer and (host := buffer.engine.host_view(buffer.block)) is not None:
+        array = CPU.array(host.toreadonly() if is_readonly(tensor) else host, tensor.dtype, tensor.layout)
+        return array
+    if copy is False:
+        raise _refuse_copy(tensor)
+    if tensor.dtype.block_size > 1:  # ml_dtypes gives each element a byte
+        array = to_numpy(deferred_cast(tensor, DTYPES["float32"]), copy=True).astype(numpy_dtype)
+    else:
+        array = to_numpy(materialized(tensor))
+    array.flags.writeable = bool(copy)  # a write to a copy that nobody asked for would be lost unnoticed
+    return array
+
+
+def to_dlpack(tensor: Tensor, *, versioned: bool, copy: bool | None) -> object:
+    block_size = tensor.dtype.block_size
+    if block_size > 1 and (not tensor.shape or tensor.shape[-1] % block_size):
+        raise ExchangeError(
+            f"the rows of {label(tensor)} end inside blocks of {tensor.dtype}, which DLPack can't express"
+        )
+    readonly = is_readonly(tensor)
+    # The old protocol can't say "read-only", and torch ends the process on a negative stride.
+    needs_copy = (readonly and not versioned) or min(tensor.strides, default=0) < 0
+    buffer = None if copy or needs_copy else shareable(tensor)
+    copied = buffer is None
+    if buffer is None:
+        if copy is False:
+            raise _refuse_copy(tensor)
+        tensor, readonly = materialized(tensor, tensor.memory.engine if tensor.memory else CPU), False
+        buffer = tensor.memory
+        assert buffer is not None
+    shape, strides, offset = tensor.layout
+    if block_size > 1:
+        shape = (*shape[:-1], shape[-1] // block_size)
+        strides, offset = (*(stride // block_size for stride in strides[:-1]), 1), offset // block_size
+    engine, block = buffer.engine, buffer.block
+    memory = dlpack.Foreign(
+        block,
+        engine.address(block),
+        engine.dlpack_device,
+        tensor.dtype,
+        Layout(shape, strides, offset),
+        readonly,
+    )
+    return dlpack.to_capsule(memory, versioned=versioned, copied=copied)

@@ -1,0 +1,127 @@
+"""Tensors from other libraries' arrays, from buffers and from Python values."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+from tensorsmith import views
+from tensorsmith.core.cast import Overflow, as_overflow
+from tensorsmith.core.memory import Buffer, Memory
+from tensorsmith.core.tensor import Tensor, deferred_cast, deferred_reshape, materialized, unpaired
+from tensorsmith.dtype import DTYPES, DType, DTypeLike, as_dtype
+from tensorsmith.engines import CPU, dlpack, engine_for
+from tensorsmith.errors import ArgumentError, CastOverflowError, ExchangeError
+from tensorsmith.layout import Layout, ShapeLike
+
+
+def adopt(memory: dlpack.Foreign) -> Tensor:
+    """A tensor on someone else's memory. Its buffer is exactly what the layout reaches."""
+    engine, width, span = engine_for(memory.device), memory.dtype.block_bytes, memory.layout.span
+    start, nbytes = memory.address + span.start * width, len(span) * width
+    block = engine.adopt(start, nbytes, memory.keep_alive, readonly=memory.readonly)
+    source = Memory(Buffer(engine, block, nbytes, readonly=memory.readonly), memory.dtype)
+    return unpaired(source, memory.layout._replace(offset=memory.layout.offset - span.start))
+
+
+def _from_numpy(array: Any) -> Tensor:
+    import numpy
+
+    dtype = DTYPES.get(array.dtype.name)
+    if dtype is None:
+        raise ArgumentError(f"an array of {array.dtype} doesn't hold numbers of a type that tensorsmith has")
+    if dtype.block_size > 1:  # ml_dtypes gives each element a byte, and we pack them
+        return materialized(deferred_cast(_from_numpy(array.astype(numpy.float32)), dtype))
+    if not array.dtype.isnative or any(stride % array.itemsize for stride in array.strides):
+        array = array.astype(array.dtype.newbyteorder("="), order="C")
+    layout = Layout(array.shape, tuple(stride // array.itemsize for stride in array.strides))
+    return adopt(
+        dlpack.Foreign(array, array.ctypes.data, CPU.dlpack_device, dtype, layout, not array.flags.writeable)
+    )
+
+
+def _from_dlpack(array: Any) -> Tensor:
+    torch = sys.modules.get("torch")
+    if torch and isinstance(array, torch.Tensor):  # DLPack has no place for autograd or for sign flags
+        array = array.detach().resolve_conj().resolve_neg()
+    try:
+        try:
+            capsule = array.__dlpack__(max_version=(1, 1))
+        except TypeError:  # a producer from before versions
+            capsule = array.__dlpack__()
+    except (BufferError, RuntimeError, ValueError) as error:
+        raise ExchangeError(f"the {type(array).__name__} can't be shared: {error}") from error
+    return adopt(dlpack.from_capsule(capsule))
+
+
+def _from_bytes(data: memoryview, dtype: DType) -> Tensor:
+    if not data.c_contiguous or data.nbytes % dtype.block_bytes:
+        raise ArgumentError(f"these {data.nbytes:,} bytes are not a whole, unbroken run of {dtype} values")
+    source = Memory(Buffer(CPU, data.cast("B"), data.nbytes, readonly=data.readonly), dtype)
+    return Tensor(source, Layout.row_major((data.nbytes // dtype.block_bytes * dtype.block_size,)))
+
+
+def _from_values(values: object, dtype: DType | None) -> Tensor:
+    import numpy
+
+    try:
+        array = numpy.asarray(values)
+        is_guess = array.dtype.kind in "fO" and isinstance(values, list | tuple | int)
+        if dtype and is_guess and dtype.kind in ("int", "uint") and dtype.block_bytes == 8:
+            # NumPy takes integers beyond int64 for floats or objects, which would round them.
+            exact = numpy.asarray(values, object)
+            if all(isinstance(value, int) for value in exact.flat):
+                array = exact.astype(dtype.name)
+        elif (
+            dtype and array.dtype.kind == "O" and all(isinstance(value, int | float) for value in array.flat)
+        ):
+            array = array.astype(numpy.float64)
+    except OverflowError as error:
+        raise CastOverflowError(f"a value overflows {dtype}: {error}") from error
+    except (ValueError, TypeError) as error:
+        raise ArgumentError(f"the values don't form a tensor: {error}") from error
+    return _from_numpy(array)
+
+
+def _tensor_of(data: object, dtype: DType | None) -> Tensor:
+    numpy = sys.modules.get("numpy")
+    if isinstance(data, Tensor):
+        return data
+    if isinstance(data, bytes | bytearray) or (
+        isinstance(data, memoryview) and data.format == "B" and data.ndim == 1
+    ):
+        return _from_bytes(memoryview(data), dtype or DTYPES["uint8"])
+    if hasattr(data, "__dlpack__") and not (numpy and isinstance(data, numpy.ndarray)):
+        return _from_dlpack(data)
+    return _from_values(data, dtype)
+
+
+def deferred_array(
+    data: object, dtype: DTypeLike | None, shape: ShapeLike | None, overflow: Overflow
+) -> tuple[Tensor, Tensor]:
+    """What `data` is as a tensor, and the same with the dtype and shape applied but nothing computed."""
+    wanted = None if dtype is None else as_dtype(dtype)
+    given = result = _tensor_of(data, wanted)
+    if wanted is not None:
+        result = deferred_cast(result, wanted, as_overflow(overflow))
+    if shape is not None:
+        result = deferred_reshape(result, views.resolved_shape(shape, result.size))
+    return given, result
+
+
+def asarray(
+    data: object,
+    dtype: DTypeLike | None = None,
+    *,
+    shape: ShapeLike | None = None,
+    overflow: Overflow = "error",
+) -> Tensor:
+    """A tensor from nested lists, a number, a buffer or another library's array.
+
+    It shares memory with `data` unless a cast or a reshape needs a copy. Plain bytes are taken as
+    the encoded values of `dtype`. With `shape`, the values fill it in row-major order.
+    """
+    given, result = deferred_array(data, dtype, shape, overflow)
+    if dtype is None and shape is None:
+        return given
+    return result if result.memory else given._computed(result)

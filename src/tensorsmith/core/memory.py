@@ -1,0 +1,102 @@
+"""Elements in a device's memory, and the buffer that holds them."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+
+from tensorsmith.core.scope import Charged, Scope, disown, owner_of
+from tensorsmith.core.source import CHUNK_BYTES, Source
+from tensorsmith.dtype import DType
+from tensorsmith.engines.base import Block, Engine
+from tensorsmith.errors import ClosedError
+from tensorsmith.layout import Layout
+from tensorsmith.units import format_size
+
+
+class Buffer(Charged):
+    """What `Tensor.memory` gives: `device`, `stream`, `owner`, `nbytes` and `readonly`. Views share one.
+
+    Closing drops our handle on the block. An array that another library made from it has a handle
+    of its own, so the memory is freed only when that goes too.
+    """
+
+    __slots__ = ("_block", "engine", "nbytes", "readonly")
+
+    def __init__(self, engine: Engine, block: Block, nbytes: int, *, readonly: bool = False) -> None:
+        self.engine = engine
+        self.nbytes = nbytes
+        self.readonly = readonly
+        self._block = block
+
+    @classmethod
+    def allocate(cls, engine: Engine, nbytes: int, owner: Scope | None = None) -> Buffer:
+        buffer = cls(engine, None, nbytes)
+        if owner is not None:
+            owner.attach(buffer)  # first, so that a limit refuses before anything is allocated
+        try:
+            buffer._block = engine.allocate(nbytes)
+        except BaseException:
+            buffer.close()
+            raise
+        if owner is not None and not owner.is_open:  # another thread closed it meanwhile
+            buffer.close()
+        return buffer
+
+    def __repr__(self) -> str:
+        return f"<Buffer of {format_size(self.nbytes)} on {self.device}{'' if self.is_open else ', closed'}>"
+
+    @property
+    def device(self) -> str:
+        return self.engine.device
+
+    @property
+    def stream(self) -> int | None:
+        return self.engine.stream
+
+    @property
+    def owner(self) -> Scope | None:
+        return owner_of(self)
+
+    @property
+    def is_open(self) -> bool:
+        return self._block is not None
+
+    @property
+    def block(self) -> Block:
+        if (block := self._block) is None:
+            raise ClosedError(
+                "the tensor's memory was freed when it or its manager was closed. "
+                "Use the manager's keep() or detach() to let a tensor outlive it."
+            )
+        return block
+
+    def close(self) -> None:
+        self._block = None
+        disown(self)
+
+
+class Memory(Source):
+    __slots__ = ("buffer",)
+
+    def __init__(self, buffer: Buffer, dtype: DType) -> None:
+        super().__init__(dtype)
+        self.buffer = buffer
+
+    def read_runs(self, starts: Sequence[int], counts: Sequence[int], out: memoryview) -> None:
+        offsets, sizes = self.dtype.each_nbytes(starts), self.dtype.each_nbytes(counts)
+        self.buffer.engine.read_runs(self.buffer.block, offsets, sizes, out)
+
+    def gather(self, layout: Layout, out: memoryview) -> None:
+        blocks = layout.in_blocks(self.dtype.block_size)
+        assert blocks is not None, "a tensor's view never splits a block"
+        self.buffer.engine.gather(self.buffer.block, blocks, self.dtype.block_bytes, out)
+
+    def resident(self) -> memoryview | None:
+        return self.buffer.engine.host_view(self.buffer.block)
+
+    @property
+    def identity(self) -> Hashable:
+        return self.buffer, self.dtype
+
+    def chunk_bytes(self, layout: Layout) -> int:
+        return 4 * CHUNK_BYTES if layout.is_transposed else CHUNK_BYTES

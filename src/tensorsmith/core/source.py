@@ -1,0 +1,131 @@
+"""A Source is a flat sequence of elements that can fill a caller's buffer. Sources wrap each other."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
+
+from tensorsmith.core.gather import gather_in_runs
+from tensorsmith.dtype import DType
+from tensorsmith.errors import FormatError
+from tensorsmith.layout import Layout, boxes_of_range
+from tensorsmith.units import MIB
+
+# Working memory for one chunk, all of its buffers together. It fits a core's second-level cache.
+CHUNK_BYTES = 1 * MIB
+# A chunk of a transposed tensor takes one short run from each column, so it needs many rows.
+WIDE_CHUNK_BYTES = 32 * MIB
+
+
+class Location(NamedTuple):
+    """Where a stored tensor lies. The two starts are None if the file holds it compressed or encoded."""
+
+    file: str
+    storage_key: str | None
+    storage_data_start: int | None  # bytes from the start of the file
+    storage_elements: int
+    storage_offset: int  # elements from the start of the storage
+    data_start: int | None  # bytes from the start of the file to the tensor's first element
+
+
+class Source(ABC):
+    """Buffers are host memory, little-endian, and exactly as long as what is asked for.
+
+    Positions count elements. Callers keep them inside the source and on whole blocks of its dtype.
+    """
+
+    __slots__ = ("dtype",)
+
+    def __init__(self, dtype: DType) -> None:
+        self.dtype = dtype
+
+    @abstractmethod
+    def read_runs(self, starts: Sequence[int], counts: Sequence[int], out: memoryview) -> None:
+        """Fill `out` with these runs of elements, end to end."""
+
+    def gather(self, layout: Layout, out: memoryview) -> None:
+        """Fill `out` with the elements of a view, in row-major order."""
+        gather_in_runs(self, layout, out)
+
+    def read_range(self, layout: Layout, start: int, stop: int, out: memoryview) -> None:
+        """Fill `out` with the elements of a view from one row-major position to another."""
+        if layout.is_contiguous:
+            self.read_runs((layout.offset + start,), (stop - start,), out)
+            return
+        merged = layout.merged()
+        for corner, extent in boxes_of_range(merged.shape, start, stop):
+            box = merged.box(corner, extent)
+            nbytes = self.dtype.nbytes(box.size)
+            self.gather(box, out[:nbytes])
+            out = out[nbytes:]
+
+    def resident(self) -> memoryview | None:
+        """All the elements, if they are in host memory already."""
+        return None
+
+    def mapped(self) -> memoryview | None:
+        """All the elements, if that needs no copy. Streaming avoids this: mapped pages count as memory."""
+        return self.resident()
+
+    def location(self, layout: Layout) -> Location | None:
+        return None
+
+    @property
+    def identity(self) -> Hashable:
+        """Equal for sources that are known, without reading them, to hold the same elements."""
+        return self
+
+    @property
+    def problem(self) -> str | None:
+        """Why the elements can't be read, if they can't."""
+        return None
+
+    @property
+    def footprint(self) -> float:
+        """Bytes of buffers that reading takes for each element, the caller's included."""
+        return self.dtype.itemsize
+
+    def chunk_bytes(self, layout: Layout) -> int:
+        """How much working memory a chunk of this view should get."""
+        return WIDE_CHUNK_BYTES if layout.is_transposed else CHUNK_BYTES
+
+
+class Derived(Source):
+    """A source whose element at each position is computed from another's."""
+
+    __slots__ = ("inner",)
+
+    def __init__(self, inner: Source, dtype: DType) -> None:
+        super().__init__(dtype)
+        self.inner = inner
+
+    @property
+    def problem(self) -> str | None:
+        return self.inner.problem
+
+    def chunk_bytes(self, layout: Layout) -> int:
+        return self.inner.chunk_bytes(layout)
+
+
+class Absent(Source):
+    """An entry that can be listed but not read, such as a meta tensor. It is harmless until selected."""
+
+    __slots__ = ("_problem",)
+
+    def __init__(self, dtype: DType, problem: str) -> None:
+        super().__init__(dtype)
+        self._problem = problem
+
+    @property
+    def problem(self) -> str:
+        return self._problem
+
+    def read_runs(self, starts: Sequence[int], counts: Sequence[int], out: memoryview) -> None:
+        raise FormatError(f"the tensor can't be read: {self._problem}")
+
+
+class Broken(Absent):
+    """An entry that shows the checkpoint to be faulty. Opening fails unless it is filtered out."""
+
+    __slots__ = ()

@@ -1,0 +1,69 @@
+"""Elements that lie in a file."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+
+from tensorsmith.core.source import Derived, Location, Source
+from tensorsmith.dtype import DType
+from tensorsmith.engines import kernels
+from tensorsmith.layout import Layout
+from tensorsmith.storage.base import Storage
+
+
+class Stored(Source):
+    __slots__ = ("_big_endian", "key", "storage")
+
+    def __init__(
+        self, storage: Storage, dtype: DType, *, key: str | None = None, big_endian: bool = False
+    ) -> None:
+        super().__init__(dtype)
+        self.storage = storage
+        self.key = key
+        self._big_endian = big_endian and dtype.block_bytes > 1
+
+    @property
+    def size(self) -> int:
+        return self.storage.size // self.dtype.block_bytes * self.dtype.block_size
+
+    def read_runs(self, starts: Sequence[int], counts: Sequence[int], out: memoryview) -> None:
+        self.storage.read_runs(self.dtype.each_nbytes(starts), self.dtype.each_nbytes(counts), out)
+        if self._big_endian:
+            kernels.swap_bytes(out, self.dtype)
+
+    def mapped(self) -> memoryview | None:
+        return None if self._big_endian else self.storage.mapped()
+
+    def location(self, layout: Layout) -> Location:
+        start = self.storage.file_offset
+        data_start = None if start is None else start + self.dtype.nbytes(layout.offset)
+        return Location(self.storage.path, self.key, start, self.size, layout.offset, data_start)
+
+    @property
+    def identity(self) -> Hashable:
+        return self.storage, self.dtype
+
+
+class SignFlipped(Derived):
+    """Applies the conjugation or negation that PyTorch records as a flag beside unchanged data."""
+
+    __slots__ = ("_conjugate", "_negate")
+
+    def __init__(self, inner: Source, *, conjugate: bool, negate: bool) -> None:
+        super().__init__(inner, inner.dtype)
+        self._conjugate = conjugate and inner.dtype.kind == "complex"
+        self._negate = negate
+
+    def read_runs(self, starts: Sequence[int], counts: Sequence[int], out: memoryview) -> None:
+        self.inner.read_runs(starts, counts, out)
+        if self._conjugate:
+            kernels.conjugate(out, self.dtype)
+        if self._negate:
+            kernels.negate(out, self.dtype)
+
+    def location(self, layout: Layout) -> Location | None:
+        return self.inner.location(layout)
+
+    @property
+    def identity(self) -> Hashable:
+        return self.inner.identity, self._conjugate, self._negate

@@ -1,0 +1,151 @@
+"""Element types. Values are stored in whole blocks, so packed and quantised types are ordinary."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
+
+from tensorsmith.errors import ArgumentError, suggestion
+
+if TYPE_CHECKING:
+    import numpy
+
+Kind = Literal["bool", "int", "uint", "float", "complex", "quantized", "opaque"]
+
+# A DType, a name, a Python number type, or a dtype of NumPy or torch.
+DTypeLike: TypeAlias = object
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class DType:
+    """An element type. It prints as its name, and equals its name."""
+
+    name: str
+    kind: Kind
+    block_bytes: int
+    block_size: int = 1
+
+    def __str__(self) -> str:
+        return self.name
+
+    def __repr__(self) -> str:
+        return f"dtype({self.name!r})"
+
+    def __eq__(self, other: object) -> bool:
+        return self is other or self.name == _spelling(other)
+
+    def __hash__(self) -> int:
+        return hash(self.name)
+
+    @property
+    def is_floating_point(self) -> bool:
+        return self.kind == "float"
+
+    @property
+    def itemsize(self) -> int | float:
+        """Bytes an element. It is a fraction for a packed type."""
+        return self.block_bytes if self.block_size == 1 else self.block_bytes / self.block_size
+
+    @property
+    def typestr(self) -> str:
+        """The spelling of the array interface, which knows NumPy's own types and calls the rest void."""
+        letter = self.kind[0] if self.name in _IN_NUMPY else "V"
+        return f"{'|' if self.block_bytes == 1 else '<'}{letter}{self.block_bytes}"
+
+    def nbytes(self, count: int) -> int:
+        """The bytes that `count` elements take, which must be whole blocks."""
+        return count // self.block_size * self.block_bytes
+
+    def each_nbytes(self, counts: Iterable[int]) -> list[int]:
+        size, width = self.block_size, self.block_bytes
+        return [count // size * width for count in counts]
+
+    def numpy(self) -> numpy.dtype[Any]:
+        """The matching dtype of NumPy or ml_dtypes, where a 4-bit float takes a whole byte."""
+        import numpy
+
+        if self.name in _IN_NUMPY:
+            return numpy.dtype(self.name)
+        import ml_dtypes
+
+        if not hasattr(ml_dtypes, self.name):
+            raise ArgumentError(f"NumPy and ml_dtypes have no {self}. Cast the tensor with astype() first.")
+        return numpy.dtype(getattr(ml_dtypes, self.name))
+
+
+_IN_NUMPY = {
+    dtype.name: dtype
+    for dtype in (
+        DType("bool", "bool", 1),
+        *(DType(f"int{8 * width}", "int", width) for width in (1, 2, 4, 8)),
+        *(DType(f"uint{8 * width}", "uint", width) for width in (1, 2, 4, 8)),
+        *(DType(f"float{8 * width}", "float", width) for width in (2, 4, 8)),
+        *(DType(f"complex{8 * width}", "complex", width) for width in (8, 16)),
+    )
+}
+DTYPES = _IN_NUMPY | {
+    dtype.name: dtype
+    for dtype in (
+        DType("bfloat16", "float", 2),
+        *(
+            DType(f"float8_{bits}", "float", 1)
+            for bits in ("e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu")
+        ),
+        DType("float6_e2m3fn", "float", 3, block_size=4),
+        DType("float6_e3m2fn", "float", 3, block_size=4),
+        DType("float4_e2m1fn", "float", 1, block_size=2),
+        DType("complex32", "complex", 4),
+    )
+}
+
+_ALIASES = {
+    "half": "float16",
+    "double": "float64",
+    "long": "int64",
+    "float8_e8m0": "float8_e8m0fnu",
+    "float4": "float4_e2m1fn",
+    "float4_e2m1fn_x2": "float4_e2m1fn",
+}
+_SHORT_FORM = re.compile(r"^(bf|fp|f|i|u|c)(?=\d)")
+_LONG_FORMS = {"bf": "bfloat", "fp": "float", "f": "float", "i": "int", "u": "uint", "c": "complex"}
+_PYTHON_TYPES = {bool: "bool", int: "int64", float: "float64", complex: "complex128"}
+
+
+def _spelling(dtype: DTypeLike) -> str:
+    if isinstance(dtype, type):
+        return _PYTHON_TYPES.get(dtype, dtype.__name__)
+    return str(getattr(dtype, "name", dtype))
+
+
+def as_dtype(dtype: DTypeLike) -> DType:
+    """The DType for a name such as `bfloat16`, `BF16` or `fp8_e5m2`, or for another library's dtype."""
+    if isinstance(dtype, DType):
+        return dtype
+    spelling = _spelling(dtype)
+    if spelling in DTYPES:
+        return DTYPES[spelling]
+    name = spelling.strip().lower().replace("-", "_").removeprefix("torch.")
+    name = _SHORT_FORM.sub(lambda match: _LONG_FORMS[match[0]], name)
+    name = _ALIASES.get(name, name)
+    if name in DTYPES:
+        return DTYPES[name]
+    if candidates := [known for known in DTYPES if name and known.startswith(name)]:
+        raise ArgumentError(f"the dtype {spelling!r} is ambiguous. Choose from {', '.join(candidates)}.")
+    hint = suggestion(name, DTYPES) or f" The dtypes are {', '.join(DTYPES)}."
+    raise ArgumentError(f"there is no dtype {spelling!r}.{hint}")
+
+
+def from_typestr(typestr: str) -> DType:
+    """The DType for NumPy's `<f4` or `f4`, whatever its byte order. What isn't a number is opaque."""
+    code = typestr.lstrip("<>|=")
+    for dtype in _IN_NUMPY.values():
+        if dtype.typestr[1:] == code:
+            return dtype
+    return opaque(code)
+
+
+def opaque(name: str, itemsize: int = 0) -> DType:
+    """The type of an entry that is listed but has no numbers that we can read."""
+    return DType(name, "opaque", itemsize)

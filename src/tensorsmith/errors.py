@@ -1,0 +1,64 @@
+"""Every error that tensorsmith raises on purpose.
+
+A message gives the file, the tensor, the cause and the way out, as far as they are known.
+Each kind is also the builtin exception that Python code would expect in its place.
+"""
+
+from collections.abc import Iterable, Sequence
+
+
+class TensorsmithError(Exception):
+    """The base of all errors here."""
+
+
+class ArgumentError(TensorsmithError, ValueError):
+    """A shape, dtype, option or request that can't be honoured."""
+
+
+class BoundsError(TensorsmithError, IndexError, ValueError):
+    """An index or an axis that is out of range. NumPy's AxisError has the same two bases."""
+
+
+class MissingTensorError(TensorsmithError, KeyError):
+    """A name that the checkpoint doesn't have."""
+
+    def __str__(self) -> str:
+        return str(self.args[0])  # KeyError would put quotes around the message
+
+
+class CastOverflowError(TensorsmithError, OverflowError, ValueError):
+    """A value that the target dtype can't hold."""
+
+
+class FormatError(TensorsmithError, ValueError):
+    """A file that is damaged, incomplete, past a limit or of an unknown kind."""
+
+
+class StorageError(TensorsmithError, OSError):
+    """A file that can't be read or written."""
+
+
+class ClosedError(TensorsmithError, ValueError):
+    """A tensor, checkpoint or manager that is used after it was closed."""
+
+
+class ExchangeError(ArgumentError, BufferError):
+    """Memory that can't be shared with another library in the way that was asked for."""
+
+
+class MemoryLimitError(TensorsmithError, MemoryError):
+    """An allocation past a manager's limit, or past what the system will give."""
+
+
+def some_of(names: Sequence[str], most: int = 3) -> str:
+    """Quote the first few names and count the rest."""
+    shown = ", ".join(map(repr, names[:most]))
+    return f"{shown} and {len(names) - most:,} more" if len(names) > most else shown
+
+
+def suggestion(wanted: str, known: Iterable[str]) -> str:
+    """A question to append to a message, or "" if nothing known is close."""
+    import difflib
+
+    nearest = difflib.get_close_matches(wanted, list(known), n=1)
+    return f" Did you mean {nearest[0]!r}?" if nearest else ""

@@ -1,0 +1,177 @@
+"""What a format module is given, and what it gives back.
+
+A module has `sniff(Input) -> bool` and `read(Input) -> Checkpoint`. One that can write also has
+`plan(Checkpoint) -> FilePlan`, which refuses whatever the format can't hold.
+"""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path, PureWindowsPath
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from tensorsmith import limits
+from tensorsmith.core.checkpoint import Checkpoint, Origin
+from tensorsmith.core.scope import Scope
+from tensorsmith.core.source import Broken
+from tensorsmith.core.stored import Stored
+from tensorsmith.core.tensor import Tensor
+from tensorsmith.dtype import DType
+from tensorsmith.errors import ArgumentError, FormatError, TensorsmithError, some_of
+from tensorsmith.layout import Layout, ShapeLike, as_shape
+from tensorsmith.storage import system
+from tensorsmith.storage.base import Storage
+from tensorsmith.storage.local import LocalFile
+
+if TYPE_CHECKING:
+    from tensorsmith.storage.archive import Archive
+
+_HEAD_BYTES = 1024
+
+
+class Input:
+    """A file or a folder that is being opened. Files opened through it close with the checkpoint."""
+
+    def __init__(self, path: Path, scope: Scope) -> None:
+        self.path = path
+        self.scope = scope
+
+    @cached_property
+    def is_folder(self) -> bool:
+        with system.explaining("read", self.path):
+            return self.path.is_dir()
+
+    @property
+    def exists(self) -> bool:
+        with system.explaining("read", self.path):
+            return self.path.exists()
+
+    @cached_property
+    def names(self) -> list[str]:
+        """What a folder holds, sorted. Empty for a file."""
+        with system.explaining("read", self.path):
+            return sorted(entry.name for entry in self.path.iterdir()) if self.is_folder else []
+
+    @cached_property
+    def storage(self) -> Storage:
+        return self.scope.attach(LocalFile(self.path))
+
+    @cached_property
+    def head(self) -> bytes:
+        """The first kilobyte of a file. Empty for a folder."""
+        return b"" if self.is_folder else self.storage.read(0, min(_HEAD_BYTES, self.storage.size))
+
+    @cached_property
+    def archive(self) -> Archive | None:
+        """The file as a zip archive, if it starts like one."""
+        if not self.head.startswith(b"PK\x03\x04"):
+            return None
+        from tensorsmith.storage.archive import Archive
+
+        return Archive(self.storage)
+
+    def child(self, name: str) -> Input:
+        """What `name` means in this folder, or beside this file.
+
+        A name that comes from a file may not lead out of the folder. Symbolic links are followed:
+        they are the user's own, and the Hugging Face cache is made of them.
+        """
+        relative = PureWindowsPath(name)  # which knows both kinds of separator
+        if not relative.parts or relative.anchor or ".." in relative.parts or "\0" in name:
+            raise self.error(f"it refers to {name!r}, which is not a file inside the model's folder")
+        return Input(
+            (self.path if self.is_folder else self.path.parent).joinpath(*relative.parts), self.scope
+        )
+
+    def json(self) -> Any:
+        limits.HEADER_BYTES.check(self.storage.size, self.path)
+        return parse_json(self.storage.read(0, self.storage.size), self.path)
+
+    def error(self, cause: str) -> FormatError:
+        return FormatError(f"{self.path}: {cause}")
+
+    def checkpoint(
+        self, tensors: Iterable[tuple[str, Tensor]], metadata: Mapping[str, str], format: str, **origin: Any
+    ) -> Checkpoint:
+        """`origin` takes the other fields of Origin."""
+        return Checkpoint(tensors, metadata, Origin(format, self.path, **origin), self.scope)
+
+
+class FilePlan(NamedTuple):
+    """A file whose every byte has a place before any tensor is read. Bytes not covered are zero."""
+
+    size: int
+    literals: Sequence[tuple[int, bytes]]  # (offset, bytes)
+    payloads: Sequence[tuple[int, Tensor]]  # (offset, tensor), written row-major and little-endian
+
+
+@contextmanager
+def parsing(where: object) -> Iterator[None]:
+    """Report a file whose structure isn't what its format prescribes, whichever step trips over it."""
+    try:
+        yield
+    except ArgumentError as error:
+        raise FormatError(f"{where}: the file is damaged: {error}") from error
+    except TensorsmithError:
+        raise
+    except (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError) as error:
+        raise FormatError(f"{where}: the file is damaged or malformed ({error!r:.200})") from error
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    mapping = dict(pairs)
+    if len(mapping) < len(pairs):
+        for key, value in pairs:
+            if value != mapping[key]:
+                raise ValueError(f"the name {key!r} appears twice, with different values")
+    return mapping
+
+
+def parse_json(data: bytes, where: object) -> Any:
+    try:
+        return json.loads(data, object_pairs_hook=_without_repeats)
+    except (ValueError, RecursionError) as error:
+        raise FormatError(f"{where}: its JSON is damaged: {error}") from error
+
+
+def as_text(value: object) -> str:
+    """A JSON value as metadata."""
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def stored_tensor(
+    storage: Storage,
+    offset: int,
+    dtype: DType,
+    shape: ShapeLike,
+    *,
+    column_major: bool = False,
+    big_endian: bool = False,
+) -> Tensor:
+    """A dense tensor at a byte offset. It is Broken if the file ends first."""
+    layout = (Layout.column_major if column_major else Layout.row_major)(as_shape(shape))
+    if layout.size % dtype.block_size:
+        return Tensor(Broken(dtype, f"its shape {layout.shape} ends inside a block of {dtype}"), layout)
+    end = offset + dtype.nbytes(layout.size)
+    if end > storage.size:
+        problem = (
+            f"the file is truncated: the data should end at byte {end:,}, but there are {storage.size:,}. "
+            f"If it was downloaded, fetch it again"
+        )
+        return Tensor(Broken(dtype, problem), layout)
+    return Tensor(Stored(storage.window(offset, end - offset), dtype, big_endian=big_endian), layout)
+
+
+def require_dtypes(checkpoint: Checkpoint, format: str, dtypes: Iterable[str]) -> None:
+    """Refuse the tensors whose dtype a format lacks."""
+    known = set(dtypes)
+    if lacking := [name for name, tensor in checkpoint.items() if tensor.dtype.name not in known]:
+        kinds = " or ".join(sorted({checkpoint[name].dtype.name for name in lacking}))
+        can_cast = all(checkpoint[name].is_floating_point for name in lacking)
+        raise ArgumentError(
+            f"{format} has no {kinds}, the dtype of {some_of(lacking)}. "
+            f"Leave such tensors out with --exclude{', or cast them with --dtype' if can_cast else ''}."
+        )

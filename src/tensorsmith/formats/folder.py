@@ -1,0 +1,224 @@
+"""A Hugging Face model folder: one weights file, or shards and an index, beside a config and a tokenizer.
+
+The index decides. Where shards repeat a name it picks the copy, and files that it doesn't name are
+not read.
+"""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import NamedTuple
+
+from tensorsmith import formats
+from tensorsmith.core.checkpoint import Checkpoint
+from tensorsmith.core.source import Broken
+from tensorsmith.core.stored import Stored
+from tensorsmith.core.tensor import Tensor
+from tensorsmith.dtype import DTYPES, opaque
+from tensorsmith.errors import some_of
+from tensorsmith.formats import safetensors
+from tensorsmith.formats.base import FilePlan, Input
+from tensorsmith.layout import Layout
+
+# In the order in which transformers looks for them.
+_ENTRY_POINTS = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
+# diffusers and PEFT look for these instead of "model", so a conversion keeps them.
+_KEPT_STEMS = ("diffusion_pytorch_model", "adapter_model")
+_WEIGHTS = re.compile(
+    r"\.(safetensors|sft|bin|pt|pth|th|ckpt|pkl|h5|hdf5|keras|msgpack|onnx|onnx_data|gguf|ot|tflite|np[yz]|distcp)$",
+    re.IGNORECASE,
+)
+_INDEX = re.compile(r"\.index(\.\w+)?\.json$", re.IGNORECASE)
+_SHARD = re.compile(r"-\d{5}-of-(?!00001)\d{5,6}\b")
+_TRAINER_STATE = re.compile(r"(training_args|optimizer|scheduler|scaler|rng_state(_\d+)?)\.\w+")
+_TEMPLATES_FOLDER = "additional_chat_templates"
+_INDEX_KEYS = re.compile(r'\s*\{.*"(weight_map|total_size)"', re.DOTALL)
+
+
+def sniff(source: Input) -> bool:
+    return source.is_folder or _is_index(source)
+
+
+def _is_index(source: Input) -> bool:
+    text = source.head.decode(json.detect_encoding(source.head), "ignore")
+    return bool(
+        _INDEX_KEYS.match(text) or (_INDEX.search(source.path.name) and text.lstrip().startswith("{"))
+    )
+
+
+def read(source: Input) -> Checkpoint:
+    if not source.is_folder:
+        return _read_index(source)
+    entry_point = source.child(_entry_point(source))
+    if entry_point.is_folder:
+        raise entry_point.error("this should be a file, but it is a folder")
+    checkpoint = formats.read(entry_point)
+    checkpoint.origin = replace(checkpoint.origin, folder=source.path)
+    return checkpoint
+
+
+def _entry_point(folder: Input) -> str:
+    visible = [name for name in folder.names if not name.startswith(".")]
+    for name in _ENTRY_POINTS:
+        if name in visible:
+            return name
+    weights = [name for name in visible if _WEIGHTS.search(name) and not _TRAINER_STATE.fullmatch(name)]
+    candidates = [name for name in visible if _INDEX.search(name)] or weights
+    if shards := [name for name in candidates if _SHARD.search(name) and not name.endswith(".gguf")]:
+        raise folder.error(
+            f"the folder has the shards {some_of(shards)}, but their .index.json file is missing"
+        )
+    for stem in _KEPT_STEMS:
+        for name in (f"{stem}.safetensors", f"{stem}.safetensors.index.json"):
+            if name in candidates:
+                return name
+    if len(candidates) > 1:
+        raise folder.error(
+            f"the folder holds several checkpoints: {some_of(candidates, 8)}. Name the one to read."
+        )
+    if not candidates:
+        found = f", only {some_of(visible, 8)}" if visible else ""
+        raise folder.error(f"the folder holds no checkpoint{found}")
+    return candidates[0]
+
+
+def _read_index(index: Input) -> Checkpoint:
+    content = index.json()
+    weight_map = content.get("weight_map")
+    if not isinstance(weight_map, dict) or not all(isinstance(file, str) for file in weight_map.values()):
+        raise index.error('the index has no "weight_map" of tensor names to file names')
+    shards: dict[str, Checkpoint] = {}
+    for file in dict.fromkeys(weight_map.values()):
+        shard = index.child(file)
+        if shard.exists:
+            if sniff(shard):
+                raise index.error(f"the shard {file!r} is a folder or an index, not a file of tensors")
+            shards[file] = formats.read(shard)
+
+    def find(name: str, file: str) -> Tensor:
+        if file in shards and name in shards[file]:
+            return shards[file][name]
+        problem = (
+            f"its shard {file} is missing"
+            if file not in shards
+            else f"the index puts it in {file}, which lacks it"
+        )
+        return Tensor(Broken(opaque("unknown"), problem), Layout((), ()))
+
+    origins = [shard.origin for shard in shards.values()]
+    unlisted = [name for shard in shards.values() for name in shard if name not in weight_map]
+    notes = [note for origin in origins for note in origin.notes]
+    return index.checkpoint(
+        ((name, find(name, file)) for name, file in weight_map.items()),
+        {key: value for shard in shards.values() for key, value in shard.metadata.items()},
+        origins[0].format if origins else "safetensors",
+        framework=origins[0].framework if origins else None,
+        folder=index.path.parent,
+        foreign_classes=tuple(sorted({name for origin in origins for name in origin.foreign_classes})),
+        notes=(*notes, *([f"{some_of(unlisted)}, which the index doesn't list"] if unlisted else [])),
+    )
+
+
+class FolderPlan(NamedTuple):
+    files: dict[str, FilePlan]  # the file that readers start from comes last
+    obsolete: list[str]  # weights of an earlier output, which would shadow or litter the new ones
+    notes: list[str]
+
+
+def plan_folder(
+    checkpoint: Checkpoint, target: Input, max_shard_size: int, config: Mapping[str, object]
+) -> FolderPlan:
+    """`config` has entries to change in config.json, where that has them. None removes one."""
+    source_name = checkpoint.origin.path.name if checkpoint.origin.path and checkpoint.origin.folder else ""
+    stem = next((stem for stem in _KEPT_STEMS if source_name.startswith(stem)), "model")
+    files, notes = _companions(checkpoint, target, config)
+
+    shards = list(_split(checkpoint, max_shard_size))
+    if len(shards) == 1:
+        files[f"{stem}.safetensors"] = safetensors.plan(checkpoint)
+    else:
+        weight_map = {}
+        for number, names in enumerate(shards, 1):
+            file = f"{stem}-{number:05}-of-{len(shards):05}.safetensors"
+            files[file] = safetensors.plan(checkpoint.derive((name, checkpoint[name]) for name in names))
+            weight_map.update(dict.fromkeys(names, file))
+        index = {"metadata": {"total_size": checkpoint.nbytes}, "weight_map": weight_map}
+        files[f"{stem}.safetensors.index.json"] = _json_plan(index)
+
+    ours = re.compile(rf"{stem}(-\d{{5}}-of-\d{{5}})?\.safetensors(\.index\.json)?")
+    obsolete = [name for name in target.names if ours.fullmatch(name) and name not in files]
+    return FolderPlan(files, sorted(obsolete, reverse=True), notes)
+
+
+def _split(checkpoint: Checkpoint, max_shard_size: int) -> Iterator[list[str]]:
+    """A tensor is never split, so one larger than the limit gets a shard of its own."""
+    names: list[str] = []
+    size = 0
+    for name, tensor in checkpoint.items():
+        if names and size + tensor.nbytes > max_shard_size:
+            yield names
+            names, size = [], 0
+        names.append(name)
+        size += tensor.nbytes
+    yield names
+
+
+def _json_plan(content: object) -> FilePlan:
+    data = (json.dumps(content, indent=2) + "\n").encode()
+    return FilePlan(len(data), [(0, data)], [])
+
+
+def _companions(
+    checkpoint: Checkpoint, target: Input, config: Mapping[str, object]
+) -> tuple[dict[str, FilePlan], list[str]]:
+    """The files of the source folder that aren't weights, and a note on what stays behind."""
+    if checkpoint.origin.folder is None:
+        return {}, []
+    folder = Input(checkpoint.origin.folder, target.scope)
+    in_place = target.exists and target.path.samefile(folder.path)
+    files, passed_over = {}, []
+    for name in folder.names:
+        file = Input(folder.path / name, folder.scope)
+        if name.startswith(".") or _INDEX.search(name):
+            continue
+        if name == _TEMPLATES_FOLDER and not in_place:
+            for template in file.names:
+                files[f"{name}/{template}"] = _copy_plan(file.child(template))
+        elif file.is_folder or _WEIGHTS.search(name):
+            passed_over.append(name)
+        elif (
+            name == "config.json" and config and (changed := _reconfigured(old := file.json(), config)) != old
+        ):
+            files[name] = _json_plan(changed)
+        elif not in_place:
+            files[name] = _copy_plan(file)
+    others = [
+        name
+        for name in passed_over
+        if not _SHARD.search(name) and folder.path / name != checkpoint.origin.path
+    ]
+    return files, [f"the folder's {some_of(others)}"] if others and not in_place else []
+
+
+def _copy_plan(file: Input) -> FilePlan:
+    content = Tensor(Stored(file.storage, DTYPES["uint8"]), Layout.row_major((file.storage.size,)))
+    return FilePlan(content.nbytes, [], [(0, content)])
+
+
+def _reconfigured(content: object, changes: Mapping[str, object]) -> object:
+    """Nested sections are changed too: a composite model has a config for each of its parts."""
+    if not isinstance(content, dict):
+        return content
+    return {
+        key: changes[key] if key in changes and value is not None else _reconfigured(value, changes)
+        for key, value in content.items()
+        if changes.get(key, True) is not None
+    }

@@ -1,0 +1,75 @@
+"""The files that `torch.save` writes: a pickle, and the storages that it refers to.
+
+Zip: `<folder>/data.pkl`, each storage as `<folder>/data/<key>`, and perhaps `<folder>/byteorder`.
+Legacy: five pickles (magic number, version, system, the object, storage keys), then for each key an
+element count and the data, which is little-endian whatever the writing machine was.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from tensorsmith.errors import FormatError
+from tensorsmith.formats.pytorch.storages import StorageTable
+from tensorsmith.formats.pytorch.unpickle import Pickle, unpickle
+from tensorsmith.storage.base import Storage
+
+if TYPE_CHECKING:
+    from tensorsmith.storage.archive import Archive
+
+_LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
+
+
+def pickle_member(archive: Archive) -> str | None:
+    """The shallowest `data.pkl`, leaving aside the shadow files that macOS adds when it zips."""
+    found = [
+        name for name in archive.names if name.rpartition("/")[2] == "data.pkl" and "__MACOSX" not in name
+    ]
+    found.sort(key=lambda name: name.count("/"))
+    if len(found) > 1 and found[0].count("/") == found[1].count("/"):
+        raise FormatError(
+            f"{archive.storage.path}: the zip holds several checkpoints: {found[0]!r} and {found[1]!r}"
+        )
+    return found[0] if found else None
+
+
+def load_zip(archive: Archive) -> Pickle:
+    member = pickle_member(archive)
+    if member is None:
+        raise FormatError(f"{archive.storage.path}: the zip has no data.pkl, so it is not a PyTorch archive")
+    folder = member.removesuffix("data.pkl")
+    order = b"little"
+    if f"{folder}byteorder" in archive.names:
+        marker = archive.open(f"{folder}byteorder")
+        order = marker.read(0, min(marker.size, 16))
+    if order not in (b"little", b"big"):
+        raise FormatError(f"{archive.storage.path}: the byte order {order!r} is unknown")
+    table = StorageTable(archive.storage.path)
+    pickle = unpickle(archive.open(member), 0, table.resolve)
+    for key, storage in table.by_key.items():
+        storage.big_endian = order == b"big"
+        if (name := f"{folder}data/{key}") in archive.names:
+            storage.data = archive.open(name)
+    return pickle
+
+
+def load_stream(file: Storage) -> Pickle:
+    """A legacy file, or else a plain pickle."""
+    first = unpickle(file)
+    if not (isinstance(first.root, int) and first.root == _LEGACY_MAGIC):
+        return first
+    system_info = unpickle(file, unpickle(file, first.end).end)
+    table = StorageTable(file.path)
+    pickle = unpickle(file, system_info.end, table.resolve)
+    keys = unpickle(file, pickle.end)
+    offset = keys.end
+    for key in keys.root:
+        storage = table.by_key[key]
+        if offset + 8 <= file.size and int.from_bytes(file.read(offset, 8), "little") != storage.size:
+            raise FormatError(
+                f"{file.path}: the file is damaged: storage {key!r} doesn't have the size that it should"
+            )
+        start = min(offset + 8, file.size)
+        storage.data = file.window(start, min(storage.nbytes, file.size - start))
+        offset += 8 + storage.nbytes
+    return pickle

@@ -1,0 +1,252 @@
+"""Recognises the records of a pickle that stand for tensors and for plain values."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from tensorsmith import limits
+from tensorsmith.core.source import Absent, Broken, Source
+from tensorsmith.core.stored import SignFlipped
+from tensorsmith.core.tensor import Tensor, unpaired
+from tensorsmith.dtype import DTYPES, DType, opaque
+from tensorsmith.formats.base import stored_tensor
+from tensorsmith.formats.pytorch import arrays
+from tensorsmith.formats.pytorch.containers import load_stream
+from tensorsmith.formats.pytorch.storages import CLASS_PREFIXES, StorageView, torch_dtype
+from tensorsmith.formats.pytorch.unpickle import Global, Record
+from tensorsmith.layout import Layout, as_integers, as_shape
+from tensorsmith.storage.base import InMemory
+
+
+class Annotated(NamedTuple):
+    """A tensor with Python attributes. `tensor` is None for a subclass whose data is all in them."""
+
+    tensor: Tensor | None
+    state: Any
+
+
+class Rebuilder:
+    def __init__(self, path: str) -> None:
+        self.path = path
+        self._known: dict[Record | StorageView, Any] = {}
+        self._depth = 0
+        self._deepest = limits.NESTING.value
+
+    def meaning(self, value: Any) -> Any:
+        """A Tensor, an Annotated, a plain value or container, or the same Record if it is none of those."""
+        if type(value) is Record:
+            handler = _HANDLERS.get(value.name)
+        elif type(value) is StorageView:
+            handler = _bare_storage
+        else:
+            return value
+        if handler is None:
+            return value
+        if value not in self._known:
+            self._depth += 1
+            if self._depth > self._deepest:
+                limits.NESTING.check(self._depth, self.path)
+            self._known[value] = handler(self, value)
+            self._depth -= 1
+        return self._known[value]
+
+    def tensor(self, value: Any) -> Tensor:
+        meaning = self.meaning(value)
+        tensor = meaning.tensor if isinstance(meaning, Annotated) else meaning
+        if not isinstance(tensor, Tensor):
+            raise TypeError("something else where a tensor should be")
+        return tensor
+
+    def integers(self, value: Any) -> tuple[int, ...]:
+        return as_integers(value if type(value) is tuple else self.meaning(value))
+
+    def view(self, storage: Any, offset: int, shape: Any, strides: Any, dtype: DType | None = None) -> Tensor:
+        """The tensor that views a storage. `dtype` overrides the storage's own."""
+        if isinstance(storage, Record) and storage.name == "torch.storage._load_from_bytes":
+            storage = _nested_storage(self, storage)
+        shape = as_shape(self.integers(shape))
+        layout = Layout.row_major(shape) if strides is None else Layout(shape, self.integers(strides))
+        if len(layout.strides) != len(shape):
+            raise ValueError("a tensor whose shape and strides differ in length")
+        dtype = dtype or storage.dtype
+        if dtype.kind == "opaque":
+            return Tensor(Absent(dtype, f"its dtype torch.{dtype} has no defined values"), layout)
+        start, length = (
+            n * storage.dtype.block_bytes // dtype.block_bytes for n in (storage.offset, storage.size)
+        )
+        layout = Layout(shape, layout.strides, start + as_integers((offset,))[0])
+        span = layout.span
+        problem = storage.whole.problem
+        if span and not (
+            start <= span.start
+            and span.stop <= min(start + length, storage.whole.nbytes // dtype.block_bytes)
+        ):
+            problem = f"it reaches outside its storage, to element {span.stop - start:,} of {length:,}"
+        source: Source = Broken(dtype, problem) if problem else storage.whole.source(dtype)
+        return unpaired(source, layout)
+
+
+def _nested_storage(rebuilder: Rebuilder, record: Record) -> Any:
+    """`pickle.dump` of a tensor embeds each storage as a whole legacy file."""
+    return load_stream(arrays.stored_bytes(record.arguments[0], rebuilder.path)).root
+
+
+def _bare_storage(rebuilder: Rebuilder, storage: StorageView) -> Tensor:
+    return rebuilder.view(storage, 0, (storage.size,), None)
+
+
+def _flagged(tensor: Tensor, flags: Any) -> Tensor:
+    if not flags or not (flags.get("conj") or flags.get("neg")) or tensor.source.problem:
+        return tensor
+    source = SignFlipped(tensor.source, conjugate=bool(flags.get("conj")), negate=bool(flags.get("neg")))
+    return Tensor(source, tensor.layout)
+
+
+def _tensor_v2(rebuilder: Rebuilder, record: Record) -> Tensor:
+    """(storage, offset, shape, strides[, requires_grad, hooks[, flags]])"""
+    arguments = record.arguments
+    return _flagged(rebuilder.view(*arguments[:4]), arguments[6] if len(arguments) > 6 else None)
+
+
+def _tensor_v3(rebuilder: Rebuilder, record: Record) -> Tensor:
+    """(storage of bytes, offset, shape, strides, requires_grad, hooks, dtype[, flags])"""
+    storage, offset, shape, strides, _, _, dtype, *flags = record.arguments
+    return _flagged(
+        rebuilder.view(storage, offset, shape, strides, torch_dtype(dtype)), flags[0] if flags else None
+    )
+
+
+def _typed_tensor(rebuilder: Rebuilder, record: Record) -> Tensor:
+    """`torch.FloatTensor()` and its kin from before 0.2, whose state is (storage, offset, shape, strides)."""
+    if record.state is not None and record.state[0] is not None and record.state[2]:
+        return rebuilder.view(*record.state[:4])
+    dtype = DTYPES[CLASS_PREFIXES[record.name.rpartition(".")[2].removesuffix("Tensor")]]
+    if record.arguments:  # the very first releases pickled a tensor as nested lists
+        return Tensor(Absent(dtype, "its values were pickled as lists"), Layout((), ()))
+    return stored_tensor(InMemory(rebuilder.path, b""), 0, dtype, (0,))
+
+
+def _with_state(inner: Any, state: Any) -> Any:
+    if not state:
+        return inner
+    return Annotated(inner.tensor if isinstance(inner, Annotated) else inner, state)
+
+
+def _parameter(rebuilder: Rebuilder, record: Record) -> Any:
+    """(tensor, requires_grad, hooks[, state])"""
+    inner = rebuilder.meaning(record.arguments[0])
+    return (
+        _with_state(inner, record.arguments[3])
+        if len(record.arguments) > 3 and isinstance(inner, Tensor)
+        else inner
+    )
+
+
+def _variable(rebuilder: Rebuilder, record: Record) -> Any:
+    """A Parameter or Variable pickled as its class, with the tensor as its argument or leading its state."""
+    return rebuilder.meaning(record.arguments[0] if record.arguments else record.state[0])
+
+
+def _subclass(rebuilder: Rebuilder, record: Record) -> Any:
+    """(rebuild function, class, that function's arguments, state)"""
+    function, _, arguments, state = record.arguments
+    inner = rebuilder.meaning(Record(function, arguments))
+    if isinstance(inner, Record):
+        return Annotated(None, (dict(enumerate(arguments)), state))
+    return _with_state(inner, state)
+
+
+def _moved_from_host(rebuilder: Rebuilder, record: Record) -> Tensor:
+    """XLA and similar devices save (host tensor or array, dtype, device, requires_grad)."""
+    return rebuilder.tensor(record.arguments[0]).astype(torch_dtype(record.arguments[1]))
+
+
+def _meta_tensor(rebuilder: Rebuilder, record: Record) -> Tensor:
+    dtype, shape = record.arguments[:2]
+    absent = Absent(torch_dtype(dtype), "it is a meta tensor, saved without any data")
+    return Tensor(absent, Layout.row_major(as_shape(rebuilder.integers(shape))))
+
+
+def _wrapper(rebuilder: Rebuilder, record: Record) -> Annotated:
+    return Annotated(None, None)
+
+
+def _not_dense(kind: str) -> Callable[[Rebuilder, Record], Tensor]:
+    problem = f"it is a {kind} tensor, which tensorsmith doesn't decode"
+    return lambda rebuilder, record: Tensor(Absent(opaque(kind), problem), Layout((), ()))
+
+
+def _first_argument(rebuilder: Rebuilder, record: Record) -> Any:
+    return rebuilder.meaning(record.arguments[0]) if record.arguments else []
+
+
+def _joined(separator: str) -> Callable[[Rebuilder, Record], Any]:
+    def join(rebuilder: Rebuilder, record: Record) -> Any:
+        if not all(isinstance(part, str | int) for part in record.arguments):
+            return record
+        return separator.join(map(str, record.arguments)).replace("//", "/", 1)
+
+    return join
+
+
+def _bytes(rebuilder: Rebuilder, record: Record) -> Any:
+    storage = arrays.stored_bytes(record, rebuilder.path)
+    return storage.read(0, storage.size)
+
+
+_HANDLERS: dict[str, Callable[[Rebuilder, Any], Any]] = {
+    "torch._utils._rebuild_tensor": _tensor_v2,
+    "torch._utils._rebuild_tensor_v2": _tensor_v2,
+    "torch._utils._rebuild_tensor_v3": _tensor_v3,
+    "torch._utils._rebuild_parameter": _parameter,
+    "torch._utils._rebuild_parameter_with_state": _parameter,
+    "torch._utils._rebuild_meta_tensor_no_storage": _meta_tensor,
+    "torch._utils._rebuild_wrapper_subclass": _wrapper,
+    "torch._utils._rebuild_device_tensor_from_numpy": _moved_from_host,
+    "torch._utils._rebuild_device_tensor_from_cpu_tensor": _moved_from_host,
+    "torch._utils._rebuild_xla_tensor": _moved_from_host,
+    "torch._utils._rebuild_sparse_tensor": _not_dense("sparse"),
+    "torch._utils._rebuild_sparse_csr_tensor": _not_dense("sparse"),
+    "torch._utils._rebuild_qtensor": _not_dense("quantized"),
+    "torch._utils._rebuild_nested_tensor": _not_dense("nested"),
+    "torch.nn.parameter.Parameter": _variable,
+    "torch.autograd.variable.Variable": _variable,
+    "torch.storage._load_from_bytes": lambda self, record: self.meaning(_nested_storage(self, record)),
+    "torch.Size": _first_argument,
+    "torch.device": _joined(":"),
+    "builtins.set": _first_argument,
+    "builtins.frozenset": _first_argument,
+    "builtins.bytes": _bytes,
+    "builtins.bytearray": _bytes,
+    "_codecs.encode": _bytes,
+}
+for _prefix in CLASS_PREFIXES:
+    _HANDLERS[f"torch.{_prefix}Tensor"] = _HANDLERS[f"torch.cuda.{_prefix}Tensor"] = _typed_tensor
+for _module in ("torch._tensor", "torch.tensor"):
+    _HANDLERS[f"{_module}._rebuild_from_type"] = _HANDLERS[f"{_module}._rebuild_from_type_v2"] = _subclass
+for _module in ("numpy.core", "numpy._core"):
+    _HANDLERS[f"{_module}.multiarray._reconstruct"] = lambda self, record: arrays.reconstructed(
+        record, self.path
+    )
+    _HANDLERS[f"{_module}.numeric._frombuffer"] = lambda self, record: arrays.from_buffer(record, self.path)
+    _HANDLERS[f"{_module}.multiarray.scalar"] = lambda self, record: arrays.scalar(record, self.path)
+for _class in ("PosixPath", "WindowsPath", "PurePosixPath", "PureWindowsPath"):
+    _HANDLERS[f"pathlib.{_class}"] = _HANDLERS[f"pathlib._local.{_class}"] = _joined("/")
+
+_FAMILIAR = frozenset(_HANDLERS) | {
+    "collections.OrderedDict",
+    "numpy.dtype",
+    "numpy.ndarray",
+    "torch.Tensor",
+    "torch.serialization._get_layout",
+}
+
+
+def is_foreign(name: Global) -> bool:
+    """Whether loading the file in the usual way would import or call something beyond tensors and containers."""
+    is_storage = name.startswith("torch.") and name.endswith("Storage")
+    is_constant = name.startswith("torch.") and (
+        torch_dtype(name).kind != "opaque" or name.startswith("torch.per_")
+    )
+    return not (name in _FAMILIAR or is_storage or is_constant)

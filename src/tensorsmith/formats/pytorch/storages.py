@@ -1,0 +1,120 @@
+"""PyTorch's storages: the runs of bytes that tensors view, which a pickle refers to by key."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from tensorsmith.core.stored import Stored
+from tensorsmith.dtype import DTYPES, DType, opaque
+from tensorsmith.errors import FormatError
+from tensorsmith.formats.pytorch.unpickle import Global, Record
+from tensorsmith.layout import as_shape
+from tensorsmith.storage.base import Storage
+
+# The first word of a storage or tensor class, as in FloatStorage and FloatTensor.
+CLASS_PREFIXES = {
+    "Double": "float64",
+    "Float": "float32",
+    "Half": "float16",
+    "BFloat16": "bfloat16",
+    "Long": "int64",
+    "Int": "int32",
+    "Short": "int16",
+    "Char": "int8",
+    "Byte": "uint8",
+    "Bool": "bool",
+    "ComplexDouble": "complex128",
+    "ComplexFloat": "complex64",
+}
+_RAW_PREFIXES = {
+    "Untyped": "uint8",
+    "_Untyped": "uint8",
+    "QInt8": "int8",
+    "QUInt8": "uint8",
+    "QInt32": "int32",
+}
+_RAW_PREFIXES |= {"QUInt4x2": "uint8", "QUInt2x4": "uint8"}
+_STORAGE_DTYPES = {
+    f"{prefix}Storage": DTYPES[name] for prefix, name in (CLASS_PREFIXES | _RAW_PREFIXES).items()
+}
+
+
+def torch_dtype(name: Any) -> DType:
+    """For a global such as `torch.bfloat16`."""
+    if not isinstance(name, Global):
+        raise TypeError("a dtype that is not a name")
+    name = name.removeprefix("torch.")
+    return DTYPES.get(name.replace("float4_e2m1fn_x2", "float4_e2m1fn")) or opaque(name)
+
+
+def storage_dtype(storage_class: str) -> DType:
+    return _STORAGE_DTYPES[storage_class.rpartition(".")[2]]
+
+
+class TorchStorage:
+    """`data` is set once the container has found the bytes, and stays None if it lacks them."""
+
+    __slots__ = ("big_endian", "class_name", "data", "dtype", "key", "size")
+
+    def __init__(self, key: str, class_name: str, size: int) -> None:
+        self.key = key
+        self.class_name = class_name
+        self.dtype = storage_dtype(class_name)
+        self.size = size
+        self.data: Storage | None = None
+        self.big_endian = False
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.block_bytes
+
+    @property
+    def problem(self) -> str | None:
+        if self.data is None:
+            return f"its storage {self.key!r} is missing from the file"
+        if self.data.size < self.nbytes:
+            return (
+                f"the file is truncated: storage {self.key!r} has {self.data.size:,} bytes of {self.nbytes:,}"
+            )
+        return None
+
+    def source(self, dtype: DType) -> Stored:
+        assert self.data is not None
+        return Stored(self.data, dtype, key=self.key, big_endian=self.big_endian)
+
+
+class StorageView:
+    """A range of a storage, in its elements. Only files from before PyTorch 0.4 have partial ones."""
+
+    __slots__ = ("dtype", "offset", "size", "whole")
+
+    def __init__(self, whole: TorchStorage, dtype: DType, offset: int, size: int) -> None:
+        self.whole, self.dtype, self.offset, self.size = whole, dtype, offset, size
+
+
+class StorageTable:
+    """Collects the storages that a pickle refers to."""
+
+    def __init__(self, path: str) -> None:
+        self._path = path
+        self.by_key: dict[str, TorchStorage] = {}
+
+    def resolve(self, identifier: Any) -> Any:
+        if isinstance(identifier, tuple) and identifier[0] == "module":
+            return identifier[1]  # a class, followed by its source code, which is of no use to us
+        if not isinstance(identifier, tuple) or identifier[0] != "storage":
+            return Record(None, (identifier,))
+        _, class_name, key, _device, size, *view = identifier
+        if not isinstance(key, str | int):
+            raise TypeError("a storage key that is not text")
+        if class_name.rpartition(".")[2] not in _STORAGE_DTYPES:
+            raise FormatError(f"{self._path}: the storage type {class_name!r} is unknown")
+        (size,) = as_shape((size,))
+        storage = self.by_key.get(key := str(key))
+        if storage is None:
+            storage = self.by_key[key] = TorchStorage(key, class_name, size)
+        dtype = storage_dtype(class_name)
+        offset = 0
+        if view and view[0] is not None:
+            (offset,), (size,) = as_shape(view[0][1:2]), as_shape(view[0][2:])
+        return StorageView(storage, dtype, offset, size)

@@ -1,0 +1,395 @@
+"""Reads a pickle into inert data. Nothing that it names is imported or called.
+
+A name becomes a Global, and a call becomes a Record of what would have been called with what.
+Long strings and bytes stay in the file as Blobs, since they may be the data of a NumPy array.
+"""
+
+from __future__ import annotations
+
+import codecs
+import struct
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from tensorsmith import limits
+from tensorsmith.errors import FormatError
+from tensorsmith.storage.base import Storage
+from tensorsmith.units import KIB
+
+_WINDOW_BYTES = 256 * KIB
+_BLOB_BYTES = 1 * KIB
+_LONGEST_KEY = 1000  # values inside one dict key
+_WIDEST_INTEGER = 1 * KIB  # bytes; Python takes quadratic time to print longer ones
+
+
+class Global(str):
+    """The dotted name of a class or function."""
+
+    __slots__ = ()
+
+
+class Record:
+    """An object that was never built: a call, then what was appended to its result or set on it."""
+
+    __slots__ = ("arguments", "entries", "function", "items", "keywords", "state")
+
+    def __init__(self, function: Any, arguments: tuple[Any, ...], keywords: Any = None) -> None:
+        self.function = function
+        self.arguments = arguments
+        self.keywords = keywords
+        self.state: Any = None
+        self.items: list[Any] | None = None
+        self.entries: dict[Any, Any] | None = None
+
+    @property
+    def name(self) -> str:
+        """Of what was called, or "" if that was itself the result of a call."""
+        return self.function if isinstance(self.function, Global) else ""
+
+
+class Blob:
+    """A long value left in the file. `kind` is "bytes", "text" (UTF-8) or "str" (Python 2's, either one)."""
+
+    __slots__ = ("kind", "storage")
+
+    def __init__(self, storage: Storage, kind: str) -> None:
+        self.storage = storage
+        self.kind = kind
+
+    def load(self) -> bytes | str:
+        limits.HEADER_BYTES.check(self.storage.size, self.storage.path)
+        return _decode(self.storage.read(0, self.storage.size), self.kind)
+
+
+def _decode(data: bytes, kind: str) -> bytes | str:
+    if kind == "bytes":
+        return data
+    if kind == "text":
+        return data.decode("utf-8", "surrogatepass")
+    text = OldString(data.decode("utf-8", "backslashreplace"))
+    text.raw = data
+    return text
+
+
+class OldString(str):
+    """A Python 2 string, which may be text or raw data. Only its use tells."""
+
+    raw: bytes
+
+
+class Pickle(NamedTuple):
+    root: Any
+    end: int  # the offset after its last byte
+    globals: set[Global]
+
+
+def unpickle(storage: Storage, offset: int = 0, persistent: Callable[[Any], Any] | None = None) -> Pickle:
+    """`persistent` gives the object for a reference to something outside the pickle."""
+    return _Machine(storage, offset, persistent).run()
+
+
+def _code(character: str) -> int:
+    return character.encode("latin-1")[0]
+
+
+_SIZED = {  # opcode: (bytes in the length, kind)
+    _code(opcode): entry
+    for opcode, entry in {
+        "\x8c": (1, "text"), "X": (4, "text"), "\x8d": (8, "text"),
+        "C": (1, "bytes"), "B": (4, "bytes"), "\x8e": (8, "bytes"), "\x96": (8, "bytes"),
+        "U": (1, "str"), "T": (4, "str"),
+    }.items()
+}  # fmt: skip
+_CONSTANTS = {_code("N"): None, _code("\x88"): True, _code("\x89"): False, _code(")"): ()}
+_DICT_CLASSES = frozenset({"collections.OrderedDict", "builtins.dict"})
+_OLD_MODULES = {"__builtin__": "builtins", "copy_reg": "copyreg"}
+_read_u32 = struct.Struct("<I").unpack_from
+
+
+class _Machine:
+    def __init__(self, storage: Storage, offset: int, persistent: Callable[[Any], Any] | None) -> None:
+        self._storage = storage
+        self._persistent = persistent
+        self._window, self._window_start, self._at = b"", offset, 0
+        self._bytes_parsed = 0
+        self._stack: list[Any] = []
+        self._marks: list[int] = []
+        self._memo: dict[int, Any] = {}
+        self._globals: set[Global] = set()
+
+    def _slide(self) -> None:
+        """Start the window at the current position."""
+        self._bytes_parsed += min(self._at, len(self._window))
+        limits.HEADER_BYTES.check(self._bytes_parsed, self._storage.path)
+        self._window_start += self._at
+        self._storage.require(self._window_start, 1)
+        # A small first window, because a legacy file is a row of mostly tiny pickles.
+        size = min(_WINDOW_BYTES if self._window else 8 * KIB, self._storage.size - self._window_start)
+        self._window, self._at = self._storage.read(self._window_start, size), 0
+
+    def _take(self, size: int) -> bytes:
+        if self._at + size > len(self._window):
+            self._storage.require(self._window_start + self._at, size)
+            self._slide()
+        self._at += size
+        return self._window[self._at - size : self._at]
+
+    def _integer(self, size: int, *, signed: bool = False) -> int:
+        if size > _WIDEST_INTEGER:
+            raise ValueError(f"an integer of {size:,} bytes")
+        return int.from_bytes(self._take(size), "little", signed=signed)
+
+    def _line(self) -> bytes:
+        pieces = []
+        while (end := self._window.find(b"\n", self._at)) < 0:
+            pieces.append(self._window[self._at :])
+            self._at = max(self._at, len(self._window))
+            self._slide()
+        pieces.append(self._window[self._at : end])
+        self._at = end + 1
+        return b"".join(pieces)
+
+    def _since_mark(self) -> list[Any]:
+        mark = self._marks.pop()
+        values = self._stack[mark:]
+        del self._stack[mark:]
+        return values
+
+    def run(self) -> Pickle:
+        """The instructions that make up nearly all of a state dict are handled here, without a call."""
+        stack, memo, marks = self._stack, self._memo, self._marks
+        push, window, at, safe_end = stack.append, self._window, 0, -1
+        most_steps = limits.PICKLE_STEPS.value
+        for _ in range(most_steps):
+            if at >= safe_end:  # too near the window's end for an opcode and four more bytes
+                self._at = at
+                if not self._step(self._take(1)[0]):
+                    break
+                window, at, safe_end = self._window, self._at, len(self._window) - 5
+                continue
+            opcode = window[at]
+            if opcode == 0x72:  # LONG_BINPUT
+                memo[_read_u32(window, at + 1)[0]] = stack[-1]
+                at += 5
+            elif opcode == 0x68:  # BINGET
+                push(memo[window[at + 1]])
+                at += 2
+            elif opcode == 0x4B:  # BININT1
+                push(window[at + 1])
+                at += 2
+            elif opcode == 0x28:  # MARK
+                marks.append(len(stack))
+                at += 1
+            elif opcode == 0x94:  # MEMOIZE
+                memo[len(memo)] = stack[-1]
+                at += 1
+            else:
+                self._at = at + 1
+                if not self._step(opcode):
+                    break
+                window, at, safe_end = self._window, self._at, len(self._window) - 5
+        else:
+            limits.PICKLE_STEPS.check(most_steps + 1, self._storage.path)
+        return Pickle(stack.pop(), self._window_start + self._at, self._globals)
+
+    def _step(self, opcode: int) -> bool:
+        """Carry out one instruction. False means that it was the last."""
+        if handler := _HANDLERS.get(opcode):
+            handler(self)
+        elif opcode in _CONSTANTS:
+            self._stack.append(_CONSTANTS[opcode])
+        elif opcode in _SIZED:
+            self._sized(*_SIZED[opcode])
+        elif opcode != _code("."):
+            position = self._window_start + self._at - 1
+            raise FormatError(
+                f"{self._storage.path}: the pickle is damaged: opcode {opcode:#04x} at byte {position:,}"
+            )
+        else:
+            return False
+        return True
+
+    def _sized(self, length_bytes: int, kind: str) -> None:
+        size = int.from_bytes(self._take(length_bytes), "little")
+        if size < _BLOB_BYTES:
+            self._stack.append(_decode(self._take(size), kind))
+            return
+        self._stack.append(Blob(self._storage.window(self._window_start + self._at, size), kind))
+        self._at += size
+
+    def _global(self, module: str, name: str) -> Global:
+        named = Global(f"{_OLD_MODULES.get(module, module)}.{name}")
+        self._globals.add(named)
+        return named
+
+    def _named_global(self) -> Global:
+        return self._global(self._line().decode(), self._line().decode())
+
+    def _stack_global(self) -> None:
+        name, module = self._stack.pop(), self._stack.pop()
+        if not (isinstance(module, str) and isinstance(name, str)):
+            raise TypeError("a global whose name is not text")
+        self._stack.append(self._global(module, name))
+
+    def _call(self, function: Any, arguments: Any, keywords: Any = None) -> None:
+        if not isinstance(arguments, tuple):
+            arguments = arguments.arguments  # a named tuple, or torch.Size
+        if isinstance(function, Global) and function in _DICT_CLASSES:
+            record = Record(function, ())
+            if arguments:  # Python 2 passes a list of pairs
+                self._set_items(record, [part for pair in arguments[0] for part in pair[:2]])
+        else:
+            record = Record(function, arguments, keywords)
+        self._stack.append(record)
+
+    def _reduce(self) -> None:
+        arguments = self._stack.pop()
+        self._call(self._stack.pop(), arguments)
+
+    def _reduce_with_keywords(self) -> None:
+        keywords, arguments = self._stack.pop(), self._stack.pop()
+        self._call(self._stack.pop(), arguments, keywords)
+
+    def _old_instance(self, function: Global | None) -> None:
+        values = self._since_mark()
+        self._call(function or values.pop(0), tuple(values))
+
+    def _build(self) -> None:
+        state = self._stack.pop()
+        if isinstance(self._stack[-1], Record):  # nothing else has a state that could matter
+            self._stack[-1].state = state
+
+    def _tuple(self, length: int) -> None:
+        if len(self._stack) < length:
+            raise IndexError("a tuple of more values than there are")
+        self._stack[-length:] = [tuple(self._stack[-length:])]
+
+    def _extend(self, values: list[Any]) -> None:
+        target = self._stack[-1]
+        if isinstance(target, Record):
+            target = target.items = target.items or []
+        target.extend(values)
+
+    def _set_items(self, target: Any, values: list[Any]) -> Any:
+        if isinstance(target, Record):
+            entries = target.entries = target.entries or {}
+        elif isinstance(target, dict):
+            entries = target
+        else:
+            raise TypeError("an item set on what is not a mapping")
+        for key, value in zip(values[::2], values[1::2], strict=True):
+            entries[key if type(key) is str else _as_key(key)] = value
+        return target
+
+    def _set_item(self) -> None:
+        value, key = self._stack.pop(), self._stack.pop()
+        self._set_items(self._stack[-1], [key, value])
+
+    def _set_marked_items(self) -> None:
+        values = self._since_mark()
+        self._set_items(self._stack[-1], values)
+
+    def _put(self, index: int) -> None:
+        self._memo[index] = self._stack[-1]
+
+    def _pop(self) -> None:
+        if self._marks and self._marks[-1] == len(self._stack):
+            self._marks.pop()
+        else:
+            self._stack.pop()
+
+    def _reference(self, identifier: Any) -> Any:
+        return self._persistent(identifier) if self._persistent else Record(None, (identifier,))
+
+    def _text_integer(self) -> int | bool:
+        line = self._line()
+        return line == b"01" if line in (b"00", b"01") else int(line.rstrip(b"L"))
+
+    def _out_of_band(self) -> None:
+        raise FormatError(
+            f"{self._storage.path}: the pickle's buffers were saved out of band, and are not in the file"
+        )
+
+
+def _as_key(key: Any) -> Any:
+    """Hashing a tuple recurses without a guard, so its size is checked first."""
+    if isinstance(key, Blob):
+        return key.load()
+    if isinstance(key, list):  # a frozenset, since sets are read as lists
+        return Record(Global("builtins.frozenset"), (key,))
+    parts = [key]
+    for part in parts:
+        if isinstance(part, tuple):
+            parts.extend(part[: _LONGEST_KEY + 1])
+        if len(parts) > _LONGEST_KEY:
+            raise ValueError("a dict key that is nested too deeply")
+    return key
+
+
+def _pushing(value: Callable[[_Machine], Any]) -> Callable[[_Machine], None]:
+    return lambda machine: machine._stack.append(value(machine))
+
+
+_BY_CHARACTER: dict[str, Callable[[_Machine], object]] = {
+    "\x80": lambda m: m._take(1),  # PROTO
+    "\x95": lambda m: m._take(8),  # FRAME
+    "(": lambda m: m._marks.append(len(m._stack)),
+    "0": _Machine._pop,
+    "1": _Machine._since_mark,
+    "2": _pushing(lambda m: m._stack[-1]),
+    # Numbers and text
+    "K": _pushing(lambda m: m._integer(1)),
+    "M": _pushing(lambda m: m._integer(2)),
+    "J": _pushing(lambda m: m._integer(4, signed=True)),
+    "\x8a": _pushing(lambda m: m._integer(m._integer(1), signed=True)),
+    "\x8b": _pushing(lambda m: m._integer(m._integer(4), signed=True)),
+    "I": _pushing(_Machine._text_integer),
+    "L": _pushing(_Machine._text_integer),
+    "G": _pushing(lambda m: struct.unpack(">d", m._take(8))[0]),
+    "F": _pushing(lambda m: float(m._line())),
+    "S": _pushing(
+        lambda m: _decode(codecs.decode(m._line()[1:-1], "unicode-escape").encode("latin-1"), "str")
+    ),
+    "V": _pushing(lambda m: m._line().decode("raw-unicode-escape")),
+    "\x97": _Machine._out_of_band,
+    "\x98": lambda m: None,  # READONLY_BUFFER
+    # Containers
+    "t": _pushing(lambda m: tuple(m._since_mark())),
+    "\x85": lambda m: m._tuple(1),
+    "\x86": lambda m: m._tuple(2),
+    "\x87": lambda m: m._tuple(3),
+    "]": _pushing(lambda m: []),
+    "\x8f": _pushing(lambda m: []),  # EMPTY_SET
+    "l": _pushing(_Machine._since_mark),
+    "\x91": _pushing(_Machine._since_mark),  # FROZENSET
+    "a": lambda m: m._extend([m._stack.pop()]),
+    "e": lambda m: m._extend(m._since_mark()),
+    "\x90": lambda m: m._extend(m._since_mark()),  # ADDITEMS
+    "}": _pushing(lambda m: {}),
+    "d": _pushing(lambda m: m._set_items({}, m._since_mark())),
+    "s": _Machine._set_item,
+    "u": _Machine._set_marked_items,
+    # The memo
+    "p": lambda m: m._put(int(m._line())),
+    "q": lambda m: m._put(m._integer(1)),
+    "r": lambda m: m._put(m._integer(4)),
+    "\x94": lambda m: m._put(len(m._memo)),
+    "g": _pushing(lambda m: m._memo[int(m._line())]),
+    "h": _pushing(lambda m: m._memo[m._integer(1)]),
+    "j": _pushing(lambda m: m._memo[m._integer(4)]),
+    # Names and calls
+    "c": _pushing(_Machine._named_global),
+    "\x93": _Machine._stack_global,
+    "\x82": _pushing(lambda m: m._global("copyreg", f"extension_{m._integer(1)}")),
+    "\x83": _pushing(lambda m: m._global("copyreg", f"extension_{m._integer(2)}")),
+    "\x84": _pushing(lambda m: m._global("copyreg", f"extension_{m._integer(4)}")),
+    "R": _Machine._reduce,
+    "\x81": _Machine._reduce,  # NEWOBJ
+    "\x92": _Machine._reduce_with_keywords,
+    "i": lambda m: m._old_instance(m._named_global()),
+    "o": lambda m: m._old_instance(None),
+    "b": _Machine._build,
+    "P": _pushing(lambda m: m._reference(m._line().decode())),
+    "Q": _pushing(lambda m: m._reference(m._stack.pop())),
+}
+_HANDLERS = {_code(character): handler for character, handler in _BY_CHARACTER.items()}

@@ -1,0 +1,149 @@
+"""Writing a checkpoint, from a file (`convert`) or from Python (`save`)."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from tensorsmith.core.cast import Overflow, as_overflow
+from tensorsmith.core.checkpoint import Checkpoint, Origin
+from tensorsmith.core.executor import Executor, Progress
+from tensorsmith.core.scope import Scope
+from tensorsmith.core.tensor import Tensor, deferred_cast
+from tensorsmith.dtype import DType, DTypeLike, as_dtype
+from tensorsmith.errors import ArgumentError
+from tensorsmith.jobs import opening
+from tensorsmith.jobs.opening import PathLike, refuse_unreadable
+from tensorsmith.jobs.select import Patterns
+from tensorsmith.jobs.writing import Destination, plan_output, write_files
+
+# transformers builds a model in the dtype that its config names, if that is one of these.
+_MODEL_DTYPES = ("float16", "bfloat16", "float32", "float64")
+
+
+@dataclass(frozen=True)
+class Conversion:
+    """What was written, or what a dry run would write."""
+
+    files: Mapping[Path, int]  # with their sizes in bytes
+    tensors: tuple[str, ...]
+    left_out: tuple[str, ...]  # in words
+
+    @property
+    def nbytes(self) -> int:
+        return sum(self.files.values())
+
+
+def _float_dtype(dtype: DTypeLike) -> DType:
+    parsed = as_dtype(dtype)
+    if not parsed.is_floating_point:
+        raise ArgumentError(
+            f"the dtype must be a floating-point one, not {parsed}: this casts, and doesn't quantise"
+        )
+    return parsed
+
+
+def _as_checkpoint(tensors: Mapping[str, object]) -> Checkpoint:
+    if isinstance(tensors, Checkpoint):
+        return tensors
+    if not isinstance(tensors, Mapping):
+        raise ArgumentError(f"expected a mapping of names to tensors, not {type(tensors).__name__}")
+    for name in tensors:
+        if not isinstance(name, str):
+            raise ArgumentError(f"a tensor's name must be text, not {name!r}")
+    return Checkpoint(
+        ((name, _as_tensor(name, value)) for name, value in tensors.items()), {}, Origin(), Scope()
+    )
+
+
+def _as_tensor(name: str, value: object) -> Tensor:
+    from tensorsmith.core.intake import asarray
+
+    try:
+        return asarray(value)
+    except ArgumentError as error:
+        raise ArgumentError(f"can't save {name!r}: {error}") from error
+
+
+def save(
+    tensors: Mapping[str, object],
+    destination: PathLike,
+    *,
+    dtype: DTypeLike | None = None,
+    overflow: Overflow = "error",
+    metadata: Mapping[str, object] | None = None,
+    format: str | None = None,
+    max_shard_size: int | str | None = None,
+    dry_run: bool = False,
+    force: bool = False,
+    threads: int | None = None,
+    progress: Progress | None = None,
+) -> Conversion:
+    """Stream a checkpoint, or a mapping of tensors or other libraries' arrays, to a file or a folder.
+
+    `dtype` casts the floating-point tensors. `metadata` is added to a checkpoint's own.
+    `progress` is called with the bytes done and the bytes in all.
+    """
+    target, executor = Destination.parse(destination, format, max_shard_size), Executor(threads, progress)
+    checkpoint, overflow = _as_checkpoint(tensors), as_overflow(overflow)
+    refuse_unreadable(checkpoint)
+    config: dict[str, object] = {}
+    if dtype is not None:
+        dtype = _float_dtype(dtype)
+        checkpoint = checkpoint.derive(
+            (name, deferred_cast(tensor, dtype, overflow) if tensor.is_floating_point else tensor)
+            for name, tensor in checkpoint.items()
+        )
+        if dtype.name in _MODEL_DTYPES:
+            config.update(dtype=dtype.name, torch_dtype=dtype.name)
+    if metadata:
+        added = {str(key): str(value) for key, value in metadata.items()}
+        checkpoint = checkpoint.derive(metadata=checkpoint.metadata | added)
+
+    with Scope() as scope:
+        plan = plan_output(checkpoint, target, scope, config, force=force)
+        if not dry_run:
+            with plan.publication.drafting():
+                write_files(plan, executor)
+    files = {plan.publication.folder / name: file.size for name, file in plan.files.items()}
+    return Conversion(files, tuple(checkpoint), (*checkpoint.origin.notes, *plan.notes))
+
+
+def convert(
+    source: PathLike,
+    destination: PathLike,
+    *,
+    root: str | None = None,
+    include: Patterns = (),
+    exclude: Patterns = (),
+    dtype: DTypeLike | None = None,
+    overflow: Overflow = "error",
+    metadata: Mapping[str, object] | None = None,
+    format: str | None = None,
+    max_shard_size: int | str | None = None,
+    dry_run: bool = False,
+    force: bool = False,
+    threads: int | None = None,
+    progress: Progress | None = None,
+) -> Conversion:
+    """`open` and then `save`, with the options of both. A result without any tensor is an error."""
+    with opening.open(source, root=root, include=include, exclude=exclude) as checkpoint:
+        if not checkpoint and (checkpoint.origin.notes or checkpoint.origin.metadata_in_tree):
+            reason = (
+                f" after leaving out {'; '.join(checkpoint.origin.notes)}" if checkpoint.origin.notes else ""
+            )
+            raise ArgumentError(f"{checkpoint.where}there is no tensor to write{reason}")
+        return save(
+            checkpoint,
+            destination,
+            dtype=dtype,
+            overflow=overflow,
+            metadata=metadata,
+            format=format,
+            max_shard_size=max_shard_size,
+            dry_run=dry_run,
+            force=force,
+            threads=threads,
+            progress=progress,
+        )

@@ -1,0 +1,71 @@
+"""Describing a checkpoint."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from tensorsmith.core.checkpoint import Checkpoint
+from tensorsmith.core.executor import Executor, Progress
+from tensorsmith.core.tensor import Tensor, chunk_of
+from tensorsmith.jobs import opening
+from tensorsmith.jobs.opening import PathLike
+from tensorsmith.jobs.select import Patterns
+
+
+def digests(tensors: list[Tensor], executor: Executor) -> list[str]:
+    """SHA-256 of each tensor's row-major little-endian bytes."""
+    import hashlib
+
+    hashes = [hashlib.sha256() for _ in tensors]
+
+    def feed(number: int, start: int, stop: int) -> None:
+        with chunk_of(tensors[number], start, stop) as chunk:
+            hashes[number].update(chunk)
+
+    executor.run([(tensor,) for tensor in tensors], feed, in_order=True)
+    return [each.hexdigest() for each in hashes]
+
+
+def _entry(name: str, tensor: Tensor) -> dict[str, Any]:
+    entry = {
+        "name": name,
+        "dtype": tensor.dtype.name,
+        "shape": list(tensor.shape),
+        "strides": list(tensor.strides),
+        "size": tensor.size,
+        "nbytes": tensor.nbytes,
+    }
+    return entry | {"unreadable": problem} if (problem := tensor.source.problem) else entry
+
+
+def describe(checkpoint: Checkpoint) -> dict[str, Any]:
+    return {
+        "format": checkpoint.format,
+        "metadata": dict(checkpoint.metadata),
+        "ties": checkpoint.ties,
+        "foreign_classes": list(checkpoint.origin.foreign_classes),
+        "left_out": list(checkpoint.origin.notes),
+        "tensors": [_entry(name, tensor) for name, tensor in checkpoint.items()],
+    }
+
+
+def inspect(
+    source: PathLike,
+    *,
+    root: str | None = None,
+    include: Patterns = (),
+    exclude: Patterns = (),
+    hash: bool = False,
+    threads: int | None = None,
+    progress: Progress | None = None,
+) -> dict[str, Any]:
+    """What `tensorsmith inspect --json` prints. Only `hash` reads the tensors."""
+    executor = Executor(threads, progress)
+    with opening.open(source, root=root, include=include, exclude=exclude) as checkpoint:
+        description = describe(checkpoint)
+        entries = [entry for entry in description["tensors"] if "unreadable" not in entry]
+        tensors = [checkpoint[entry["name"]] for entry in entries]
+        if hash:
+            for entry, digest in zip(entries, digests(tensors, executor), strict=True):
+                entry["sha256"] = digest
+        return description

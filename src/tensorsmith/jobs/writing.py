@@ -1,0 +1,112 @@
+"""From a checkpoint and a destination to published files: plan everything, then stream the tensors."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, closing
+from pathlib import Path
+from typing import NamedTuple
+
+from tensorsmith import formats
+from tensorsmith.core.checkpoint import Checkpoint
+from tensorsmith.core.executor import Executor
+from tensorsmith.core.scope import Scope
+from tensorsmith.core.tensor import chunk_of
+from tensorsmith.errors import ArgumentError
+from tensorsmith.formats.base import FilePlan, Input
+from tensorsmith.jobs.opening import PathLike, as_path
+from tensorsmith.storage.publish import Publication
+from tensorsmith.units import parse_size
+
+_DEFAULT_SHARD_BYTES = 5 * 10**9
+_FILES_AT_ONCE = 16
+
+
+class Destination(NamedTuple):
+    path: Path
+    format: formats.Format
+    max_shard_size: int | None  # None for a single file
+
+    @classmethod
+    def parse(cls, given: PathLike, format_name: str | None, max_shard_size: int | str | None) -> Destination:
+        path = as_path(given)
+        if not os.fspath(given):
+            raise ArgumentError("the destination is empty. Give a file name, or a folder with a final '/'.")
+        is_folder = os.fspath(given).endswith(("/", os.sep)) or os.path.isdir(path)
+        by_extension = formats.find_writer(name=None, extension=path.suffix)
+        if not is_folder and (max_shard_size is None or by_extension):
+            if max_shard_size is not None:
+                raise ArgumentError(
+                    f"shards go in a folder, but {path} is one file. End the destination with '/'."
+                )
+            if format := formats.find_writer(name=format_name, extension=path.suffix):
+                return cls(path, format, None)
+            raise ArgumentError(
+                f"can't tell from its name which format {path} should have. Use --format, or an extension of "
+                f"{formats.writer_choices()}, or end it with '/' for a model folder."
+            )
+        format = formats.find_writer(name=format_name or "safetensors", extension="")
+        if format is None or format.name != "safetensors":
+            raise ArgumentError(f"a model folder is written as safetensors, not as {format_name}")
+        shard_size = _DEFAULT_SHARD_BYTES if max_shard_size is None else parse_size(max_shard_size)
+        if shard_size < 1:
+            raise ArgumentError(f"the largest shard size must be positive, not {max_shard_size!r}")
+        return cls(path, format, shard_size)
+
+
+class Plan(NamedTuple):
+    files: dict[str, FilePlan]
+    publication: Publication
+    notes: list[str]
+
+
+def plan_output(
+    checkpoint: Checkpoint,
+    destination: Destination,
+    scope: Scope,
+    config: Mapping[str, object],
+    *,
+    force: bool,
+) -> Plan:
+    """Make every check that needs no tensor's values. Files to be copied are opened in `scope`."""
+    if destination.max_shard_size is None:
+        folder, obsolete, notes = destination.path.parent, list[str](), list[str]()
+        files = {destination.path.name: formats.planner(destination.format)(checkpoint)}
+    else:
+        from tensorsmith.formats.folder import plan_folder
+
+        folder = destination.path
+        files, obsolete, notes = plan_folder(
+            checkpoint, Input(folder, scope), destination.max_shard_size, config
+        )
+    sizes = {name: file.size for name, file in files.items()}
+    return Plan(files, Publication(folder, sizes, force=force, obsolete=obsolete), notes)
+
+
+def _batches(names: list[str]) -> Iterator[list[str]]:
+    return (names[start : start + _FILES_AT_ONCE] for start in range(0, len(names), _FILES_AT_ONCE))
+
+
+def write_files(plan: Plan, executor: Executor) -> None:
+    """Call this while the plan's publication is drafting."""
+    executor.expect(sum(tensor.nbytes for file in plan.files.values() for _, tensor in file.payloads))
+    for names in _batches(list(plan.files)):
+        _write_together(plan, names, executor)
+
+
+def _write_together(plan: Plan, names: list[str], executor: Executor) -> None:
+    with ExitStack() as stack:
+        payloads = []
+        for name in names:
+            output = stack.enter_context(closing(plan.publication.create(name)))
+            for offset, data in plan.files[name].literals:
+                output.write_at(offset, data)
+            payloads += [(output, offset, tensor) for offset, tensor in plan.files[name].payloads]
+
+        def write(number: int, start: int, stop: int) -> None:
+            output, offset, tensor = payloads[number]
+            with chunk_of(tensor, start, stop) as chunk:
+                output.write_at(offset + tensor.dtype.nbytes(start), chunk)
+
+        executor.run([(tensor,) for _, _, tensor in payloads], write)

@@ -1,0 +1,123 @@
+"""The Storage interface, and its two simplest kinds: a part of another, and bytes in memory."""
+
+from __future__ import annotations
+
+import io
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from tensorsmith.errors import FormatError
+
+if TYPE_CHECKING:
+    from _typeshed import WriteableBuffer
+
+
+class Storage(ABC):
+    """Read-only bytes with a known size. Any number of threads may read at once."""
+
+    __slots__ = ("path", "size")
+
+    def __init__(self, path: str, size: int) -> None:
+        self.path = path  # of the file that the bytes come from
+        self.size = size
+
+    @abstractmethod
+    def read_runs(self, offsets: Sequence[int], sizes: Sequence[int], out: memoryview) -> None:
+        """Fill `out` with these runs, end to end. The caller has checked that they are inside."""
+
+    @property
+    def file_offset(self) -> int | None:
+        """Where these bytes begin in the file, or None if it doesn't hold them as they are."""
+        return None
+
+    def mapped(self) -> memoryview | None:
+        """All the bytes without a copy, where that is possible."""
+        return None
+
+    def require(self, offset: int, size: int) -> None:
+        if offset < 0 or size < 0 or offset + size > self.size:
+            raise FormatError(
+                f"{self.path}: the file is truncated or damaged: it refers to bytes {offset:,} to "
+                f"{offset + size:,} where there are {self.size:,}. If it was downloaded, fetch it again."
+            )
+
+    def read(self, offset: int, size: int) -> bytes:
+        self.require(offset, size)
+        data = bytearray(size)
+        self.read_runs((offset,), (size,), memoryview(data))
+        return bytes(data)
+
+    def window(self, offset: int, size: int) -> Storage:
+        self.require(offset, size)
+        return Window(self, offset, size)
+
+    def as_file(self) -> io.BufferedReader:
+        """A file object with a position of its own, for libraries that want one."""
+        return io.BufferedReader(_Cursor(self))
+
+
+class Window(Storage):
+    """A range of another storage."""
+
+    __slots__ = ("_parent", "_start")
+
+    def __init__(self, parent: Storage, start: int, size: int) -> None:
+        super().__init__(parent.path, size)
+        self._parent = parent
+        self._start = start
+
+    @property
+    def start(self) -> int:
+        return self._start
+
+    def read_runs(self, offsets: Sequence[int], sizes: Sequence[int], out: memoryview) -> None:
+        start = self.start
+        self._parent.read_runs([start + offset for offset in offsets], sizes, out)
+
+    @property
+    def file_offset(self) -> int | None:
+        outer = self._parent.file_offset
+        return None if outer is None else outer + self.start
+
+    def mapped(self) -> memoryview | None:
+        whole = self._parent.mapped()
+        return None if whole is None else whole[self.start : self.start + self.size]
+
+
+class InMemory(Storage):
+    __slots__ = ("_data",)
+
+    def __init__(self, path: str, data: bytes) -> None:
+        super().__init__(path, len(data))
+        self._data = data
+
+    def read_runs(self, offsets: Sequence[int], sizes: Sequence[int], out: memoryview) -> None:
+        data = memoryview(self._data)
+        out[:] = b"".join(data[offset : offset + size] for offset, size in zip(offsets, sizes, strict=True))
+
+
+class _Cursor(io.RawIOBase):
+    def __init__(self, storage: Storage) -> None:
+        self._storage = storage
+        self._position = 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        position = offset + (0, self._position, self._storage.size)[whence]
+        if position < 0:
+            raise OSError("seek before the start of the file")
+        self._position = position
+        return position
+
+    def readinto(self, buffer: WriteableBuffer) -> int:
+        out = memoryview(buffer).cast("B")[: max(0, self._storage.size - self._position)]
+        if out:
+            self._storage.read_runs((self._position,), (len(out),), out)
+        self._position += len(out)
+        return len(out)

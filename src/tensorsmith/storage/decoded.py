@@ -1,0 +1,102 @@
+"""Random access to bytes that can only be decoded from their start, such as a deflated member."""
+
+from __future__ import annotations
+
+import codecs
+import threading
+import weakref
+import zlib
+from collections import deque
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol, Self
+
+from tensorsmith.errors import FormatError
+from tensorsmith.storage.base import Storage
+from tensorsmith.units import KIB
+
+_STEP = 256 * KIB
+
+
+class Decoder(Protocol):
+    """The part of zlib's decompressor that is needed."""
+
+    @property
+    def unconsumed_tail(self) -> bytes: ...
+    def decompress(self, data: bytes, max_length: int, /) -> bytes: ...
+    def copy(self) -> Self: ...
+
+
+class Latin1Decoder:
+    """Recovers bytes that were taken for Latin-1 text and stored as UTF-8, as pickle protocol 2 does."""
+
+    unconsumed_tail = b""
+
+    def decompress(self, data: bytes, max_length: int, /) -> bytes:
+        text = codecs.utf_8_decode(data[: 2 * max_length], "strict", False)[0][:max_length]
+        self.unconsumed_tail = data[len(text.encode()) :]
+        return text.encode("latin-1")
+
+    def copy(self) -> Latin1Decoder:
+        return Latin1Decoder()
+
+
+class _Bookmark(NamedTuple):
+    storage: weakref.ref[Decoded]
+    position: int
+    encoded_position: int
+    decoder: Decoder
+
+
+# Where recent reads stopped. One list serves all storages, so its memory is bounded.
+_bookmarks: deque[_Bookmark] = deque(maxlen=64)
+_bookmarks_lock = threading.Lock()
+
+
+class Decoded(Storage):
+    """A read resumes from the nearest bookmark before it, so reading in order decodes everything once."""
+
+    def __init__(self, encoded: Storage, size: int, decoder: type[Latin1Decoder] | None = None) -> None:
+        """The bytes are raw deflate, unless another decoder is given."""
+        super().__init__(encoded.path, size)
+        self._encoded = encoded
+        self._decoder = decoder
+
+    def _nearest(self, offset: int) -> _Bookmark:
+        with _bookmarks_lock:
+            marks = [mark for mark in _bookmarks if mark.storage() is self and mark.position <= offset]
+        if marks:
+            return max(marks, key=lambda mark: mark.position)
+        fresh = self._decoder() if self._decoder else zlib.decompressobj(-zlib.MAX_WBITS)
+        return _Bookmark(weakref.ref(self), 0, 0, fresh)
+
+    def _advance(self, mark: _Bookmark, stop: int, out: memoryview | None) -> _Bookmark:
+        """Decode from a bookmark up to `stop`, into `out` if it is given."""
+        _, position, encoded_position, decoder = mark
+        decoder = decoder.copy()
+        while position < stop:
+            wanted = min(_STEP, stop - position)
+            data = self._encoded.read(
+                encoded_position, min(wanted + KIB, self._encoded.size - encoded_position)
+            )
+            try:
+                piece = decoder.decompress(data, wanted)
+            except (zlib.error, UnicodeError) as error:
+                raise FormatError(f"{self.path}: encoded data is damaged ({error})") from error
+            used = len(data) - len(decoder.unconsumed_tail)
+            if not piece and not used:
+                raise FormatError(f"{self.path}: encoded data ends early, so the file is damaged")
+            if out is not None:
+                out[position - mark.position :][: len(piece)] = piece
+            position, encoded_position = position + len(piece), encoded_position + used
+        return _Bookmark(mark.storage, position, encoded_position, decoder)
+
+    def read_runs(self, offsets: Sequence[int], sizes: Sequence[int], out: memoryview) -> None:
+        mark = None
+        for offset, size in zip(offsets, sizes, strict=True):
+            if mark is None or mark.position > offset:
+                mark = self._nearest(offset)
+            mark = self._advance(self._advance(mark, offset, None), offset + size, out)
+            out = out[size:]
+        if mark is not None and mark.position < self.size:
+            with _bookmarks_lock:
+                _bookmarks.append(mark)

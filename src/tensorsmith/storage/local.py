@@ -1,0 +1,92 @@
+"""A file on a local or mounted disk."""
+
+from __future__ import annotations
+
+import os
+import stat
+import threading
+import weakref
+from collections.abc import Sequence
+
+from tensorsmith.errors import ClosedError, StorageError
+from tensorsmith.storage import system
+from tensorsmith.storage.base import Storage
+
+# A checkpoint may span more files than a process may have open, so the oldest are closed and
+# opened again on demand.
+_MOST_OPEN_FILES = 96
+_open_files: weakref.WeakKeyDictionary[LocalFile, None] = weakref.WeakKeyDictionary()
+_open_files_lock = threading.RLock()
+
+
+class _Descriptor:
+    """Closes with its last reference, so never under a read that is in progress."""
+
+    def __init__(self, number: int) -> None:
+        self.number = number
+        weakref.finalize(self, os.close, number)
+
+
+class LocalFile(Storage):
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        super().__init__(os.fspath(path), 0)
+        self._absolute_path = os.path.join(os.getcwd(), path)
+        self._descriptor: _Descriptor | None = None
+        self._mapping: memoryview | None = None
+        self._closed = False
+        self._version: tuple[int, int, int] | None = None
+        self._open()
+
+    def _open(self) -> _Descriptor:
+        if self._closed:
+            raise ClosedError(f"{self.path} is closed. Read its tensors, or copy() them, before closing it.")
+        with system.explaining("read", self.path):
+            descriptor = _Descriptor(system.open_to_read(self._absolute_path))
+            status = os.fstat(descriptor.number)
+        if not stat.S_ISREG(status.st_mode):
+            raise StorageError(f"can't read {self.path}: it is not a regular file")
+        version = (status.st_ino, status.st_size, status.st_mtime_ns)
+        if self._version not in (None, version):
+            raise self._changed()
+        self._version, self.size = version, status.st_size
+        with _open_files_lock:
+            self._descriptor = descriptor
+            _open_files[self] = None
+            if len(_open_files) > _MOST_OPEN_FILES:
+                next(iter(_open_files))._release()
+        return descriptor
+
+    def _release(self) -> None:
+        with _open_files_lock:
+            self._descriptor = self._mapping = None
+            _open_files.pop(self, None)
+
+    def _changed(self) -> StorageError:
+        return StorageError(
+            f"{self.path} changed while it was being read. Wait until it is written, and try again."
+        )
+
+    def close(self) -> None:
+        self._closed = True
+        self._release()
+
+    def read_runs(self, offsets: Sequence[int], sizes: Sequence[int], out: memoryview) -> None:
+        descriptor = self._descriptor or self._open()
+        try:
+            complete = system.read_runs(descriptor.number, offsets, sizes, out)
+        except OSError as error:
+            raise system.failure("read", self.path, error) from error
+        if not complete:
+            raise self._changed()
+
+    @property
+    def file_offset(self) -> int:
+        return 0
+
+    def mapped(self) -> memoryview | None:
+        descriptor = self._descriptor or self._open()
+        try:
+            self._mapping = mapping = self._mapping or system.map_file(descriptor.number, self.size)
+        except (OSError, ValueError):  # some mounts can't map; the caller reads instead
+            return None
+        return mapping[:]
