@@ -37,9 +37,5 @@ def rows(folder):
         {"torch": script(TORCH_LIST, model)},
         7,
     )
-    yield conversion(
-        "One 1 GB column-major tensor to bfloat16", models.column_major_pt(folder), "bfloat16", None
-    )
-    yield conversion(
-        "10,000 tensors of 4 kB to bfloat16", models.many_tensors_pt(folder, 10_000), "bfloat16", None
-    )
+    yield conversion("One 1 GB column-major tensor to bfloat16", models.column_major_pt(folder), "bfloat16", None)
+    yield conversion("10,000 tensors of 4 kB to bfloat16", models.many_tensors_pt(folder, 10_000), "bfloat16", None)

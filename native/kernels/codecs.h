@@ -32,7 +32,7 @@ TS_INLINE void store(u8* data, size_t index, Value value) {
   memcpy(data + index * sizeof value, &value, sizeof value);
 }
 
-// A codec's decode() and encode() take arrays of its Wide type as bytes. encode() returns whether
+// A codec's decode() and encode() take at most a batch, as bytes. encode() returns whether
 // any value overflowed.
 template <class Type>
 struct Plain {
@@ -60,8 +60,28 @@ struct Plain {
 template <class Native>
 using SmallInteger = Plain<Integer<Native, float>>;
 
+// Nearly every batch is all in range, so each is first encoded on that assumption.
+template <class Type>
+struct Narrow : Plain<Type> {
+  using Stored = typename Type::Stored;
+
+  template <class Value>
+  static bool encode(const u8* __restrict wide, u8* __restrict stored, size_t count, bool saturate) {
+    if constexpr (std::is_floating_point_v<Value>) {
+      i32 largest = 0;
+      for (size_t i = 0; i < count; ++i) {
+        const float value = to_odd_float(load<Value>(wide, i));
+        largest = magnitude_bits(value) > largest ? magnitude_bits(value) : largest;
+        store(stored, i, Stored(Type::encode_in_range(value)));
+      }
+      if (Type::round(largest) <= Type::kLargest) return false;
+    }
+    return Plain<Type>::template encode<Value>(wide, stored, count, saturate);
+  }
+};
+
 #ifdef __F16C__
-struct Half : Plain<Float16> {
+struct Half : Narrow<Float16> {
   static void decode(const u8* stored, u8* wide, size_t count) {
     size_t i = 0;
     for (; i + 8 <= count; i += 8) store(wide, i / 8, _mm256_cvtph_ps(load<__m128i>(stored, i / 8)));
@@ -71,10 +91,16 @@ struct Half : Plain<Float16> {
   template <class Value>
   static bool encode(const u8* wide, u8* stored, size_t count, bool saturate) {
     size_t i = 0;
-    if constexpr (std::is_same_v<Value, float>) {
+    if constexpr (std::is_floating_point_v<Value>) {
+      alignas(64) u8 narrowed[4 * kBatch];
+      const u8* floats = wide;
+      if constexpr (std::is_same_v<Value, double>) {
+        for (size_t j = 0; j < count; ++j) store(narrowed, j, to_odd_float(load<double>(wide, j)));
+        floats = narrowed;
+      }
       __m128i largest = _mm_setzero_si128();
       for (; i + 8 <= count; i += 8) {
-        const __m128i halves = _mm256_cvtps_ph(load<__m256>(wide, i / 8), _MM_FROUND_TO_NEAREST_INT);
+        const __m128i halves = _mm256_cvtps_ph(load<__m256>(floats, i / 8), _MM_FROUND_TO_NEAREST_INT);
         largest = _mm_max_epi16(largest, _mm_and_si128(halves, _mm_set1_epi16(0x7FFF)));
         store(stored, i / 8, halves);
       }
@@ -85,7 +111,7 @@ struct Half : Plain<Float16> {
   }
 };
 #else
-using Half = Plain<Float16>;
+using Half = Narrow<Float16>;
 #endif
 
 // Two values a byte, the first in the low four bits.
@@ -106,7 +132,7 @@ struct PackedFloat4 {
   template <class Value>
   static bool encode(const u8* __restrict wide, u8* __restrict stored, size_t count, bool saturate) {
     u8 codes[kBatch];
-    const bool overflow = Plain<Float4E2M1>::encode<Value>(wide, codes, count, saturate);
+    const bool overflow = Narrow<Float4E2M1>::encode<Value>(wide, codes, count, saturate);
     for (size_t i = 0; i < count / 2; ++i) stored[i] = u8(codes[2 * i] | codes[2 * i + 1] << 4);
     return overflow;
   }
@@ -126,11 +152,11 @@ struct PackedFloat4 {
   X(float64, Plain<NativeFloat<double>>)             \
   X(float32, Plain<NativeFloat<float>>)              \
   X(float16, Half)                                   \
-  X(bfloat16, Plain<BFloat16>)                       \
-  X(float8_e4m3fn, Plain<Float8E4M3>)                \
-  X(float8_e4m3fnuz, Plain<Float8E4M3Uz>)            \
-  X(float8_e5m2, Plain<Float8E5M2>)                  \
-  X(float8_e5m2fnuz, Plain<Float8E5M2Uz>)            \
+  X(bfloat16, Narrow<BFloat16>)                      \
+  X(float8_e4m3fn, Narrow<Float8E4M3>)               \
+  X(float8_e4m3fnuz, Narrow<Float8E4M3Uz>)           \
+  X(float8_e5m2, Narrow<Float8E5M2>)                 \
+  X(float8_e5m2fnuz, Narrow<Float8E5M2Uz>)           \
   X(float8_e8m0fnu, Plain<Float8E8M0>)               \
   X(float4_e2m1fn, PackedFloat4)                     \
   X(complex32, Plain<ComplexOf<Float16>>)            \

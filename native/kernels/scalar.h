@@ -107,17 +107,29 @@ struct NarrowFloat {
     return bit_cast<float>(u32(bits) | (u32(stored) >> kSignShift << 31));
   }
 
+  // The code for a magnitude, which is above kLargest if that is too large or not finite.
+  static TS_INLINE i32 round(i32 magnitude) {
+    const u32 half = (1u << (kDropped - 1)) - 1 + ((u32(magnitude) >> kDropped) & 1);
+    const i32 normal = i32((u32(magnitude) - kRebias + half) >> kDropped);
+    if constexpr (kExponentBits == 8) return normal;
+    const i32 subnormal = bit_cast<i32>(bit_cast<float>(magnitude) + bit_cast<float>(kAligner)) - kAligner;
+    return magnitude < kSmallestNormal ? subnormal : normal;
+  }
+
+  // Much less work than encode(), and equal to it for a value whose round() is at most kLargest.
+  static TS_INLINE u32 encode_in_range(float value) {
+    const u32 bits = bit_cast<u32>(value);
+    if constexpr (kExponentBits == 8) return (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16;
+    const u32 code = round(magnitude_bits(value));
+    return kSpecials == Specials::kNanAtMinusZero && code == 0 ? 0 : code | sign_bit(value) << kSignShift;
+  }
+
   template <class Value>
   static TS_INLINE Stored encode(Value wide, bool saturate, u32& overflow) {
     const float value = to_odd_float(wide);
     const i32 magnitude = magnitude_bits(value);
     const i32 sign = i32(sign_bit(value) << kSignShift);
-    const u32 half = (1u << (kDropped - 1)) - 1 + ((u32(magnitude) >> kDropped) & 1);
-    i32 code = i32((u32(magnitude) - kRebias + half) >> kDropped);
-    if constexpr (kExponentBits < 8) {
-      const i32 steps = bit_cast<i32>(bit_cast<float>(magnitude) + bit_cast<float>(kAligner)) - kAligner;
-      code = magnitude < kSmallestNormal ? steps : code;
-    }
+    i32 code = round(magnitude);
     const bool is_nan = magnitude > kFloatInfinity;
     const bool too_large = code > kLargest;
 

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 if _TYPE_CHECKING:
     from tensorsmith.core.checkpoint import Checkpoint as Checkpoint
+    from tensorsmith.core.intake import asarray as asarray
     from tensorsmith.core.tensor import Tensor as Tensor
     from tensorsmith.dtype import DType as DType
     from tensorsmith.errors import TensorsmithError as TensorsmithError
@@ -23,6 +24,7 @@ _HOMES = {
     "DType": "dtype",
     "Tensor": "core.tensor",
     "TensorsmithError": "errors",
+    "asarray": "core.intake",
     "convert": "jobs.convert",
     "inspect": "jobs.inspect",
     "open": "jobs.opening",

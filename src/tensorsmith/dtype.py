@@ -72,7 +72,8 @@ class DType:
 
         if not hasattr(ml_dtypes, self.name):
             raise ArgumentError(f"NumPy and ml_dtypes have no {self}. Cast the tensor with astype() first.")
-        return numpy.dtype(getattr(ml_dtypes, self.name))
+        extended: numpy.dtype[Any] = numpy.dtype(getattr(ml_dtypes, self.name))
+        return extended
 
 
 _IN_NUMPY = {
@@ -89,10 +90,7 @@ DTYPES = _IN_NUMPY | {
     dtype.name: dtype
     for dtype in (
         DType("bfloat16", "float", 2),
-        *(
-            DType(f"float8_{bits}", "float", 1)
-            for bits in ("e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu")
-        ),
+        *(DType(f"float8_{bits}", "float", 1) for bits in ("e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu")),
         DType("float6_e2m3fn", "float", 3, block_size=4),
         DType("float6_e3m2fn", "float", 3, block_size=4),
         DType("float4_e2m1fn", "float", 1, block_size=2),

@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Iterable, Iterator, Sequence
 from math import prod
-from typing import NamedTuple, SupportsIndex, TypeAlias
+from typing import Any, NamedTuple, SupportsIndex, TypeAlias
 
 from tensorsmith.errors import ArgumentError, BoundsError
 
@@ -18,10 +18,10 @@ ShapeLike: TypeAlias = SupportsIndex | Iterable[SupportsIndex]
 
 def as_integers(values: ShapeLike) -> Shape:
     """A tuple of ints, from one integer or several."""
+    given: Any = values
     try:
-        if isinstance(values, Iterable):
-            return tuple(map(operator.index, values))
-        return (operator.index(values),)
+        is_several = type(given) is tuple or (isinstance(given, Iterable) and getattr(given, "ndim", 1) != 0)
+        return tuple(map(operator.index, given if is_several else (given,)))
     except TypeError:
         raise ArgumentError(f"expected integers, but got {values!r:.200}") from None
 
@@ -108,11 +108,7 @@ class Layout(NamedTuple):
     @property
     def is_transposed(self) -> bool:
         """Whether elements are nearest in storage along an axis other than the last."""
-        steps = [
-            abs(stride)
-            for length, stride in zip(self.shape, self.strides, strict=True)
-            if length > 1 and stride
-        ]
+        steps = [abs(stride) for length, stride in zip(self.shape, self.strides, strict=True) if length > 1 and stride]
         return bool(steps) and min(steps) < steps[-1]
 
     @property

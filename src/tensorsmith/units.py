@@ -16,7 +16,8 @@ def parse_size(size: int | str) -> int:
         raise ArgumentError(f"{size!r} is not a size. Write it like 500MB, 5GB or 2GiB.")
     number, prefix, binary = match.groups()
     power = " kmgt".index((prefix or " ").lower())
-    return round(float(number) * (1024 if binary else 1000) ** power)
+    unit: int = (1024 if binary else 1000) ** power
+    return round(float(number) * unit)
 
 
 def format_size(nbytes: int) -> str:

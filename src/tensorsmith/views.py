@@ -68,9 +68,7 @@ def boxed(layout: Layout, starts: ShapeLike, stops: ShapeLike) -> Layout:
     """From `starts` up to `stops` on each axis, where a negative number leaves that end open."""
     starts, stops = as_integers(starts), as_integers(stops)
     if not len(starts) == len(stops) == len(layout.shape):
-        raise BoundsError(
-            f"the shape {layout.shape} needs a start and a stop for each axis, not {starts} and {stops}"
-        )
+        raise BoundsError(f"the shape {layout.shape} needs a start and a stop for each axis, not {starts} and {stops}")
     for axis, (start, stop, length) in enumerate(zip(starts, stops, layout.shape, strict=True)):
         start, stop = max(start, 0), length if stop < 0 else stop
         if not start <= stop <= length:
@@ -96,10 +94,7 @@ def broadcast(layout: Layout, shape: ShapeLike) -> Layout:
     added = len(shape) - len(layout.shape)
     if added < 0 or any(old not in (1, new) for old, new in zip(layout.shape, shape[added:], strict=True)):
         raise ArgumentError(f"the shape {layout.shape} can't be broadcast to {shape}")
-    kept = (
-        stride * (old == new)
-        for old, new, stride in zip(layout.shape, shape[added:], layout.strides, strict=True)
-    )
+    kept = (stride * (old == new) for old, new, stride in zip(layout.shape, shape[added:], layout.strides, strict=True))
     return Layout(shape, (*(0,) * added, *kept), layout.offset)
 
 

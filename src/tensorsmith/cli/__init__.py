@@ -1,8 +1,43 @@
-"""The command line: arguments in, tables and progress out."""
+"""The command line: arguments in, tables and progress out.
+
+It uses argparse because start-up is most of what `inspect` costs, and the command-line frameworks
+take longer to import than a large checkpoint takes to list.
+"""
 
 import gc
 import os
 import sys
+from importlib import import_module
+
+# Each has a module of its name, with `add_arguments(parser)` and `run(options) -> exit status`.
+COMMANDS = {
+    "inspect": "List a checkpoint's tensors and metadata.",
+    "convert": "Write a checkpoint in another format or dtype.",
+}
+
+
+def run(arguments: list[str]) -> int:
+    from tensorsmith import __version__
+    from tensorsmith.cli.options import Parser
+    from tensorsmith.engines import kernels
+
+    if arguments and arguments[0] in COMMANDS:
+        command = import_module(f"tensorsmith.cli.{arguments[0]}")
+        parser = Parser(f"tensorsmith {arguments[0]}", COMMANDS[arguments[0]])
+        command.add_arguments(parser)
+        status: int = command.run(parser.parse_intermixed_args(arguments[1:]))
+        return status
+    parser = Parser("tensorsmith", "Work with model checkpoints, without PyTorch and without running their code.")
+    parser.add_argument(
+        "--version", action="version", version=f"tensorsmith {__version__} ({kernels.instruction_set()})"
+    )
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND")
+    for name, summary in COMMANDS.items():
+        commands.add_parser(name, help=summary)
+    parser.epilog = "`tensorsmith COMMAND --help` has a command's options and examples."
+    parser.parse_args(arguments)
+    parser.print_help(sys.stderr)
+    return 2
 
 
 def main() -> None:
@@ -15,17 +50,14 @@ def main() -> None:
     system.interrupt_on_termination()
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:
-        from tensorsmith.cli.commands import app
-
-        try:
-            app(prog_name="tensorsmith")
-        finally:
-            sys.stdout.flush()
+        status = run(sys.argv[1:])
+        sys.stdout.flush()
     except BrokenPipeError:  # the reader has seen enough, as `head` does
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        sys.exit(141)
+        status = 141
     except KeyboardInterrupt:
-        sys.exit(130)
+        status = 130
     except (TensorsmithError, OSError, MemoryError) as error:
         print(f"error: {printable(str(error) or 'out of memory')}", file=sys.stderr)
-        sys.exit(2)
+        status = 2
+    sys.exit(status)

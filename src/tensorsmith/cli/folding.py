@@ -16,17 +16,13 @@ class Fold(NamedTuple):
 
 def _as_set(numbers: list[int]) -> str:
     """In the shell's notation, nearly: `{0..3,7}`."""
-    runs = [
-        [n for _, n in run] for _, run in groupby(enumerate(sorted(numbers)), lambda pair: pair[1] - pair[0])
-    ]
+    runs = [[n for _, n in run] for _, run in groupby(enumerate(sorted(numbers)), lambda pair: pair[1] - pair[0])]
     return "{" + ",".join(f"{run[0]}..{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs) + "}"
 
 
 def fold(entries: Iterable[tuple[str, Hashable]]) -> list[Fold]:
     """Names fold only if their traits are equal, and a folded name stands for exactly its members."""
-    rows = [
-        (tuple(_NUMBER.split(name)), traits, [position]) for position, (name, traits) in enumerate(entries)
-    ]
+    rows = [(tuple(_NUMBER.split(name)), traits, [position]) for position, (name, traits) in enumerate(entries)]
     longest = max((len(parts) for parts, _, _ in rows), default=0)
     for at in reversed(range(1, longest, 2)):  # the numbers, innermost first
         groups: dict[Hashable, list[tuple[tuple[str, ...], Hashable, list[int]]]] = {}

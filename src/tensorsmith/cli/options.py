@@ -1,41 +1,51 @@
-"""The arguments that several commands share."""
+"""The argument parser, and the arguments that several commands share."""
 
-from typing import Annotated
-
-from typer import Argument, Option
+import argparse
+from typing import Any, NoReturn
 
 from tensorsmith.errors import ArgumentError
 
-_SELECTION = "Selection"
 
-Source = Annotated[
-    str, Argument(metavar="SRC", help="A file, a model folder or an index.", show_default=False)
-]
-Root = Annotated[
-    str | None,
-    Option(metavar="KEY", help="Take only this subtree, and drop its prefix.", rich_help_panel=_SELECTION),
-]
-Include = Annotated[
-    list[str] | None,
-    Option(
-        metavar="GLOB",
-        help="Take only matching names; * crosses dots. Repeatable.",
-        rich_help_panel=_SELECTION,
-    ),
-]
-Exclude = Annotated[
-    list[str] | None,
-    Option(metavar="GLOB", help="Leave out matching names. Repeatable.", rich_help_panel=_SELECTION),
-]
-Json = Annotated[bool, Option("--json", help="Print JSON.")]
-Threads = Annotated[
-    int | None, Option(metavar="N", help="Worker threads. The default is one a core, up to 8.")
-]
+class Parser(argparse.ArgumentParser):
+    def __init__(self, prog: str, description: str | None = None, **options: Any) -> None:
+        # An abbreviation that works today would break when an option is added.
+        formatter = argparse.RawDescriptionHelpFormatter
+        super().__init__(prog, description=description, allow_abbrev=False, formatter_class=formatter, **options)
+
+    def error(self, message: str) -> NoReturn:
+        raise ArgumentError(f"{message}. See `{self.prog} --help`.")
+
+    def add_examples(self, *examples: str) -> None:
+        self.epilog = "examples:\n" + "\n".join(f"  {self.prog} {example}" for example in examples)
+
+    def add_source(self, name: str = "source", metavar: str = "SRC", **options: Any) -> None:
+        self.add_argument(name, metavar=metavar, help="a file, a model folder or an index", **options)
+
+    def add_selection(self) -> None:
+        group = self.add_argument_group("selection, applied in this order")
+        group.add_argument("--root", metavar="KEY", help="take only this subtree, and drop its prefix")
+        repeated: dict[str, Any] = {"metavar": "GLOB", "action": "append", "default": []}
+        group.add_argument("--include", help="take only matching names; * crosses dots; repeatable", **repeated)
+        group.add_argument("--exclude", help="leave out matching names; repeatable", **repeated)
+
+    def add_flag(self, name: str, help: str) -> None:
+        self.add_argument(name, action="store_true", help=help)
+
+    def add_pairs(self, name: str, metavar: str, help: str) -> None:
+        """A repeatable option whose value is split at its first equals sign."""
+
+        def pair(text: str) -> tuple[str, str]:
+            key, equals, value = text.partition("=")
+            if not (key and equals):
+                raise argparse.ArgumentTypeError(f"expected {metavar}, not {text!r}")
+            return key, value
+
+        self.add_argument(name, metavar=metavar, type=pair, action="append", default=[], help=f"{help}; repeatable")
+
+    def add_threads(self) -> None:
+        self.add_argument("--threads", metavar="N", type=int, help="worker threads (default: one a core, up to 8)")
 
 
-def pairs(option: str, form: str, given: list[str] | None) -> list[tuple[str, str]]:
-    """Split each `KEY=VALUE` at its first equals sign."""
-    for text in given or ():
-        if "=" not in text[1:]:
-            raise ArgumentError(f"{option} takes {form}, not {text!r}")
-    return [(key, value) for key, _, value in (text.partition("=") for text in given or ())]
+def keywords(options: argparse.Namespace, *, without: tuple[str, ...] = ()) -> dict[str, Any]:
+    """A command's options have the names of its function's parameters, apart from those that shape the printing."""
+    return {name: value for name, value in vars(options).items() if name not in without}

@@ -16,9 +16,9 @@ Overflow = Literal["error", "saturate", "ieee"]
 
 
 def as_overflow(policy: str) -> Overflow:
-    known: Overflow
-    for known in get_args(Overflow):
-        if policy.lower() == known:
+    policies: tuple[Overflow, ...] = get_args(Overflow)
+    for known in policies:
+        if str(policy).lower() == known:
             return known
     raise ArgumentError(f"overflow is one of error, saturate and ieee, not {policy!r}")
 
@@ -66,9 +66,7 @@ class Cast(Derived):
         """Decode the whole blocks around each run to float32, which holds them exactly, and cast from there."""
         block, float32 = self.inner.dtype.block_size, DTYPES["float32"]
         firsts = [start - start % block for start in starts]
-        lengths = [
-            -(-(start % block + count) // block) * block for start, count in zip(starts, counts, strict=True)
-        ]
+        lengths = [-(-(start % block + count) // block) * block for start, count in zip(starts, counts, strict=True)]
         offsets, position = [], 0
         for start, length in zip(starts, lengths, strict=True):
             offsets.append(4 * (position + start % block))

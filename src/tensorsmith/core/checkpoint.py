@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, ItemsView, Iterable, Iterator, Mapping, Sequence, ValuesView
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from tensorsmith.core.scope import Closeable, Handle, Scope
 from tensorsmith.core.source import Broken
@@ -44,13 +44,9 @@ class Checkpoint(Mapping[str, Tensor], Handle):
         for name, tensor in tensors:
             earlier = self._tensors.get(name)
             if earlier is not None and tie_key(earlier) != tie_key(tensor):
-                clash = Broken(
-                    tensor.dtype, "two different tensors have this same name, and one would be lost"
-                )
+                clash = Broken(tensor.dtype, "two different tensors have this same name, and one would be lost")
                 tensor = Tensor(clash, tensor.layout)
-            self._tensors[name] = (
-                tensor if tensor.name == name else Tensor(tensor.source, tensor.layout, name)
-            )
+            self._tensors[name] = tensor if tensor.name == name else Tensor(tensor.source, tensor.layout, name)
 
     def derive(
         self,
@@ -92,8 +88,14 @@ class Checkpoint(Mapping[str, Tensor], Handle):
             hint = suggestion(str(name), self._tensors)
             raise MissingTensorError(f"{self.where}there is no tensor {name!r}.{hint}") from None
 
-    def get(self, name: str, default: object = None) -> Tensor | None:  # type: ignore[override]
-        return self._tensors.get(name, default)  # type: ignore[return-value]
+    def get(self, name: str, default: Any = None) -> Any:
+        return self._tensors.get(name, default)  # the inherited one would search for a near name to suggest
+
+    def items(self) -> ItemsView[str, Tensor]:
+        return self._tensors.items()
+
+    def values(self) -> ValuesView[Tensor]:
+        return self._tensors.values()
 
     def __contains__(self, name: object) -> bool:
         return name in self._tensors

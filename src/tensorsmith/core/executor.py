@@ -137,7 +137,7 @@ class _Run(Generic[Result]):
 
     def finish(self, threads: int) -> list[Result | None]:
         """The calling thread works too, and starts a helper only when there is a task for it."""
-        helpers = []
+        helpers: list[threading.Thread] = []
         try:
             first = self._take()
             while len(helpers) < threads - 1 and (task := self._take()):

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any
 from tensorsmith.core.memory import Buffer
 from tensorsmith.core.tensor import Tensor, deferred_cast, label, materialized, require_readable
 from tensorsmith.dtype import DTYPES
-from tensorsmith.engines import CPU, dlpack
+from tensorsmith.engines import dlpack
+from tensorsmith.engines.cpu import CPU
 from tensorsmith.errors import ExchangeError
 from tensorsmith.layout import Layout
 
@@ -30,9 +31,7 @@ def shareable(tensor: Tensor) -> Buffer | None:
 
 def is_readonly(tensor: Tensor) -> bool:
     """A broadcast view is, as in NumPy: several of its elements share one place."""
-    repeats = any(
-        length > 1 and stride == 0 for length, stride in zip(tensor.shape, tensor.strides, strict=True)
-    )
+    repeats = any(length > 1 and stride == 0 for length, stride in zip(tensor.shape, tensor.strides, strict=True))
     return tensor.memory is None or tensor.memory.readonly or (repeats and tensor.size > 0)
 
 
@@ -44,9 +43,8 @@ def to_numpy(tensor: Tensor, copy: bool | None = None) -> NDArray[Any]:
     """`copy` is True for always, False for never and None for when it is needed."""
     numpy_dtype = tensor.dtype.numpy()
     buffer = None if copy or tensor.dtype.block_size > 1 else shareable(tensor)
-    array: NDArray[Any]
     if buffer and (host := buffer.engine.host_view(buffer.block)) is not None:
-        array = CPU.array(host.toreadonly() if is_readonly(tensor) else host, tensor.dtype, tensor.layout)
+        array: NDArray[Any] = CPU.array(host.toreadonly() if is_readonly(tensor) else host, tensor.dtype, tensor.layout)
         return array
     if copy is False:
         raise _refuse_copy(tensor)

@@ -10,7 +10,8 @@ from tensorsmith.core.cast import Overflow, as_overflow
 from tensorsmith.core.memory import Buffer, Memory
 from tensorsmith.core.tensor import Tensor, deferred_cast, deferred_reshape, materialized, unpaired
 from tensorsmith.dtype import DTYPES, DType, DTypeLike, as_dtype
-from tensorsmith.engines import CPU, dlpack, engine_for
+from tensorsmith.engines import dlpack, engine_for
+from tensorsmith.engines.cpu import CPU
 from tensorsmith.errors import ArgumentError, CastOverflowError, ExchangeError
 from tensorsmith.layout import Layout, ShapeLike
 
@@ -35,9 +36,7 @@ def _from_numpy(array: Any) -> Tensor:
     if not array.dtype.isnative or any(stride % array.itemsize for stride in array.strides):
         array = array.astype(array.dtype.newbyteorder("="), order="C")
     layout = Layout(array.shape, tuple(stride // array.itemsize for stride in array.strides))
-    return adopt(
-        dlpack.Foreign(array, array.ctypes.data, CPU.dlpack_device, dtype, layout, not array.flags.writeable)
-    )
+    return adopt(dlpack.Foreign(array, array.ctypes.data, CPU.dlpack_device, dtype, layout, not array.flags.writeable))
 
 
 def _from_dlpack(array: Any) -> Tensor:
@@ -72,9 +71,7 @@ def _from_values(values: object, dtype: DType | None) -> Tensor:
             exact = numpy.asarray(values, object)
             if all(isinstance(value, int) for value in exact.flat):
                 array = exact.astype(dtype.name)
-        elif (
-            dtype and array.dtype.kind == "O" and all(isinstance(value, int | float) for value in array.flat)
-        ):
+        elif dtype and array.dtype.kind == "O" and all(isinstance(value, int | float) for value in array.flat):
             array = array.astype(numpy.float64)
     except OverflowError as error:
         raise CastOverflowError(f"a value overflows {dtype}: {error}") from error
@@ -87,9 +84,7 @@ def _tensor_of(data: object, dtype: DType | None) -> Tensor:
     numpy = sys.modules.get("numpy")
     if isinstance(data, Tensor):
         return data
-    if isinstance(data, bytes | bytearray) or (
-        isinstance(data, memoryview) and data.format == "B" and data.ndim == 1
-    ):
+    if isinstance(data, bytes | bytearray) or (isinstance(data, memoryview) and data.format == "B" and data.ndim == 1):
         return _from_bytes(memoryview(data), dtype or DTYPES["uint8"])
     if hasattr(data, "__dlpack__") and not (numpy and isinstance(data, numpy.ndarray)):
         return _from_dlpack(data)

@@ -61,9 +61,7 @@ def _behind(resource: Closeable) -> Sequence[Closeable]:
     if isinstance(resource, Handle):
         return resource._resources()
     if not callable(getattr(resource, "close", None)):
-        raise ArgumentError(
-            f"a manager can hold only what has a close() method, not {type(resource).__name__}"
-        )
+        raise ArgumentError(f"a manager can hold only what has a close() method, not {type(resource).__name__}")
     return [resource]
 
 
@@ -79,9 +77,7 @@ def _lineage(scope: Scope | None) -> Iterator[Scope]:
         scope = owner_of(scope)
 
 
-def _move(
-    resources: Sequence[Closeable], target: Scope | None, lenders: tuple[Scope | None, ...] = ()
-) -> None:
+def _move(resources: Sequence[Closeable], target: Scope | None, lenders: tuple[Scope | None, ...] = ()) -> None:
     for resource in resources:
         charge, previous = _charge_of(resource), _owners.pop(id(resource), None)
         if previous is not None:
@@ -146,9 +142,7 @@ class Scope:
         self._require_open()
         for scope in _lineage(self):
             if any(scope is resource for resource in resources):
-                raise ArgumentError(
-                    f"manager {scope.uid} can't be held by itself or by one of its descendants"
-                )
+                raise ArgumentError(f"manager {scope.uid} can't be held by itself or by one of its descendants")
             if scope._limit is None:
                 continue
             arriving = sum(_charge_of(each) for each in resources if scope not in _lineage(owner_of(each)))

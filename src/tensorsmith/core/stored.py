@@ -14,9 +14,7 @@ from tensorsmith.storage.base import Storage
 class Stored(Source):
     __slots__ = ("_big_endian", "key", "storage")
 
-    def __init__(
-        self, storage: Storage, dtype: DType, *, key: str | None = None, big_endian: bool = False
-    ) -> None:
+    def __init__(self, storage: Storage, dtype: DType, *, key: str | None = None, big_endian: bool = False) -> None:
         super().__init__(dtype)
         self.storage = storage
         self.key = key

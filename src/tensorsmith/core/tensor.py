@@ -133,6 +133,12 @@ class Tensor:
 
         return export.to_numpy(self)
 
+    def tobytes(self) -> bytes:
+        """Row-major and little-endian."""
+        dense = self if self.layout.is_contiguous and self.source.resident() is not None else materialized(self)
+        with chunk_of(dense, 0, self.size) as data:
+            return bytes(data)
+
 
 def _spread(arguments: tuple[ShapeLike | None, ...]) -> Any:
     """Lets a method take `(2, 3)` or `2, 3`."""

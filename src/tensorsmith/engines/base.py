@@ -66,9 +66,7 @@ class Engine(ABC):
         """Copy a view to the host, in row-major order."""
 
     @abstractmethod
-    def copy(
-        self, source: Block, layout: Layout, target: Block, target_layout: Layout, item_bytes: int
-    ) -> None:
+    def copy(self, source: Block, layout: Layout, target: Block, target_layout: Layout, item_bytes: int) -> None:
         """Copy between two views of one shape that don't overlap."""
 
     @abstractmethod

@@ -62,9 +62,7 @@ class CpuEngine(Engine):
     def staged(self, block: memoryview, offset: int, nbytes: int) -> AbstractContextManager[memoryview]:
         return nullcontext(block[offset : offset + nbytes])
 
-    def read_runs(
-        self, block: memoryview, offsets: Sequence[int], sizes: Sequence[int], out: memoryview
-    ) -> None:
+    def read_runs(self, block: memoryview, offsets: Sequence[int], sizes: Sequence[int], out: memoryview) -> None:
         kernels.copy_runs(block, offsets, sizes, out)
 
     def gather(self, block: memoryview, layout: Layout, item_bytes: int, out: memoryview) -> None:
@@ -94,9 +92,7 @@ class CpuEngine(Engine):
         if module and last in module.__all__ and callable(function := getattr(module, last)):
             return function  # type: ignore[no-any-return]
         known = [known for known in numpy.__all__ if callable(vars(numpy).get(known))]
-        known += [
-            f"{family}.{known}" for family in _OPERATION_FAMILIES for known in getattr(numpy, family).__all__
-        ]
+        known += [f"{family}.{known}" for family in _OPERATION_FAMILIES for known in getattr(numpy, family).__all__]
         raise ArgumentError(f"NumPy has no operation {name!r}.{suggestion(name, known)}")
 
 

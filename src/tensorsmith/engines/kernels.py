@@ -32,9 +32,7 @@ def can_encode(dtype: DType) -> bool:
     return dtype.kind != "opaque" and _native.can_encode(dtype.name)
 
 
-def cast(
-    source: memoryview, source_dtype: DType, out: memoryview, dtype: DType, *, saturate: bool
-) -> int | None:
+def cast(source: memoryview, source_dtype: DType, out: memoryview, dtype: DType, *, saturate: bool) -> int | None:
     """Cast every element, and return the position of the first that overflowed."""
     position = _native.cast(source, source_dtype.name, out, dtype.name, saturate)
     return None if position < 0 else position

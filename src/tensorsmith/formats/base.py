@@ -82,9 +82,7 @@ class Input:
         relative = PureWindowsPath(name)  # which knows both kinds of separator
         if not relative.parts or relative.anchor or ".." in relative.parts or "\0" in name:
             raise self.error(f"it refers to {name!r}, which is not a file inside the model's folder")
-        return Input(
-            (self.path if self.is_folder else self.path.parent).joinpath(*relative.parts), self.scope
-        )
+        return Input((self.path if self.is_folder else self.path.parent).joinpath(*relative.parts), self.scope)
 
     def json(self) -> Any:
         limits.HEADER_BYTES.check(self.storage.size, self.path)

@@ -49,9 +49,7 @@ def sniff(source: Input) -> bool:
 
 def _is_index(source: Input) -> bool:
     text = source.head.decode(json.detect_encoding(source.head), "ignore")
-    return bool(
-        _INDEX_KEYS.match(text) or (_INDEX.search(source.path.name) and text.lstrip().startswith("{"))
-    )
+    return bool(_INDEX_KEYS.match(text) or (_INDEX.search(source.path.name) and text.lstrip().startswith("{")))
 
 
 def read(source: Input) -> Checkpoint:
@@ -73,17 +71,13 @@ def _entry_point(folder: Input) -> str:
     weights = [name for name in visible if _WEIGHTS.search(name) and not _TRAINER_STATE.fullmatch(name)]
     candidates = [name for name in visible if _INDEX.search(name)] or weights
     if shards := [name for name in candidates if _SHARD.search(name) and not name.endswith(".gguf")]:
-        raise folder.error(
-            f"the folder has the shards {some_of(shards)}, but their .index.json file is missing"
-        )
+        raise folder.error(f"the folder has the shards {some_of(shards)}, but their .index.json file is missing")
     for stem in _KEPT_STEMS:
         for name in (f"{stem}.safetensors", f"{stem}.safetensors.index.json"):
             if name in candidates:
                 return name
     if len(candidates) > 1:
-        raise folder.error(
-            f"the folder holds several checkpoints: {some_of(candidates, 8)}. Name the one to read."
-        )
+        raise folder.error(f"the folder holds several checkpoints: {some_of(candidates, 8)}. Name the one to read.")
     if not candidates:
         found = f", only {some_of(visible, 8)}" if visible else ""
         raise folder.error(f"the folder holds no checkpoint{found}")
@@ -107,9 +101,7 @@ def _read_index(index: Input) -> Checkpoint:
         if file in shards and name in shards[file]:
             return shards[file][name]
         problem = (
-            f"its shard {file} is missing"
-            if file not in shards
-            else f"the index puts it in {file}, which lacks it"
+            f"its shard {file} is missing" if file not in shards else f"the index puts it in {file}, which lacks it"
         )
         return Tensor(Broken(opaque("unknown"), problem), Layout((), ()))
 
@@ -133,9 +125,7 @@ class FolderPlan(NamedTuple):
     notes: list[str]
 
 
-def plan_folder(
-    checkpoint: Checkpoint, target: Input, max_shard_size: int, config: Mapping[str, object]
-) -> FolderPlan:
+def plan_folder(checkpoint: Checkpoint, target: Input, max_shard_size: int, config: Mapping[str, object]) -> FolderPlan:
     """`config` has entries to change in config.json, where that has them. None removes one."""
     source_name = checkpoint.origin.path.name if checkpoint.origin.path and checkpoint.origin.folder else ""
     stem = next((stem for stem in _KEPT_STEMS if source_name.startswith(stem)), "model")
@@ -194,17 +184,11 @@ def _companions(
                 files[f"{name}/{template}"] = _copy_plan(file.child(template))
         elif file.is_folder or _WEIGHTS.search(name):
             passed_over.append(name)
-        elif (
-            name == "config.json" and config and (changed := _reconfigured(old := file.json(), config)) != old
-        ):
+        elif name == "config.json" and config and (changed := _reconfigured(old := file.json(), config)) != old:
             files[name] = _json_plan(changed)
         elif not in_place:
             files[name] = _copy_plan(file)
-    others = [
-        name
-        for name in passed_over
-        if not _SHARD.search(name) and folder.path / name != checkpoint.origin.path
-    ]
+    others = [name for name in passed_over if not _SHARD.search(name) and folder.path / name != checkpoint.origin.path]
     return files, [f"the folder's {some_of(others)}"] if others and not in_place else []
 
 

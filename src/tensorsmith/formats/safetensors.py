@@ -44,11 +44,7 @@ _LARGEST_HEADER = 100_000_000  # the reference reader refuses more
 
 def sniff(source: Input) -> bool:
     # No header comes near 4 GiB, and no other format has four zero bytes here before a brace.
-    return (
-        source.head[4:8] == bytes(4)
-        and source.head[8:].lstrip().startswith(b"{")
-        and source.head[:4] != b"PK\3\4"
-    )
+    return source.head[4:8] == bytes(4) and source.head[8:].lstrip().startswith(b"{") and source.head[:4] != b"PK\3\4"
 
 
 def read(source: Input) -> Checkpoint:
@@ -87,9 +83,7 @@ def _metadata(checkpoint: Checkpoint) -> dict[str, str]:
 def plan(checkpoint: Checkpoint) -> FilePlan:
     require_dtypes(checkpoint, "safetensors", _SPELLINGS)
     if _METADATA in checkpoint:
-        raise ArgumentError(
-            f"safetensors reserves the name {_METADATA!r}. Rename that tensor, or exclude it."
-        )
+        raise ArgumentError(f"safetensors reserves the name {_METADATA!r}. Rename that tensor, or exclude it.")
     offsets, size = {}, 0
     for name, tensor in sorted(checkpoint.items(), key=lambda item: -int(item[1].dtype.itemsize)):
         offsets[name] = (size, size := size + tensor.nbytes)

@@ -36,6 +36,4 @@ def diagnose(source: Input) -> str:
         return f"this is text, not a checkpoint. It starts with {text[:80]!r}."
     if len(head) < 16:
         return f"the file is too short to be a checkpoint: it has {len(head)} bytes, so it is probably truncated."
-    return (
-        f"this is not a checkpoint in any format that tensorsmith reads. It starts with {head[:16].hex(' ')}."
-    )
+    return f"this is not a checkpoint in any format that tensorsmith reads. It starts with {head[:16].hex(' ')}."

@@ -38,9 +38,7 @@ class Conversion:
 def _float_dtype(dtype: DTypeLike) -> DType:
     parsed = as_dtype(dtype)
     if not parsed.is_floating_point:
-        raise ArgumentError(
-            f"the dtype must be a floating-point one, not {parsed}: this casts, and doesn't quantise"
-        )
+        raise ArgumentError(f"the dtype must be a floating-point one, not {parsed}: this casts, and doesn't quantise")
     return parsed
 
 
@@ -52,9 +50,7 @@ def _as_checkpoint(tensors: Mapping[str, object]) -> Checkpoint:
     for name in tensors:
         if not isinstance(name, str):
             raise ArgumentError(f"a tensor's name must be text, not {name!r}")
-    return Checkpoint(
-        ((name, _as_tensor(name, value)) for name, value in tensors.items()), {}, Origin(), Scope()
-    )
+    return Checkpoint(((name, _as_tensor(name, value)) for name, value in tensors.items()), {}, Origin(), Scope())
 
 
 def _as_tensor(name: str, value: object) -> Tensor:
@@ -130,9 +126,7 @@ def convert(
     """`open` and then `save`, with the options of both. A result without any tensor is an error."""
     with opening.open(source, root=root, include=include, exclude=exclude) as checkpoint:
         if not checkpoint and (checkpoint.origin.notes or checkpoint.origin.metadata_in_tree):
-            reason = (
-                f" after leaving out {'; '.join(checkpoint.origin.notes)}" if checkpoint.origin.notes else ""
-            )
+            reason = f" after leaving out {'; '.join(checkpoint.origin.notes)}" if checkpoint.origin.notes else ""
             raise ArgumentError(f"{checkpoint.where}there is no tensor to write{reason}")
         return save(
             checkpoint,

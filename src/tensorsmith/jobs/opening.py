@@ -37,9 +37,7 @@ def read_unchecked(path: PathLike, scope: Scope) -> Checkpoint:
     return formats.read(Input(as_path(path), scope))
 
 
-def open(
-    path: PathLike, *, root: str | None = None, include: Patterns = (), exclude: Patterns = ()
-) -> Checkpoint:
+def open(path: PathLike, *, root: str | None = None, include: Patterns = (), exclude: Patterns = ()) -> Checkpoint:
     """Open a file, a model folder or an index, reading only its metadata.
 
     `root` keeps one subtree and drops its prefix. The globs `include` and `exclude` then filter by name.

@@ -30,9 +30,7 @@ def require_matches(checkpoint: Checkpoint, option: str, patterns: Patterns) -> 
         if not any(map(matcher(pattern), checkpoint)):
             wider = f"*{pattern.strip('*')}*"
             hint = (
-                f" Did you mean {wider!r}?"
-                if any(map(matcher(wider), checkpoint))
-                else suggestion(pattern, checkpoint)
+                f" Did you mean {wider!r}?" if any(map(matcher(wider), checkpoint)) else suggestion(pattern, checkpoint)
             )
             raise ArgumentError(
                 f"{checkpoint.where}{option} {pattern!r} matches no tensor."
@@ -55,9 +53,7 @@ def _subtree(checkpoint: Checkpoint, root: str) -> Checkpoint:
         *_count_of(len(checkpoint) - len(tensors), "tensor"),
         *_count_of(len(checkpoint.metadata) - len(metadata), "metadata value"),
     ]
-    return checkpoint.derive(
-        tensors, metadata, notes=[f"{' and '.join(outside)} outside {root!r}"] if outside else []
-    )
+    return checkpoint.derive(tensors, metadata, notes=[f"{' and '.join(outside)} outside {root!r}"] if outside else [])
 
 
 def _count_of(count: int, noun: str) -> list[str]:
@@ -72,8 +68,6 @@ def select(checkpoint: Checkpoint, root: str | None, include: Patterns, exclude:
         return checkpoint
     require_matches(checkpoint, "--include", include)
     is_included, is_excluded = matcher(include or "*"), matcher(exclude)
-    tensors = [
-        (name, tensor) for name, tensor in checkpoint.items() if is_included(name) and not is_excluded(name)
-    ]
+    tensors = [(name, tensor) for name, tensor in checkpoint.items() if is_included(name) and not is_excluded(name)]
     notes = [f"{count} by pattern" for count in _count_of(len(checkpoint) - len(tensors), "tensor")]
     return checkpoint.derive(tensors, notes=notes)

@@ -37,9 +37,7 @@ class Destination(NamedTuple):
         by_extension = formats.find_writer(name=None, extension=path.suffix)
         if not is_folder and (max_shard_size is None or by_extension):
             if max_shard_size is not None:
-                raise ArgumentError(
-                    f"shards go in a folder, but {path} is one file. End the destination with '/'."
-                )
+                raise ArgumentError(f"shards go in a folder, but {path} is one file. End the destination with '/'.")
             if format := formats.find_writer(name=format_name, extension=path.suffix):
                 return cls(path, format, None)
             raise ArgumentError(
@@ -77,9 +75,7 @@ def plan_output(
         from tensorsmith.formats.folder import plan_folder
 
         folder = destination.path
-        files, obsolete, notes = plan_folder(
-            checkpoint, Input(folder, scope), destination.max_shard_size, config
-        )
+        files, obsolete, notes = plan_folder(checkpoint, Input(folder, scope), destination.max_shard_size, config)
     sizes = {name: file.size for name, file in files.items()}
     return Plan(files, Publication(folder, sizes, force=force, obsolete=obsolete), notes)
 

@@ -31,9 +31,7 @@ class _MemberBytes(Window):
             header = self._parent.read(self._header_offset, _LOCAL_HEADER.size)
             signature, name_length, extra_length = _LOCAL_HEADER.unpack(header)
             if signature != SIGNATURE:
-                raise FormatError(
-                    f"{self.path}: the zip is damaged: no member starts at byte {self._header_offset:,}"
-                )
+                raise FormatError(f"{self.path}: the zip is damaged: no member starts at byte {self._header_offset:,}")
             start = self._header_offset + len(header) + name_length + extra_length
             self._parent.require(start, self.size)
             self._start = start

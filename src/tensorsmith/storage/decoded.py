@@ -75,9 +75,7 @@ class Decoded(Storage):
         decoder = decoder.copy()
         while position < stop:
             wanted = min(_STEP, stop - position)
-            data = self._encoded.read(
-                encoded_position, min(wanted + KIB, self._encoded.size - encoded_position)
-            )
+            data = self._encoded.read(encoded_position, min(wanted + KIB, self._encoded.size - encoded_position))
             try:
                 piece = decoder.decompress(data, wanted)
             except (zlib.error, UnicodeError) as error:

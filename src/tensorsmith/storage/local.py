@@ -62,9 +62,7 @@ class LocalFile(Storage):
             _open_files.pop(self, None)
 
     def _changed(self) -> StorageError:
-        return StorageError(
-            f"{self.path} changed while it was being read. Wait until it is written, and try again."
-        )
+        return StorageError(f"{self.path} changed while it was being read. Wait until it is written, and try again.")
 
     def close(self) -> None:
         self._closed = True

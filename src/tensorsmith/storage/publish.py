@@ -48,15 +48,11 @@ class Publication:
     an earlier output that must go although none of the new ones has their name.
     """
 
-    def __init__(
-        self, folder: Path, sizes: Mapping[str, int], *, force: bool, obsolete: Sequence[str] = ()
-    ) -> None:
+    def __init__(self, folder: Path, sizes: Mapping[str, int], *, force: bool, obsolete: Sequence[str] = ()) -> None:
         self.folder = folder
         self._sizes = sizes
         # In the order of removal: what readers start from goes first.
-        self._replaced = [
-            name for name in (*obsolete, *reversed(list(sizes))) if os.path.lexists(folder / name)
-        ]
+        self._replaced = [name for name in (*obsolete, *reversed(list(sizes))) if os.path.lexists(folder / name)]
         # The draft goes in the nearest folder that exists, since renaming can't cross file systems.
         self._base = next(path for path in (folder, *folder.parents) if os.path.lexists(path))
         self._draft = self._base / f".tensorsmith-{os.urandom(6).hex()}.tmp"

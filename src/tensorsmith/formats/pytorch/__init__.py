@@ -12,9 +12,7 @@ from tensorsmith.formats.pytorch.rebuild import Rebuilder, is_foreign
 
 # Protocols 2 to 5 announce themselves. Before those come the legacy magic number in decimal, an
 # empty dict or list that is memoised, and a class.
-_PICKLE_START = re.compile(
-    rb"\x80[\x02-\x05]|L119547037146038801333356L|[}\]]q[\0\1]|\([dl]p[01]\n|c[\w.]+\n\w+\n[pq]"
-)
+_PICKLE_START = re.compile(rb"\x80[\x02-\x05]|L119547037146038801333356L|[}\]]q[\0\1]|\([dl]p[01]\n|c[\w.]+\n\w+\n[pq]")
 _FRAMEWORKS = ("pt", "tf", "flax", "mlx")
 
 

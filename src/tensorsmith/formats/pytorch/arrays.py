@@ -50,9 +50,7 @@ def _array(dtype_record: Record, shape: Any, column_major: bool, data: Any, path
     dtype, big_endian = _dtype(dtype_record)
     layout = Layout.row_major(as_shape(shape))
     if dtype.kind == "opaque":
-        return Tensor(
-            Absent(dtype, f"it is a NumPy array of {dtype.name!r}, which is not a type of number"), layout
-        )
+        return Tensor(Absent(dtype, f"it is a NumPy array of {dtype.name!r}, which is not a type of number"), layout)
     storage = stored_bytes(data, path, dtype.nbytes(layout.size))
     if storage.size != dtype.nbytes(layout.size):
         return Tensor(Broken(dtype, f"its {storage.size:,} bytes don't match its shape and dtype"), layout)

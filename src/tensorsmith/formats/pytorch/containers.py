@@ -22,14 +22,10 @@ _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
 
 def pickle_member(archive: Archive) -> str | None:
     """The shallowest `data.pkl`, leaving aside the shadow files that macOS adds when it zips."""
-    found = [
-        name for name in archive.names if name.rpartition("/")[2] == "data.pkl" and "__MACOSX" not in name
-    ]
+    found = [name for name in archive.names if name.rpartition("/")[2] == "data.pkl" and "__MACOSX" not in name]
     found.sort(key=lambda name: name.count("/"))
     if len(found) > 1 and found[0].count("/") == found[1].count("/"):
-        raise FormatError(
-            f"{archive.storage.path}: the zip holds several checkpoints: {found[0]!r} and {found[1]!r}"
-        )
+        raise FormatError(f"{archive.storage.path}: the zip holds several checkpoints: {found[0]!r} and {found[1]!r}")
     return found[0] if found else None
 
 
@@ -66,9 +62,7 @@ def load_stream(file: Storage) -> Pickle:
     for key in keys.root:
         storage = table.by_key[key]
         if offset + 8 <= file.size and int.from_bytes(file.read(offset, 8), "little") != storage.size:
-            raise FormatError(
-                f"{file.path}: the file is damaged: storage {key!r} doesn't have the size that it should"
-            )
+            raise FormatError(f"{file.path}: the file is damaged: storage {key!r} doesn't have the size that it should")
         start = min(offset + 8, file.size)
         storage.data = file.window(start, min(storage.nbytes, file.size - start))
         offset += 8 + storage.nbytes

@@ -70,9 +70,7 @@ def _state_children(state: Any) -> Iterator[tuple[Any, Any, bool]]:
             yield None, state, False
         return
     tables = [
-        table
-        for table in _MODULE_TABLES
-        if "_modules" in attributes and fields(attributes.get(table)) is not None
+        table for table in _MODULE_TABLES if "_modules" in attributes and fields(attributes.get(table)) is not None
     ]
     for table in tables:
         for key, value in (fields(attributes[table]) or {}).items():
@@ -206,11 +204,7 @@ class _Walk:
             value = value.load()
         text = json.dumps(value, ensure_ascii=False) if isinstance(value, list | tuple) else str(value)
         size = len(name) + len(text)
-        if (
-            isinstance(value, Blob)
-            or len(text) > _LARGEST_VALUE
-            or self._metadata_bytes + size > _METADATA_BYTES
-        ):
+        if isinstance(value, Blob) or len(text) > _LARGEST_VALUE or self._metadata_bytes + size > _METADATA_BYTES:
             self._too_large.append(name)
             return
         self._metadata_bytes += size

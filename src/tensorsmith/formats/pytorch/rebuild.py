@@ -72,15 +72,12 @@ class Rebuilder:
         dtype = dtype or storage.dtype
         if dtype.kind == "opaque":
             return Tensor(Absent(dtype, f"its dtype torch.{dtype} has no defined values"), layout)
-        start, length = (
-            n * storage.dtype.block_bytes // dtype.block_bytes for n in (storage.offset, storage.size)
-        )
+        start, length = (n * storage.dtype.block_bytes // dtype.block_bytes for n in (storage.offset, storage.size))
         layout = Layout(shape, layout.strides, start + as_integers((offset,))[0])
         span = layout.span
         problem = storage.whole.problem
         if span and not (
-            start <= span.start
-            and span.stop <= min(start + length, storage.whole.nbytes // dtype.block_bytes)
+            start <= span.start and span.stop <= min(start + length, storage.whole.nbytes // dtype.block_bytes)
         ):
             problem = f"it reaches outside its storage, to element {span.stop - start:,} of {length:,}"
         source: Source = Broken(dtype, problem) if problem else storage.whole.source(dtype)
@@ -112,9 +109,7 @@ def _tensor_v2(rebuilder: Rebuilder, record: Record) -> Tensor:
 def _tensor_v3(rebuilder: Rebuilder, record: Record) -> Tensor:
     """(storage of bytes, offset, shape, strides, requires_grad, hooks, dtype[, flags])"""
     storage, offset, shape, strides, _, _, dtype, *flags = record.arguments
-    return _flagged(
-        rebuilder.view(storage, offset, shape, strides, torch_dtype(dtype)), flags[0] if flags else None
-    )
+    return _flagged(rebuilder.view(storage, offset, shape, strides, torch_dtype(dtype)), flags[0] if flags else None)
 
 
 def _typed_tensor(rebuilder: Rebuilder, record: Record) -> Tensor:
@@ -136,11 +131,7 @@ def _with_state(inner: Any, state: Any) -> Any:
 def _parameter(rebuilder: Rebuilder, record: Record) -> Any:
     """(tensor, requires_grad, hooks[, state])"""
     inner = rebuilder.meaning(record.arguments[0])
-    return (
-        _with_state(inner, record.arguments[3])
-        if len(record.arguments) > 3 and isinstance(inner, Tensor)
-        else inner
-    )
+    return _with_state(inner, record.arguments[3]) if len(record.arguments) > 3 and isinstance(inner, Tensor) else inner
 
 
 def _variable(rebuilder: Rebuilder, record: Record) -> Any:
@@ -226,9 +217,7 @@ for _prefix in CLASS_PREFIXES:
 for _module in ("torch._tensor", "torch.tensor"):
     _HANDLERS[f"{_module}._rebuild_from_type"] = _HANDLERS[f"{_module}._rebuild_from_type_v2"] = _subclass
 for _module in ("numpy.core", "numpy._core"):
-    _HANDLERS[f"{_module}.multiarray._reconstruct"] = lambda self, record: arrays.reconstructed(
-        record, self.path
-    )
+    _HANDLERS[f"{_module}.multiarray._reconstruct"] = lambda self, record: arrays.reconstructed(record, self.path)
     _HANDLERS[f"{_module}.numeric._frombuffer"] = lambda self, record: arrays.from_buffer(record, self.path)
     _HANDLERS[f"{_module}.multiarray.scalar"] = lambda self, record: arrays.scalar(record, self.path)
 for _class in ("PosixPath", "WindowsPath", "PurePosixPath", "PureWindowsPath"):
@@ -246,7 +235,5 @@ _FAMILIAR = frozenset(_HANDLERS) | {
 def is_foreign(name: Global) -> bool:
     """Whether loading the file in the usual way would import or call something beyond tensors and containers."""
     is_storage = name.startswith("torch.") and name.endswith("Storage")
-    is_constant = name.startswith("torch.") and (
-        torch_dtype(name).kind != "opaque" or name.startswith("torch.per_")
-    )
+    is_constant = name.startswith("torch.") and (torch_dtype(name).kind != "opaque" or name.startswith("torch.per_"))
     return not (name in _FAMILIAR or is_storage or is_constant)

@@ -34,9 +34,7 @@ _RAW_PREFIXES = {
     "QInt32": "int32",
 }
 _RAW_PREFIXES |= {"QUInt4x2": "uint8", "QUInt2x4": "uint8"}
-_STORAGE_DTYPES = {
-    f"{prefix}Storage": DTYPES[name] for prefix, name in (CLASS_PREFIXES | _RAW_PREFIXES).items()
-}
+_STORAGE_DTYPES = {f"{prefix}Storage": DTYPES[name] for prefix, name in (CLASS_PREFIXES | _RAW_PREFIXES).items()}
 
 
 def torch_dtype(name: Any) -> DType:
@@ -73,9 +71,7 @@ class TorchStorage:
         if self.data is None:
             return f"its storage {self.key!r} is missing from the file"
         if self.data.size < self.nbytes:
-            return (
-                f"the file is truncated: storage {self.key!r} has {self.data.size:,} bytes of {self.nbytes:,}"
-            )
+            return f"the file is truncated: storage {self.key!r} has {self.data.size:,} bytes of {self.nbytes:,}"
         return None
 
     def source(self, dtype: DType) -> Stored:

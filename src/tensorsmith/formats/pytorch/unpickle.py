@@ -183,6 +183,20 @@ class _Machine:
             elif opcode == 0x94:  # MEMOIZE
                 memo[len(memo)] = stack[-1]
                 at += 1
+            elif opcode == 0x74:  # TUPLE
+                mark = marks.pop()
+                stack[mark:] = [tuple(stack[mark:])]
+                at += 1
+            elif opcode == 0x86:  # TUPLE2
+                second = stack.pop()
+                stack[-1] = (stack[-1], second)
+                at += 1
+            elif opcode in _CONSTANTS:
+                push(_CONSTANTS[opcode])
+                at += 1
+            elif opcode == 0x58 and (end := at + 5 + _read_u32(window, at + 1)[0]) < min(safe_end, at + _BLOB_BYTES):
+                push(window[at + 5 : end].decode("utf-8", "surrogatepass"))  # BINUNICODE
+                at = end
             else:
                 self._at = at + 1
                 if not self._step(opcode):
@@ -202,9 +216,7 @@ class _Machine:
             self._sized(*_SIZED[opcode])
         elif opcode != _code("."):
             position = self._window_start + self._at - 1
-            raise FormatError(
-                f"{self._storage.path}: the pickle is damaged: opcode {opcode:#04x} at byte {position:,}"
-            )
+            raise FormatError(f"{self._storage.path}: the pickle is damaged: opcode {opcode:#04x} at byte {position:,}")
         else:
             return False
         return True
@@ -306,9 +318,7 @@ class _Machine:
         return line == b"01" if line in (b"00", b"01") else int(line.rstrip(b"L"))
 
     def _out_of_band(self) -> None:
-        raise FormatError(
-            f"{self._storage.path}: the pickle's buffers were saved out of band, and are not in the file"
-        )
+        raise FormatError(f"{self._storage.path}: the pickle's buffers were saved out of band, and are not in the file")
 
 
 def _as_key(key: Any) -> Any:
@@ -347,9 +357,7 @@ _BY_CHARACTER: dict[str, Callable[[_Machine], object]] = {
     "L": _pushing(_Machine._text_integer),
     "G": _pushing(lambda m: struct.unpack(">d", m._take(8))[0]),
     "F": _pushing(lambda m: float(m._line())),
-    "S": _pushing(
-        lambda m: _decode(codecs.decode(m._line()[1:-1], "unicode-escape").encode("latin-1"), "str")
-    ),
+    "S": _pushing(lambda m: _decode(codecs.decode(m._line()[1:-1], "unicode-escape").encode("latin-1"), "str")),
     "V": _pushing(lambda m: m._line().decode("raw-unicode-escape")),
     "\x97": _Machine._out_of_band,
     "\x98": lambda m: None,  # READONLY_BUFFER

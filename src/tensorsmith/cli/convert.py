@@ -1,0 +1,50 @@
+"""`tensorsmith convert`"""
+
+import time
+from argparse import Namespace
+
+import tensorsmith as ts
+from tensorsmith.cli.options import Parser, keywords
+from tensorsmith.cli.progress import progress_bar
+from tensorsmith.cli.text import printable, table
+from tensorsmith.units import counted, format_size
+
+
+def add_arguments(parser: Parser) -> None:
+    parser.add_source()
+    parser.add_argument("destination", metavar="DST", help="a file, or with a final / a Hugging Face model folder")
+    parser.add_selection()
+    parser.add_argument("--dtype", metavar="T", help="cast the floating-point tensors, to bfloat16 for example")
+    parser.add_argument(
+        "--overflow",
+        type=str.lower,
+        choices=("error", "saturate", "ieee"),
+        default="error",
+        help="what to do with a value too large for --dtype: stop (default), clamp, or allow infinity",
+    )
+    parser.add_pairs("--metadata", "KEY=VALUE", "add a metadata entry")
+    parser.add_argument("--format", metavar="F", help="the output format, if DST's extension doesn't tell")
+    parser.add_argument(
+        "--max-shard-size", metavar="SIZE", help="the most tensor data in a folder's file (default: 5GB)"
+    )
+    parser.add_flag("--dry-run", "check and show the plan, but write nothing")
+    parser.add_flag("--force", "replace existing output")
+    parser.add_threads()
+    parser.add_examples(
+        "model.pt model.safetensors --dtype bfloat16",
+        "last.ckpt model.safetensors --root state_dict --exclude '*.ema.*'",
+        "old-model/ new-model/ --max-shard-size 2GB",
+    )
+
+
+def run(options: Namespace) -> int:
+    started, options.metadata = time.monotonic(), dict(options.metadata)
+    with progress_bar("Converting") as progress:
+        result = ts.convert(**keywords(options), progress=progress)
+    files = f" in {len(result.files)} files" if len(result.files) > 1 else ""
+    what = f"{counted(len(result.tensors), 'tensor')} to {options.destination} ({format_size(result.nbytes)}{files})"
+    if options.dry_run:
+        print(table(([str(path), format_size(size)] for path, size in result.files.items()), "<>"))
+    summary = f"Would write {what}" if options.dry_run else f"Wrote {what} in {time.monotonic() - started:.2f} s"
+    print(printable(summary + (f"; left out {'; '.join(result.left_out)}" if result.left_out else "")))
+    return 0

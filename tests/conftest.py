@@ -1,0 +1,85 @@
+import json
+import subprocess
+import sys
+from dataclasses import dataclass
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tensorsmith import _native
+from tensorsmith.core import executor, gather, source
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, max_examples=150, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(params=_native.instruction_sets())
+def instruction_set(request):
+    """Runs a test once for each build of the kernels that this processor supports."""
+    before = _native.instruction_set()
+    _native.use_instruction_set(request.param)
+    yield request.param
+    _native.use_instruction_set(before)
+
+
+@pytest.fixture
+def tiny_chunks(monkeypatch):
+    """Makes small tensors cross the boundaries of chunks, tasks and staging buffers."""
+    for module in (source, executor):
+        monkeypatch.setattr(module, "CHUNK_BYTES", 96)
+        monkeypatch.setattr(module, "WIDE_CHUNK_BYTES", 256)
+    monkeypatch.setattr("tensorsmith.core.memory.CHUNK_BYTES", 96)
+    monkeypatch.setattr(executor, "_TASK_BYTES", 512)
+    monkeypatch.setattr(gather, "_STAGING_BYTES", 512)
+    monkeypatch.setattr(gather, "_GAP_BYTES", 16)
+
+
+@dataclass
+class Outcome:
+    status: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        return json.loads(self.out, parse_constant=pytest.fail)
+
+    def is_error(self, *phrases):
+        """Exit 2, and one line on stderr that has all the phrases."""
+        assert (self.status, self.out) == (2, ""), self
+        assert self.err.startswith("error: "), self.err
+        assert self.err.count("\n") == 1, self.err
+        return all(phrase in self.err for phrase in phrases)
+
+
+@pytest.fixture
+def cli(tmp_path):
+    """Runs the real command line, in the test's folder."""
+
+    def run(*arguments, **options):
+        command = [sys.executable, "-m", "tensorsmith", *map(str, arguments)]
+        done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=120, **options)
+        return Outcome(done.returncode, done.stdout, done.stderr)
+
+    return run
+
+
+@pytest.fixture
+def peak_mebibytes(tmp_path):
+    """The peak memory of a command. A child's starts at its parent's, so a small process launches it."""
+    launcher = (
+        "import os, sys\n"
+        "_, status, usage = os.wait4(os.posix_spawn(sys.argv[1], sys.argv[1:], os.environ), 0)\n"
+        "print(os.waitstatus_to_exitcode(status), usage.ru_maxrss / (2**20 if sys.platform == 'darwin' else 2**10))"
+    )
+
+    def run(*arguments, status=0):
+        command = [sys.executable, "-c", launcher, sys.executable, "-m", "tensorsmith", *map(str, arguments)]
+        done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)
+        exit_status, mebibytes = done.stdout.split()[-2:]
+        assert int(exit_status) == status, done.stderr
+        return float(mebibytes)
+
+    return run
