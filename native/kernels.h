@@ -24,6 +24,23 @@ struct Axis {
   int64_t target_stride;
 };
 
+// A pair matches when |a - b| <= absolute + relative * |b|.
+struct Tolerance {
+  double relative, absolute;
+  bool equal_nan;
+};
+
+// The sums and max_rel cover the pairs that are finite on both sides, and max_rel skips b == 0.
+// A mismatch that involves NaN or infinity makes max_abs infinite. Of equal errors the first counts.
+struct Comparison {
+  uint64_t mismatches, first_mismatch, finite;
+  double max_abs;
+  uint64_t max_abs_at;
+  double max_rel;
+  uint64_t max_rel_at;
+  double squared_error, dot, squares_a, squares_b;
+};
+
 struct Kernels {
   // A type's id is its index here.
   const TypeInfo* types;
@@ -36,6 +53,7 @@ struct Kernels {
   void (*swap_bytes)(uint8_t* data, size_t words, size_t width);
   // Negates `count` words of `width` bytes, `step` bytes apart, in place.
   void (*negate)(uint8_t* data, size_t count, size_t width, size_t step, bool is_float);
+  Comparison (*compare)(int type_a, const uint8_t* a, int type_b, const uint8_t* b, size_t count, Tolerance tolerance);
 };
 
 }  // namespace tensorsmith

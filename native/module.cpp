@@ -116,6 +116,21 @@ void negate(nb::handle object, size_t width, size_t step, bool is_float) {
   active.kernels->negate(data.data(), count, width, step, is_float);
 }
 
+nb::tuple compare(nb::handle object_a, std::string_view name_a, nb::handle object_b, std::string_view name_b,
+                  double relative, double absolute, bool equal_nan) {
+  const Bytes a(object_a, PyBUF_SIMPLE), b(object_b, PyBUF_SIMPLE);
+  const int type_a = type_id(name_a), type_b = type_id(name_b);
+  const size_t count = element_count(type_a, a);
+  require(count == element_count(type_b, b), "the buffers hold different numbers of elements");
+  Comparison found;
+  {
+    nb::gil_scoped_release released;
+    found = active.kernels->compare(type_a, a.data(), type_b, b.data(), count, {relative, absolute, equal_nan});
+  }
+  return nb::make_tuple(found.mismatches, found.first_mismatch, found.finite, found.max_abs, found.max_abs_at,
+                        found.max_rel, found.max_rel_at, found.squared_error, found.dot, found.squares_a, found.squares_b);
+}
+
 void require_runs_fill(const Bytes& target, const Integers& offsets, const Integers& sizes) {
   require(offsets.size() == sizes.size(), "each run needs an offset and a size");
   size_t left = target.size();
@@ -188,6 +203,7 @@ NB_MODULE(_native, module) {
   module.def("copy_runs", copy_runs);
   module.def("swap_bytes", swap_bytes);
   module.def("negate", negate);
+  module.def("compare", compare);
   module.def("read_runs", read_runs);
   bind_exchange(module);
 }

@@ -110,8 +110,35 @@ struct Half : Narrow<Float16> {
     return Plain::encode<Value>(wide + sizeof(Value) * i, stored + 2 * i, count - i, saturate);
   }
 };
+
+// A float8 is a float16 with its bits moved up and its value scaled, apart from the special values.
+template <class Type>
+struct Quarter : Narrow<Type> {
+  static void decode(const u8* stored, u8* wide, size_t count) {
+    constexpr int kShift = Type::kDropped - Float16::kDropped;
+    const __m256 scale = _mm256_set1_ps(bit_cast<float>((127 << 23) + Type::kRebias - Float16::kRebias));
+    __m128i largest = _mm_setzero_si128(), lowest = _mm_setzero_si128();
+    size_t i = 0;
+    for (; i + 16 <= count; i += 16) {
+      const __m128i codes = load<__m128i>(stored + i);
+      largest = _mm_max_epu8(largest, _mm_and_si128(codes, _mm_set1_epi8(0x7F)));
+      lowest = _mm_min_epi8(lowest, codes);
+      const __m256i moved = _mm256_slli_epi16(_mm256_cvtepi8_epi16(codes), kShift);
+      const __m256i halves = _mm256_and_si256(moved, _mm256_set1_epi16(i16(0x8000 | 0x7F << kShift)));
+      store(wide, i / 8, _mm256_cvtph_ps(_mm256_castsi256_si128(halves)) * scale);
+      store(wide, i / 8 + 1, _mm256_cvtph_ps(_mm256_extracti128_si256(halves, 1)) * scale);
+    }
+    constexpr int kLargestAsHalf = Float16::kLargest >> kShift;
+    const __m128i most = _mm_set1_epi8(i8(Type::kLargest < kLargestAsHalf ? Type::kLargest : kLargestAsHalf));
+    const bool minus_zero = _mm_movemask_epi8(_mm_cmpeq_epi8(lowest, _mm_set1_epi8(-128)));
+    if (_mm_movemask_epi8(_mm_cmpgt_epi8(largest, most)) || (Type::kMinusZeroIsNan && minus_zero)) i = 0;
+    Plain<Type>::decode(stored + i, wide + 4 * i, count - i);
+  }
+};
 #else
 using Half = Narrow<Float16>;
+template <class Type>
+using Quarter = Narrow<Type>;
 #endif
 
 // Two values a byte, the first in the low four bits.
@@ -153,10 +180,10 @@ struct PackedFloat4 {
   X(float32, Plain<NativeFloat<float>>)              \
   X(float16, Half)                                   \
   X(bfloat16, Narrow<BFloat16>)                      \
-  X(float8_e4m3fn, Narrow<Float8E4M3>)               \
-  X(float8_e4m3fnuz, Narrow<Float8E4M3Uz>)           \
-  X(float8_e5m2, Narrow<Float8E5M2>)                 \
-  X(float8_e5m2fnuz, Narrow<Float8E5M2Uz>)           \
+  X(float8_e4m3fn, Quarter<Float8E4M3>)              \
+  X(float8_e4m3fnuz, Quarter<Float8E4M3Uz>)          \
+  X(float8_e5m2, Quarter<Float8E5M2>)                \
+  X(float8_e5m2fnuz, Quarter<Float8E5M2Uz>)          \
   X(float8_e8m0fnu, Plain<Float8E8M0>)               \
   X(float4_e2m1fn, PackedFloat4)                     \
   X(complex32, Plain<ComplexOf<Float16>>)            \

@@ -101,16 +101,16 @@ void interleave(const u8* __restrict source, int64_t plane_pitch, u8* __restrict
 template <class Item>
 void transpose(const u8* source, u8* target, Axis down, Axis across) {
   constexpr int64_t kItem = sizeof(Item), kSide = 16 / kItem;
-  constexpr int64_t kHeight = 64, kWidth = 512 / kItem, kPitch = kWidth * kItem + 16;
+  constexpr int64_t kTileHeight = 64, kTileWidth = 512 / kItem, kPitch = kTileWidth * kItem + 16;
   if (down.target_stride == across.length * kItem && across.length <= 4) {
     const auto planes = across.length == 2 ? interleave<Item, 2> : across.length == 3 ? interleave<Item, 3> : interleave<Item, 4>;
     return planes(source, across.source_stride, target, down.length);
   }
-  alignas(64) u8 tile[kHeight * kPitch];
-  for (int64_t left = 0; left < across.length; left += kWidth) {
-    const int64_t width = smaller(kWidth, across.length - left), square_width = width - width % kSide;
-    for (int64_t top = 0; top < down.length; top += kHeight) {
-      const int64_t height = smaller(kHeight, down.length - top), square_height = height - height % kSide;
+  alignas(64) u8 tile[kTileHeight * kPitch];
+  for (int64_t left = 0; left < across.length; left += kTileWidth) {
+    const int64_t width = smaller(kTileWidth, across.length - left), square_width = width - width % kSide;
+    for (int64_t top = 0; top < down.length; top += kTileHeight) {
+      const int64_t height = smaller(kTileHeight, down.length - top), square_height = height - height % kSide;
       const u8* corner = source + top * kItem + left * across.source_stride;
       for (int64_t x = 0; x < square_width; x += kSide) {
         for (int64_t y = 0; y < square_height; y += kSide) {

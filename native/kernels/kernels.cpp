@@ -1,6 +1,7 @@
 // Compiled once for each instruction set. Everything but the table has internal linkage, or the
 // linker could keep an AVX-512 copy of a shared function and run it on a processor without it.
 #include "cast.h"
+#include "compare.h"
 #include "copy.h"
 #include "in_place.h"
 
@@ -9,6 +10,6 @@ static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "tensorsmith needs a li
 namespace tensorsmith {
 
 extern const Kernels TS_KERNELS;
-const Kernels TS_KERNELS = {kTypes, kTypeCount, cast, copy, swap_bytes, negate};
+const Kernels TS_KERNELS = {kTypes, kTypeCount, cast, copy, swap_bytes, negate, compare};
 
 }  // namespace tensorsmith

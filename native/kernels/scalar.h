@@ -84,6 +84,7 @@ struct NarrowFloat {
   static constexpr i32 kLargest = kSpecials == Specials::kIeee      ? kInfinity - 1
                                   : kSpecials == Specials::kNanOnly ? kSign - 2
                                                                     : kSign - 1;
+  static constexpr bool kMinusZeroIsNan = kSpecials == Specials::kNanAtMinusZero;
   static constexpr i32 kRebias = (127 - kBias) << 23;
   static constexpr i32 kSmallestNormal = kRebias + (1 << 23);  // as float32 bits
   // A power of two whose last float32 place is worth one of our subnormal steps. Adding it makes
@@ -101,7 +102,7 @@ struct NarrowFloat {
       bits = code >= kInfinity ? (code << kDropped) | kFloatInfinity | quiet : bits;
     } else if constexpr (kSpecials == Specials::kNanOnly) {
       bits = code > kLargest ? 0x7FC00000 : bits;
-    } else if constexpr (kSpecials == Specials::kNanAtMinusZero) {
+    } else if constexpr (kMinusZeroIsNan) {
       bits = i32(stored) == kSign ? 0x7FC00000 : bits;
     }
     return bit_cast<float>(u32(bits) | (u32(stored) >> kSignShift << 31));
@@ -121,7 +122,7 @@ struct NarrowFloat {
     const u32 bits = bit_cast<u32>(value);
     if constexpr (kExponentBits == 8) return (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16;
     const u32 code = round(magnitude_bits(value));
-    return kSpecials == Specials::kNanAtMinusZero && code == 0 ? 0 : code | sign_bit(value) << kSignShift;
+    return kMinusZeroIsNan && code == 0 ? 0 : code | sign_bit(value) << kSignShift;
   }
 
   template <class Value>
@@ -148,7 +149,7 @@ struct NarrowFloat {
       overflow |= too_large & !is_nan;
       const i32 limit = is_nan ? kLargest + 1 : kLargest + 1 - saturate;
       code = code < limit ? code : limit;
-      if constexpr (kSpecials == Specials::kNanAtMinusZero) return Stored(code == 0 ? 0 : sign | code);
+      if constexpr (kMinusZeroIsNan) return Stored(code == 0 ? 0 : sign | code);
       return Stored(sign | code);
     }
   }

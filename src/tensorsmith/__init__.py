@@ -7,8 +7,11 @@ from importlib import import_module as _import_module
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 if _TYPE_CHECKING:
+    from tensorsmith.core.assertions import assert_close as assert_close
+    from tensorsmith.core.boxed import concatenate as concatenate
     from tensorsmith.core.checkpoint import Checkpoint as Checkpoint
     from tensorsmith.core.intake import asarray as asarray
+    from tensorsmith.core.sparse import SparseTensor as SparseTensor
     from tensorsmith.core.tensor import Tensor as Tensor
     from tensorsmith.dtype import DType as DType
     from tensorsmith.errors import TensorsmithError as TensorsmithError
@@ -16,6 +19,7 @@ if _TYPE_CHECKING:
     from tensorsmith.jobs.convert import save as save
     from tensorsmith.jobs.inspect import inspect as inspect
     from tensorsmith.jobs.opening import open as open
+    from tensorsmith.manager import Manager as Manager
 
 __version__ = "0.1.0"
 
@@ -25,6 +29,10 @@ _HOMES = {
     "Tensor": "core.tensor",
     "TensorsmithError": "errors",
     "asarray": "core.intake",
+    "Manager": "manager",
+    "SparseTensor": "core.sparse",
+    "assert_close": "core.assertions",
+    "concatenate": "core.boxed",
     "convert": "jobs.convert",
     "inspect": "jobs.inspect",
     "open": "jobs.opening",

@@ -46,6 +46,14 @@ class ExchangeError(ArgumentError, BufferError):
     """Memory that can't be shared with another library in the way that was asked for."""
 
 
+class MismatchError(TensorsmithError, AssertionError):
+    """Tensors that were asserted to be close, and are not."""
+
+
+class MissingExtraError(TensorsmithError, ImportError):
+    """An optional dependency that isn't installed."""
+
+
 class MemoryLimitError(TensorsmithError, MemoryError):
     """An allocation past a manager's limit, or past what the system will give."""
 

@@ -143,6 +143,9 @@ class Layout(NamedTuple):
         """A box that the caller knows to be inside."""
         return Layout(tuple(extent), self.strides, self.offset + sum(map(operator.mul, corner, self.strides)))
 
+    def permuted(self, order: Sequence[int]) -> Layout:
+        return Layout(tuple(self.shape[n] for n in order), tuple(self.strides[n] for n in order), self.offset)
+
     def narrow(self, axis: int, start: int, length: int) -> Layout:
         shape = (*self.shape[:axis], length, *self.shape[axis + 1 :])
         return Layout(shape, self.strides, self.offset + start * self.strides[axis])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+from collections.abc import Iterable, Sequence
 from math import prod
 from types import EllipsisType
 from typing import SupportsIndex, TypeAlias
@@ -82,11 +83,24 @@ def permuted(layout: Layout, axes: ShapeLike) -> Layout:
     order = [as_axis(axis, rank) for axis in given]
     if sorted(order) != list(range(rank)):
         raise ArgumentError(f"{given} is not a permutation of the axes of the shape {layout.shape}")
-    return Layout(
-        tuple(layout.shape[axis] for axis in order),
-        tuple(layout.strides[axis] for axis in order),
-        layout.offset,
-    )
+    return layout.permuted(order)
+
+
+def row_ranges(shape: Shape, ranges: Iterable[Sequence[SupportsIndex]]) -> tuple[list[int], list[int]]:
+    """The starts and lengths of half-open (start, stop) ranges of the first axis."""
+    if not shape:
+        raise BoundsError("a scalar has no rows")
+    starts, counts, rows = [], [], shape[0]
+    try:
+        pairs = [(operator.index(start), operator.index(stop)) for start, stop in ranges]
+    except (TypeError, ValueError) as error:
+        raise ArgumentError(f"rows are given as (start, stop) pairs of integers: {error}") from None
+    for start, stop in pairs:
+        if not 0 <= start <= stop <= rows:
+            raise BoundsError(f"({start}, {stop}) is not a range of {rows} rows")
+        starts.append(start)
+        counts.append(stop - start)
+    return starts, counts
 
 
 def broadcast(layout: Layout, shape: ShapeLike) -> Layout:

@@ -56,7 +56,15 @@ def to_numpy(tensor: Tensor, copy: bool | None = None) -> NDArray[Any]:
     return array
 
 
-def to_dlpack(tensor: Tensor, *, versioned: bool, copy: bool | None) -> object:
+def to_memoryview(tensor: Tensor) -> memoryview:
+    if tensor.dtype.typestr[1] == "V":
+        raise ExchangeError(f"the buffer protocol has no {tensor.dtype}. Use DLPack, numpy() or tobytes().")
+    return to_numpy(tensor).data
+
+
+def to_dlpack(tensor: Tensor, device: tuple[int, int] | None, *, versioned: bool, copy: bool | None) -> object:
+    if device is not None and tuple(device) != tensor.__dlpack_device__():
+        raise ExchangeError(f"{label(tensor)} is on {tensor.device}, not on the DLPack device {device}")
     block_size = tensor.dtype.block_size
     if block_size > 1 and (not tensor.shape or tensor.shape[-1] % block_size):
         raise ExchangeError(

@@ -92,7 +92,7 @@ def _tensor_of(data: object, dtype: DType | None) -> Tensor:
 
 
 def deferred_array(
-    data: object, dtype: DTypeLike | None, shape: ShapeLike | None, overflow: Overflow
+    data: object, dtype: DTypeLike | None, shape: ShapeLike | None = None, overflow: Overflow = "error"
 ) -> tuple[Tensor, Tensor]:
     """What `data` is as a tensor, and the same with the dtype and shape applied but nothing computed."""
     wanted = None if dtype is None else as_dtype(dtype)

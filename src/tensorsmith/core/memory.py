@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
 
-from tensorsmith.core.scope import Charged, Scope, disown, owner_of
+from tensorsmith.core.scope import Charged, Scope, closing_on_error, disown, owner_of
 from tensorsmith.core.source import CHUNK_BYTES, Source
 from tensorsmith.dtype import DType
 from tensorsmith.engines.base import Block, Engine
@@ -33,11 +33,8 @@ class Buffer(Charged):
         buffer = cls(engine, None, nbytes)
         if owner is not None:
             owner.attach(buffer)  # first, so that a limit refuses before anything is allocated
-        try:
+        with closing_on_error(buffer):
             buffer._block = engine.allocate(nbytes)
-        except BaseException:
-            buffer.close()
-            raise
         if owner is not None and not owner.is_open:  # another thread closed it meanwhile
             buffer.close()
         return buffer
@@ -99,4 +96,4 @@ class Memory(Source):
         return self.buffer, self.dtype
 
     def chunk_bytes(self, layout: Layout) -> int:
-        return 4 * CHUNK_BYTES if layout.is_transposed else CHUNK_BYTES
+        return 4 * CHUNK_BYTES  # nothing passes through the cache twice, so fewer calls count for more

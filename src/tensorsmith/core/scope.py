@@ -6,6 +6,7 @@ import itertools
 import threading
 import weakref
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import NamedTuple, Protocol, Self, TypeVar
 
 from tensorsmith.errors import ArgumentError, ClosedError, MemoryLimitError, TensorsmithError
@@ -45,6 +46,15 @@ _lock = threading.RLock()
 # By id(), which is sound because an owner keeps what it owns alive.
 _owners: weakref.WeakValueDictionary[int, Scope] = weakref.WeakValueDictionary()
 _serial_numbers = itertools.count(1)
+
+
+@contextmanager
+def closing_on_error(resource: Resource) -> Iterator[Resource]:
+    try:
+        yield resource
+    except BaseException:
+        resource.close()
+        raise
 
 
 def owner_of(resource: Closeable) -> Scope | None:
@@ -154,11 +164,13 @@ class Scope:
 
     def attach(self, resource: Resource) -> Resource:
         """Take ownership, from the previous owner if there is one. On an error nothing has moved."""
+        self._attach_all(_behind(resource))
+        return resource
+
+    def _attach_all(self, resources: Sequence[Closeable]) -> None:
         with _lock:
-            resources = _behind(resource)
             self._require_room(resources)
             _move(resources, self)
-        return resource
 
     def detach(self, resource: Resource) -> Resource:
         """Give up ownership without closing. It does nothing to what isn't held here."""

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from tensorsmith.core.gather import gather_in_runs
 from tensorsmith.dtype import DType
-from tensorsmith.errors import FormatError
+from tensorsmith.errors import ClosedError, FormatError
 from tensorsmith.layout import Layout, boxes_of_range
 from tensorsmith.units import MIB
 
@@ -129,3 +129,12 @@ class Broken(Absent):
     """An entry that shows the checkpoint to be faulty. Opening fails unless it is filtered out."""
 
     __slots__ = ()
+
+
+class Closed(Source):
+    """What is left of a stored tensor after its `close()`."""
+
+    __slots__ = ()
+
+    def read_runs(self, starts: Sequence[int], counts: Sequence[int], out: memoryview) -> None:
+        raise ClosedError("the tensor is closed")

@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from math import prod
+from typing import TYPE_CHECKING, Any, Self, SupportsIndex
 
-from tensorsmith import views
+from tensorsmith import core, views
 from tensorsmith.core.cast import Cast, Overflow, as_overflow
 from tensorsmith.core.executor import Executor
 from tensorsmith.core.memory import Buffer, Memory
 from tensorsmith.core.rearranged import Rearranged
-from tensorsmith.core.scope import Scope
-from tensorsmith.core.source import Location, Source
-from tensorsmith.dtype import DType, DTypeLike, as_dtype
+from tensorsmith.core.scope import Closeable, Handle, Scope, closing_on_error
+from tensorsmith.core.source import Closed, Location, Source
+from tensorsmith.dtype import DTYPES, DType, DTypeLike, as_dtype
+from tensorsmith.engines import kernels
 from tensorsmith.engines.base import Engine
 from tensorsmith.engines.cpu import CPU
+from tensorsmith.engines.dlpack import BufferExporter
 from tensorsmith.engines.scratch import Scratch
 from tensorsmith.errors import ArgumentError, FormatError
 from tensorsmith.layout import Layout, Shape, ShapeLike
@@ -24,7 +27,7 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
 
 
-class Tensor:
+class Tensor(BufferExporter, Handle):
     """An n-dimensional array, stored in a file or in memory.
 
     A stored tensor is read-only, and operations on it read nothing until values are asked for.
@@ -67,6 +70,14 @@ class Tensor:
         return self.source.dtype.nbytes(self.layout.size)
 
     @property
+    def itemsize(self) -> int | float:
+        return self.dtype.itemsize
+
+    @property
+    def is_contiguous(self) -> bool:
+        return self.layout.is_contiguous
+
+    @property
     def is_floating_point(self) -> bool:
         return self.dtype.is_floating_point
 
@@ -82,6 +93,20 @@ class Tensor:
         """The buffer that its views share. None for a stored tensor."""
         return self.source.buffer if isinstance(self.source, Memory) else None
 
+    @property
+    def device(self) -> str:
+        return self.memory.device if self.memory else CPU.device
+
+    @property
+    def stream(self) -> int | None:
+        return self.memory.stream if self.memory else None
+
+    @property
+    def data_ptr(self) -> int | None:
+        """The address of the first element. None for a stored tensor."""
+        memory = self.memory
+        return memory.engine.address(memory.block) + self.dtype.nbytes(self.layout.offset) if memory else None
+
     # Views
 
     def _view(self, layout: Layout) -> Tensor:
@@ -94,6 +119,21 @@ class Tensor:
 
     def __getitem__(self, index: views.Index) -> Tensor:
         return self._view(views.indexed(self.layout, index))
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError("a scalar tensor has no length")
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return map(self.__getitem__, range(len(self)))
+
+    def slice(self, starts: ShapeLike, stops: ShapeLike) -> Tensor:
+        """The box from `starts` up to `stops`. A negative number leaves that end open."""
+        return self._view(views.boxed(self.layout, starts, stops))
+
+    def broadcast_to(self, shape: ShapeLike) -> Tensor:
+        return self._view(views.broadcast(self.layout, shape))
 
     def transpose(self, *axes: ShapeLike | None) -> Tensor:
         """Axis i of the result is axis `axes[i]`. Without any, the order is reversed."""
@@ -125,19 +165,133 @@ class Tensor:
         cast = deferred_cast(self, as_dtype(dtype), as_overflow(overflow))
         return cast if cast.source is self.source and not copy else self._computed(cast)
 
+    def copy_rows(self, ranges: Iterable[Sequence[SupportsIndex]]) -> Tensor:
+        """The half-open (start, stop) ranges of the first axis, in the order given."""
+        starts, counts = views.row_ranges(self.shape, ranges)
+        row = prod(self.shape[1:])
+        if row % self.dtype.block_size:
+            raise ArgumentError(
+                f"the rows of {label(self)} end inside blocks of {self.dtype}. Cast it with astype() first."
+            )
+        source = Rearranged(self.source, self.layout, [n * row for n in starts], [n * row for n in counts])
+        return self._computed(Tensor(source, Layout.row_major((sum(counts), *self.shape[1:])), self.name))
+
+    # Changing it
+
+    def __setitem__(self, index: views.Index, value: object) -> None:
+        """The value is broadcast, and cast with overflow as an error."""
+        core.assignment.write(self[index], value)
+
+    def assign(self, other: object) -> Self:
+        """Copy in the values of a tensor of the same shape and dtype. Every view of this memory sees them."""
+        other = core.intake.asarray(other, self.dtype if isinstance(other, list | tuple | int | float) else None)
+        if (other.shape, other.dtype) != (self.shape, self.dtype):
+            raise ArgumentError(
+                f"can't assign {other.dtype} {other.shape} to {self.dtype} {self.shape}. "
+                f"To cast and broadcast, write tensor[...] = other."
+            )
+        core.assignment.write(self, other)
+        return self
+
+    def swap(self, other: Tensor) -> Self:
+        """Exchange what the two handles stand for. No data moves."""
+        if not isinstance(other, Tensor):
+            raise ArgumentError(f"a tensor can swap only with another, not with {type(other).__name__}")
+        self.source, other.source = other.source, self.source
+        self.layout, other.layout = other.layout, self.layout
+        self.name, other.name = other.name, self.name
+        return self
+
+    def _resources(self) -> Sequence[Closeable]:
+        return [self.memory or self]
+
+    def close(self) -> None:
+        """Free its memory now, for all its views. A stored tensor has none, and only this handle closes."""
+        if self.memory:
+            self.memory.close()
+        else:
+            self.source = Closed(self.dtype)
+
     # Values
 
-    def numpy(self) -> NDArray[Any]:
-        """Without a copy where possible. For a stored tensor the array is read-only, and maps the file."""
-        from tensorsmith.core import export
+    def item(self, *index: SupportsIndex | tuple[SupportsIndex, ...]) -> Any:
+        """One element, by its index or its row-major position."""
+        return core.values.item(self, index)
 
-        return export.to_numpy(self)
+    def __bool__(self) -> bool:
+        return bool(self.item())
+
+    def __int__(self) -> int:
+        return int(self.item())
+
+    def __float__(self) -> float:
+        return float(self.item())
+
+    def tolist(self) -> Any:
+        return core.values.nested_values(self)
 
     def tobytes(self) -> bytes:
         """Row-major and little-endian."""
-        dense = self if self.layout.is_contiguous and self.source.resident() is not None else materialized(self)
+        dense = self if self.is_contiguous and self.source.resident() is not None else materialized(self)
         with chunk_of(dense, 0, self.size) as data:
             return bytes(data)
+
+    def serialize(self) -> dict[str, Any]:
+        """`value` (flat and row-major), `shape` and `dtype`. A complex number is a pair."""
+        return core.values.serialize(self)
+
+    @staticmethod
+    def deserialize(record: Mapping[str, Any], dtype: DTypeLike | None = None) -> Tensor:
+        """From `serialize()`, or from either of Burn's forms. `dtype` casts, or stands in for a missing one."""
+        return core.values.deserialize(record, dtype)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Tensor.deserialize, ({"bytes": self.tobytes(), "shape": self.shape, "dtype": self.dtype.name},)
+
+    def __str__(self) -> str:
+        return core.values.as_text(self)
+
+    def __repr__(self) -> str:
+        if self.memory and self.memory.is_open and kernels.can_decode(self.dtype):
+            return f"Tensor({core.values.as_text(self, 'Tensor(')}, shape={self.shape}, dtype={self.dtype})"
+        name = "" if self.name is None else f"{self.name!r} "
+        state = "stored" if self.memory is None else "in memory" if self.memory.is_open else "closed"
+        return f"<Tensor {name}{self.dtype} {list(self.shape)}, {state}>"
+
+    # Comparing
+
+    def equals(self, other: object, *, equal_nan: bool = False) -> bool:
+        """Whether shapes and values are exactly equal. The dtypes may differ."""
+        return core.assertions.equals(self, other, equal_nan=equal_nan)
+
+    def assert_approx_eq(self, other: object, precision: float) -> None:
+        """Raise AssertionError unless |a - b| <= 10^-precision everywhere. NaN matches NaN."""
+        core.assertions.assert_close(self, other, rtol=0, atol=10.0**-precision)
+
+    # Sharing memory with other libraries
+
+    def numpy(self) -> NDArray[Any]:
+        """Without a copy where possible. For a stored tensor the array is read-only, and maps the file."""
+        return core.export.to_numpy(self)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
+        return core.export.to_numpy(self, copy)  # NumPy applies the dtype itself
+
+    def __buffer__(self, flags: int, /) -> memoryview:
+        return core.export.to_memoryview(self)
+
+    def __dlpack__(
+        self,
+        *,
+        stream: int | None = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> object:
+        return core.export.to_dlpack(self, dl_device, versioned=bool(max_version and max_version[0] >= 1), copy=copy)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return (self.memory.engine if self.memory else CPU).dlpack_device
 
 
 def _spread(arguments: tuple[ShapeLike | None, ...]) -> Any:
@@ -194,6 +348,11 @@ def deferred_cast(tensor: Tensor, dtype: DType, overflow: Overflow = "error") ->
     return Tensor(Cast(tensor.source, dtype, overflow, label(tensor)), tensor.layout, tensor.name)
 
 
+def widened(tensor: Tensor) -> Tensor:
+    """A new handle on the same values in which any view is possible: packed ones are read as float32."""
+    return deferred_cast(tensor, DTYPES["float32"] if tensor.dtype.block_size > 1 else tensor.dtype)
+
+
 @contextmanager
 def chunk_of(tensor: Tensor, start: int, stop: int) -> Iterator[memoryview]:
     """Lends the bytes from one row-major position to another. They must not be written to."""
@@ -207,18 +366,25 @@ def chunk_of(tensor: Tensor, start: int, stop: int) -> Iterator[memoryview]:
         yield chunk
 
 
-def materialized(tensor: Tensor, engine: Engine = CPU, owner: Scope | None = None) -> Tensor:
-    """A row-major copy in new memory."""
-    require_readable(tensor)
-    buffer, nbytes = Buffer.allocate(engine, tensor.nbytes, owner), tensor.dtype.nbytes
+def materialized_together(tensors: Sequence[Tensor], engine: Engine, owner: Scope | None) -> list[Tensor]:
+    """Row-major copies in new memory. All of it is allocated before anything is read."""
+    buffers: list[Buffer] = []
 
-    def fill(_: int, start: int, stop: int) -> None:
-        with engine.staged(buffer.block, nbytes(start), nbytes(stop - start)) as out:
+    def fill(number: int, start: int, stop: int) -> None:
+        tensor, nbytes = tensors[number], tensors[number].dtype.nbytes
+        with engine.staged(buffers[number].block, nbytes(start), nbytes(stop - start)) as out:
             tensor.source.read_range(tensor.layout, start, stop, out)
 
-    try:
-        Executor().run([[tensor]], fill)
-    except BaseException:
-        buffer.close()
-        raise
-    return Tensor(Memory(buffer, tensor.dtype), Layout.row_major(tensor.shape), tensor.name)
+    with ExitStack() as stack:
+        for tensor in tensors:
+            require_readable(tensor)
+            buffers.append(stack.enter_context(closing_on_error(Buffer.allocate(engine, tensor.nbytes, owner))))
+        Executor().run([(tensor,) for tensor in tensors], fill)
+    return [
+        Tensor(Memory(buffer, tensor.dtype), Layout.row_major(tensor.shape), tensor.name)
+        for tensor, buffer in zip(tensors, buffers, strict=True)
+    ]
+
+
+def materialized(tensor: Tensor, engine: Engine = CPU, owner: Scope | None = None) -> Tensor:
+    return materialized_together([tensor], engine, owner)[0]

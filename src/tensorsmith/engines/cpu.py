@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from types import ModuleType
 from typing import Any
 
 from tensorsmith import _native
@@ -20,6 +22,16 @@ _ALIGNMENT = 64
 _PAGED_FROM = 128 * KIB
 _HUGE_PAGES_FROM = 4 * MIB
 _OPERATION_FAMILIES = ("linalg", "fft")
+# Functions that touch files, settings or the terminal instead of arrays.
+_NOT_OPERATIONS = re.compile(
+    r"(load|save|show_|set_?(print|err|bufsize)|get_?(print|err|bufsize|include)|printoptions|info$|test$"
+    r"|(gen)?from(txt|file|regex|buffer))"
+)
+
+
+def _is_operation(module: ModuleType, name: str) -> bool:
+    function = vars(module).get(name) if name in module.__all__ else None
+    return callable(function) and not isinstance(function, type) and not _NOT_OPERATIONS.match(name)
 
 
 class CpuEngine(Engine):
@@ -89,9 +101,10 @@ class CpuEngine(Engine):
 
         family, _, last = name.rpartition(".")
         module = getattr(numpy, family) if family in _OPERATION_FAMILIES else None if family else numpy
-        if module and last in module.__all__ and callable(function := getattr(module, last)):
-            return function  # type: ignore[no-any-return]
-        known = [known for known in numpy.__all__ if callable(vars(numpy).get(known))]
+        if module and _is_operation(module, last):
+            function: Callable[..., Any] = getattr(module, last)
+            return function
+        known = [known for known in numpy.__all__ if _is_operation(numpy, known)]
         known += [f"{family}.{known}" for family in _OPERATION_FAMILIES for known in getattr(numpy, family).__all__]
         raise ArgumentError(f"NumPy has no operation {name!r}.{suggestion(name, known)}")
 

@@ -7,6 +7,7 @@ from tensorsmith.dtype import DType
 from tensorsmith.errors import ArgumentError
 from tensorsmith.layout import Layout
 
+compare = _native.compare
 copy_runs = _native.copy_runs
 instruction_set = _native.instruction_set
 

@@ -5,7 +5,7 @@ import threading
 from tensorsmith.storage import system
 from tensorsmith.units import MIB
 
-_POOLED_BYTES = 2 * MIB  # only the pages that are touched cost memory
+_POOLED_BYTES = 4 * MIB  # only the pages that are touched cost memory
 
 
 class _Pool(threading.local):

@@ -6,14 +6,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from tensorsmith.core.cast import Overflow, as_overflow
+from tensorsmith.core.cast import Overflow
 from tensorsmith.core.checkpoint import Checkpoint, Origin
 from tensorsmith.core.executor import Executor, Progress
 from tensorsmith.core.scope import Scope
-from tensorsmith.core.tensor import Tensor, deferred_cast
-from tensorsmith.dtype import DType, DTypeLike, as_dtype
+from tensorsmith.core.tensor import Tensor
+from tensorsmith.dtype import DTypeLike, as_dtype
 from tensorsmith.errors import ArgumentError
-from tensorsmith.jobs import opening
+from tensorsmith.jobs import opening, transforms
 from tensorsmith.jobs.opening import PathLike, refuse_unreadable
 from tensorsmith.jobs.select import Patterns
 from tensorsmith.jobs.writing import Destination, plan_output, write_files
@@ -33,13 +33,6 @@ class Conversion:
     @property
     def nbytes(self) -> int:
         return sum(self.files.values())
-
-
-def _float_dtype(dtype: DTypeLike) -> DType:
-    parsed = as_dtype(dtype)
-    if not parsed.is_floating_point:
-        raise ArgumentError(f"the dtype must be a floating-point one, not {parsed}: this casts, and doesn't quantise")
-    return parsed
 
 
 def _as_checkpoint(tensors: Mapping[str, object]) -> Checkpoint:
@@ -82,17 +75,11 @@ def save(
     `progress` is called with the bytes done and the bytes in all.
     """
     target, executor = Destination.parse(destination, format, max_shard_size), Executor(threads, progress)
-    checkpoint, overflow = _as_checkpoint(tensors), as_overflow(overflow)
+    checkpoint = transforms.cast(_as_checkpoint(tensors), dtype, overflow)
     refuse_unreadable(checkpoint)
     config: dict[str, object] = {}
-    if dtype is not None:
-        dtype = _float_dtype(dtype)
-        checkpoint = checkpoint.derive(
-            (name, deferred_cast(tensor, dtype, overflow) if tensor.is_floating_point else tensor)
-            for name, tensor in checkpoint.items()
-        )
-        if dtype.name in _MODEL_DTYPES:
-            config.update(dtype=dtype.name, torch_dtype=dtype.name)
+    if dtype is not None and (name := as_dtype(dtype).name) in _MODEL_DTYPES:
+        config.update(dtype=name, torch_dtype=name)
     if metadata:
         added = {str(key): str(value) for key, value in metadata.items()}
         checkpoint = checkpoint.derive(metadata=checkpoint.metadata | added)

@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import TypeAlias
 
 from tensorsmith import formats
 from tensorsmith.core.checkpoint import Checkpoint
-from tensorsmith.core.scope import Scope
+from tensorsmith.core.scope import Scope, closing_on_error
 from tensorsmith.core.source import Broken
 from tensorsmith.errors import FormatError, some_of
 from tensorsmith.formats.base import Input
@@ -21,15 +19,6 @@ PathLike: TypeAlias = str | os.PathLike[str]
 
 def as_path(path: PathLike) -> Path:
     return Path(os.path.expanduser(path))
-
-
-@contextmanager
-def closing_on_error(scope: Scope) -> Iterator[Scope]:
-    try:
-        yield scope
-    except BaseException:
-        scope.close()
-        raise
 
 
 def read_unchecked(path: PathLike, scope: Scope) -> Checkpoint:

@@ -1,0 +1,134 @@
+"""Sources that are read by the box, and the mosaic: a tensor put together from others."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterable, Sequence
+from itertools import accumulate
+from typing import NamedTuple
+
+from tensorsmith.core.intake import asarray
+from tensorsmith.core.source import CHUNK_BYTES, Source
+from tensorsmith.core.tensor import Tensor, deferred_cast, materialized, widened
+from tensorsmith.dtype import DType
+from tensorsmith.engines import kernels
+from tensorsmith.engines.scratch import Scratch
+from tensorsmith.errors import ArgumentError
+from tensorsmith.layout import Layout, Shape, as_axis, boxes_of_range, unravel
+
+
+class Boxed(Source):
+    """The elements of an n-dimensional array, in row-major order. Its dtype is never packed."""
+
+    __slots__ = ("shape",)
+
+    def __init__(self, dtype: DType, shape: Shape) -> None:
+        super().__init__(dtype)
+        self.shape = shape
+
+    def tensor(self) -> Tensor:
+        return Tensor(self, Layout.row_major(self.shape))
+
+    @abstractmethod
+    def read_box(self, corner: Shape, extent: Shape, out: memoryview) -> None:
+        """Fill `out` with a box that isn't empty, in row-major order."""
+
+    def read_runs(self, starts: Sequence[int], counts: Sequence[int], out: memoryview) -> None:
+        for start, count in zip(starts, counts, strict=True):
+            for corner, extent in boxes_of_range(self.shape, start, start + count):
+                nbytes = self.dtype.nbytes(Layout.row_major(extent).size)
+                self.read_box(corner, extent, out[:nbytes])
+                out = out[nbytes:]
+
+    def gather(self, layout: Layout, out: memoryview) -> None:
+        """A view that is a box with its axes in any order is one read, where it would be many runs."""
+        if layout.size and min(layout.strides, default=0) >= 0:
+            corner, last = unravel(layout.offset, self.shape), unravel(layout.span[-1], self.shape)
+            extent = tuple(end - start + 1 for start, end in zip(corner, last, strict=True))
+            order = sorted(range(len(layout.shape)), key=lambda axis: -layout.strides[axis])
+            in_storage_order = layout.permuted(order)
+            if in_storage_order.merged() == Layout.row_major(self.shape).box(corner, extent).merged():
+                staged = Layout.row_major(in_storage_order.shape).permuted([order.index(n) for n in range(len(order))])
+                with Scratch(len(out)) as box:
+                    self.read_box(corner, extent, box)
+                    kernels.copy(box, staged, out, Layout.row_major(layout.shape), self.dtype.block_bytes)
+                return
+        super().gather(layout, out)
+
+
+class Piece(NamedTuple):
+    corner: Shape
+    tensor: Tensor
+
+
+class Mosaic(Boxed):
+    """Pieces of one dtype and rank, which the caller knows to cover the shape exactly once."""
+
+    __slots__ = ("_firsts", "_pieces", "_reaches")
+
+    def __init__(self, dtype: DType, shape: Shape, pieces: Iterable[Piece]) -> None:
+        super().__init__(dtype, shape)
+        self._pieces = sorted((piece for piece in pieces if piece.tensor.size), key=lambda piece: piece.corner)
+        # An index along the first axis, so that a read looks only at the pieces near it.
+        self._firsts = [corner[0] for corner, _ in self._pieces if shape]
+        self._reaches = list(accumulate((corner[0] + tensor.shape[0] for corner, tensor in self._pieces if shape), max))
+
+    def read_box(self, corner: Shape, extent: Shape, out: memoryview) -> None:
+        pieces, width = self._pieces, self.dtype.block_bytes
+        if self.shape:
+            pieces = pieces[bisect_right(self._reaches, corner[0]) : bisect_left(self._firsts, corner[0] + extent[0])]
+        whole = Layout.row_major(extent)
+        for origin, tensor in pieces:
+            low = list(map(max, corner, origin))
+            high = [min(c + e, o + n) for c, e, o, n in zip(corner, extent, origin, tensor.shape, strict=True)]
+            shared = [end - start for start, end in zip(low, high, strict=True)]
+            if min(shared, default=1) <= 0:
+                continue
+            view = tensor.layout.box([at - o for at, o in zip(low, origin, strict=True)], shared)
+            target = whole.box([at - c for at, c in zip(low, corner, strict=True)], shared)
+            if target.is_contiguous:
+                tensor.source.gather(view, out[target.offset * width :][: view.size * width])
+                continue
+            with Scratch(view.size * width) as part:
+                tensor.source.gather(view, part)
+                kernels.copy(part, Layout.row_major(view.shape), out, target, width)
+
+    @property
+    def problem(self) -> str | None:
+        return next(filter(None, (tensor.source.problem for _, tensor in self._pieces)), None)
+
+    @property
+    def footprint(self) -> float:
+        return self.dtype.itemsize + max((tensor.source.footprint for _, tensor in self._pieces), default=0)
+
+    def chunk_bytes(self, layout: Layout) -> int:
+        budgets = (tensor.source.chunk_bytes(tensor.layout) for _, tensor in self._pieces)
+        return max(super().chunk_bytes(layout), 2 * CHUNK_BYTES, *budgets)
+
+
+def joined(tensors: Sequence[Tensor], axis: int = 0) -> Tensor:
+    """A concatenation that happens as the result is read."""
+    if not tensors:
+        raise ArgumentError("there is nothing to concatenate")
+    first = tensors[0]
+    axis = as_axis(axis, first.ndim)
+    pieces, length = [], 0
+    for tensor in tensors:
+        if tensor.dtype != first.dtype:
+            raise ArgumentError(f"can't concatenate {first.dtype} with {tensor.dtype}. Cast one with astype() first.")
+        if tensor.ndim != first.ndim or tensor.layout.narrow(axis, 0, 0).shape != first.layout.narrow(axis, 0, 0).shape:
+            raise ArgumentError(f"can't concatenate the shapes {first.shape} and {tensor.shape} along axis {axis}")
+        corner = tuple(length if each == axis else 0 for each in range(first.ndim))
+        pieces.append(Piece(corner, widened(tensor)))
+        length += tensor.shape[axis]
+    mosaic = Mosaic(pieces[0].tensor.dtype, first.layout.narrow(axis, 0, length).shape, pieces)
+    return deferred_cast(mosaic.tensor(), first.dtype)
+
+
+def concatenate(tensors: Iterable[object], axis: int = 0) -> Tensor:
+    """Join tensors of one dtype. The result is deferred if any of them is stored."""
+    parts = [asarray(tensor) for tensor in tensors]
+    result = joined(parts, axis)
+    buffers = [part.memory for part in parts if part.memory]
+    return materialized(result, buffers[0].engine, buffers[0].owner) if len(buffers) == len(parts) else result
