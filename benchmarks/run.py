@@ -1,13 +1,14 @@
 """Run the benchmarks and print a Markdown table. Keep the machine otherwise idle."""
 
 import argparse
-import importlib
 import tempfile
 from pathlib import Path
 
+import converting
 import harness
+import in_memory
 
-SUITES = ("converting",)
+SUITES = {"converting": converting.rows, "in-memory": in_memory.rows, "casts": in_memory.other_casts}
 
 
 def main():
@@ -20,7 +21,7 @@ def main():
     options.data.mkdir(parents=True, exist_ok=True)
     print(harness.HEADER)
     for suite in options.suite or SUITES:
-        for row in importlib.import_module(suite).rows(options.data):
+        for row in SUITES[suite](options.data):
             if options.only in row.work:
                 print(harness.measure(row, options.rounds), flush=True)
 

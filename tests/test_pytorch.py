@@ -288,3 +288,40 @@ def test_shared_references_and_nesting_are_bounded(save, monkeypatch):
     for content, variable in ((doubling, "MAX_ENTRIES"), (nested, "MAX_NESTING")):
         with pytest.raises(ts.TensorsmithError, match=variable):
             ts.open(save(content))
+
+
+class TwoStates:
+    def __getstate__(self):
+        return {"w": torch.zeros(1)}, {"w": torch.ones(1)}
+
+
+@pytest.mark.parametrize("protocol", [2, 4])
+def test_less_common_containers(save, protocol):
+    one, traced = torch.ones(1), torch.fx.symbolic_trace(torch.nn.Sequential(torch.nn.Linear(1, 1, bias=False)))
+    content = {
+        "queue": collections.deque([one], 20),
+        "two": TwoStates(),
+        "masked": np.ma.array([1.0, 2.0], mask=[False, True]),
+        "counter": collections.Counter(a=one),
+        "keys": {Pair(np.int64(5), "a"): one, (frozenset("a"), 1): one},
+        "traced": traced,
+        "huge": 2**10000,
+    }
+    expected = {"queue.0": one, "two.0.w": torch.zeros(1), "two.1.w": one, "counter.a": one}
+    expected |= {"masked": np.float64([1, 2]), "masked.mask": np.array([False, True])}
+    expected |= {"keys.(5, 'a')": one, "keys.1": one, "traced.0.weight": traced.state_dict()["0.weight"]}
+    assert_holds(save(content, pickle_protocol=protocol), expected)
+
+
+def test_what_gets_no_name_is_reported(save):
+    path = save({"w": torch.ones(1), "keyed": {torch.ones(5): "x"}, "bytes": bytes(2 << 20), "same": [{"a": 1}] * 20})
+    metadata, storages = ts.inspect(path)["left_out"]
+    assert "'bytes', 'same.16', 'same.17' and 2 more" in metadata
+    assert storages.startswith("1 storage (20 B)")
+    path.write_bytes(path.read_bytes() * 2)
+    assert "not part of the saved object" in ts.inspect(path)["left_out"][-1]
+
+
+def test_a_lazy_parameter_is_listed_without_data(save):
+    listing = ts.inspect(save(torch.nn.LazyLinear(3, bias=False).state_dict()))
+    assert [(entry["name"], "lazy" in entry["unreadable"]) for entry in listing["tensors"]] == [("weight", True)]

@@ -162,3 +162,17 @@ def test_more_shards_than_may_be_open(cli, tmp_path):
     limit = lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))  # noqa: E731
     assert cli("convert", "a", "b/", "--max-shard-size", "8", preexec_fn=limit).status == 0
     assert_holds(tmp_path / "b", state)
+
+
+def test_a_damaged_shard_matters_only_if_it_is_needed(folder):
+    (folder / "pytorch_model-00002-of-00002.bin").write_text("version https://git-lfs.github.com/spec/v1")
+    with pytest.raises(ts.TensorsmithError, match=r"00002-of-00002\.bin: this is a Git LFS pointer"):
+        ts.open(folder)
+    assert list(ts.open(folder, include="layers.0.*")) == ["layers.0.weight"]
+
+
+def test_other_shards_are_reported_and_other_dtypes_in_the_config_stay(folder, tmp_path):
+    (folder / "vision-00001-of-00002.bin").touch()
+    (folder / "config.json").write_text(config := '{"quantization_config": {"dtype": "float16"}, "dtype": "int4"}')
+    assert "vision-00001" in ts.convert(folder, f"{tmp_path}/new/", dtype="bf16").left_out[0]
+    assert (tmp_path / "new/config.json").read_text() == config

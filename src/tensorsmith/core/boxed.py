@@ -95,8 +95,8 @@ class Mosaic(Boxed):
                 kernels.copy(part, Layout.row_major(view.shape), out, target, width)
 
     @property
-    def problem(self) -> str | None:
-        return next(filter(None, (tensor.source.problem for _, tensor in self._pieces)), None)
+    def inputs(self) -> Sequence[Source]:
+        return [tensor.source for _, tensor in self._pieces]
 
     @property
     def footprint(self) -> float:

@@ -22,6 +22,7 @@ class Origin:
     path: Path | None = None
     framework: str | None = None  # as the `format` entry of safetensors metadata spells it
     folder: Path | None = None  # the model folder, whose config and tokenizer go with the tensors
+    shards: tuple[Path, ...] = ()  # the files that `path`, an index, names
     metadata_in_tree: bool = False  # whether metadata keys are paths in the same tree as tensor names
     foreign_classes: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()  # what was passed over, each as it follows "left out"

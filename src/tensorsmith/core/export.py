@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from tensorsmith.core.memory import Buffer
+from tensorsmith.core.memory import Buffer, Memory
 from tensorsmith.core.tensor import Tensor, deferred_cast, label, materialized, require_readable
 from tensorsmith.dtype import DTYPES
 from tensorsmith.engines import dlpack
@@ -30,9 +30,9 @@ def shareable(tensor: Tensor) -> Buffer | None:
 
 
 def is_readonly(tensor: Tensor) -> bool:
-    """A broadcast view is, as in NumPy: several of its elements share one place."""
+    """Another library's broadcast view is too: several of its elements share one place."""
     repeats = any(length > 1 and stride == 0 for length, stride in zip(tensor.shape, tensor.strides, strict=True))
-    return tensor.memory is None or tensor.memory.readonly or (repeats and tensor.size > 0)
+    return not isinstance(tensor.source, Memory) or tensor.source.readonly or (repeats and tensor.size > 0)
 
 
 def _refuse_copy(tensor: Tensor) -> ExchangeError:
@@ -59,7 +59,8 @@ def to_numpy(tensor: Tensor, copy: bool | None = None) -> NDArray[Any]:
 def to_memoryview(tensor: Tensor) -> memoryview:
     if tensor.dtype.typestr[1] == "V":
         raise ExchangeError(f"the buffer protocol has no {tensor.dtype}. Use DLPack, numpy() or tobytes().")
-    return to_numpy(tensor).data
+    # A copy of a stored tensor is as good as the file, but one of memory would hide later writes.
+    return to_numpy(tensor, copy=False if tensor.memory else None).data
 
 
 def to_dlpack(tensor: Tensor, device: tuple[int, int] | None, *, versioned: bool, copy: bool | None) -> object:

@@ -63,6 +63,8 @@ def _from_bytes(data: memoryview, dtype: DType) -> Tensor:
 def _from_values(values: object, dtype: DType | None) -> Tensor:
     import numpy
 
+    if hasattr(values, "mask") and isinstance(values, numpy.ndarray):
+        raise ArgumentError("a masked array would lose its mask. Pass its filled() values, or its data and mask apart.")
     try:
         array = numpy.asarray(values)
         is_guess = array.dtype.kind in "fO" and isinstance(values, list | tuple | int)

@@ -73,11 +73,12 @@ class Buffer(Charged):
 
 
 class Memory(Source):
-    __slots__ = ("buffer",)
+    __slots__ = ("buffer", "readonly")
 
-    def __init__(self, buffer: Buffer, dtype: DType) -> None:
+    def __init__(self, buffer: Buffer, dtype: DType, *, readonly: bool = False) -> None:
         super().__init__(dtype)
         self.buffer = buffer
+        self.readonly = readonly or buffer.readonly
 
     def read_runs(self, starts: Sequence[int], counts: Sequence[int], out: memoryview) -> None:
         offsets, sizes = self.dtype.each_nbytes(starts), self.dtype.each_nbytes(counts)

@@ -79,7 +79,12 @@ class Source(ABC):
     @property
     def problem(self) -> str | None:
         """Why the elements can't be read, if they can't."""
-        return None
+        return next(filter(None, (source.problem for source in self.inputs)), None)
+
+    @property
+    def inputs(self) -> Sequence[Source]:
+        """The sources that this one reads."""
+        return ()
 
     @property
     def footprint(self) -> float:
@@ -103,6 +108,10 @@ class Derived(Source):
     @property
     def problem(self) -> str | None:
         return self.inner.problem
+
+    @property
+    def inputs(self) -> Sequence[Source]:
+        return (self.inner,)
 
     def chunk_bytes(self, layout: Layout) -> int:
         return self.inner.chunk_bytes(layout)

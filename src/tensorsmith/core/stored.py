@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 
 from tensorsmith.core.source import Derived, Location, Source
 from tensorsmith.dtype import DType
@@ -40,6 +40,14 @@ class Stored(Source):
     @property
     def identity(self) -> Hashable:
         return self.storage, self.dtype
+
+
+def stored_under(source: Source) -> Iterator[Stored]:
+    """The file ranges that a source reads in the end."""
+    if isinstance(source, Stored):
+        yield source
+    for inner in source.inputs:
+        yield from stored_under(inner)
 
 
 class SignFlipped(Derived):

@@ -133,7 +133,11 @@ class Tensor(BufferExporter, Handle):
         return self._view(views.boxed(self.layout, starts, stops))
 
     def broadcast_to(self, shape: ShapeLike) -> Tensor:
-        return self._view(views.broadcast(self.layout, shape))
+        """A read-only view, as in NumPy."""
+        view = self._view(views.broadcast(self.layout, shape))
+        if self.memory:
+            view.source = Memory(self.memory, self.dtype, readonly=True)
+        return view
 
     def transpose(self, *axes: ShapeLike | None) -> Tensor:
         """Axis i of the result is axis `axes[i]`. Without any, the order is reversed."""

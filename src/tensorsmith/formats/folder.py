@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -18,7 +18,7 @@ from tensorsmith.core.source import Broken
 from tensorsmith.core.stored import Stored
 from tensorsmith.core.tensor import Tensor
 from tensorsmith.dtype import DTYPES, opaque
-from tensorsmith.errors import some_of
+from tensorsmith.errors import TensorsmithError, some_of
 from tensorsmith.formats import safetensors
 from tensorsmith.formats.base import FilePlan, Input
 from tensorsmith.layout import Layout
@@ -39,6 +39,7 @@ _WEIGHTS = re.compile(
 _INDEX = re.compile(r"\.index(\.\w+)?\.json$", re.IGNORECASE)
 _SHARD = re.compile(r"-\d{5}-of-(?!00001)\d{5,6}\b")
 _TRAINER_STATE = re.compile(r"(training_args|optimizer|scheduler|scaler|rng_state(_\d+)?)\.\w+")
+_MODEL_DTYPES = ("float16", "bfloat16", "float32", "float64")  # that transformers can build a model in
 _TEMPLATES_FOLDER = "additional_chat_templates"
 _INDEX_KEYS = re.compile(r'\s*\{.*"(weight_map|total_size)"', re.DOTALL)
 
@@ -90,19 +91,23 @@ def _read_index(index: Input) -> Checkpoint:
     if not isinstance(weight_map, dict) or not all(isinstance(file, str) for file in weight_map.values()):
         raise index.error('the index has no "weight_map" of tensor names to file names')
     shards: dict[str, Checkpoint] = {}
-    for file in dict.fromkeys(weight_map.values()):
-        shard = index.child(file)
-        if shard.exists:
-            if sniff(shard):
-                raise index.error(f"the shard {file!r} is a folder or an index, not a file of tensors")
-            shards[file] = formats.read(shard)
+    problems: dict[str, str] = {}
+    files = {file: index.child(file) for file in dict.fromkeys(weight_map.values())}
+    for file, shard in files.items():
+        try:
+            if not shard.exists:
+                problems[file] = f"its shard {file} is missing"
+            elif sniff(shard):
+                problems[file] = f"its shard {file} is a folder or an index, not a file of tensors"
+            else:
+                shards[file] = formats.read(shard)
+        except TensorsmithError as error:
+            problems[file] = str(error).removesuffix(".")
 
     def find(name: str, file: str) -> Tensor:
         if file in shards and name in shards[file]:
             return shards[file][name]
-        problem = (
-            f"its shard {file} is missing" if file not in shards else f"the index puts it in {file}, which lacks it"
-        )
+        problem = problems.get(file, f"the index puts it in {file}, which lacks it")
         return Tensor(Broken(opaque("unknown"), problem), Layout((), ()))
 
     origins = [shard.origin for shard in shards.values()]
@@ -114,9 +119,28 @@ def _read_index(index: Input) -> Checkpoint:
         origins[0].format if origins else "safetensors",
         framework=origins[0].framework if origins else None,
         folder=index.path.parent,
+        shards=tuple(shard.path for shard in files.values()),
         foreign_classes=tuple(sorted({name for origin in origins for name in origin.foreign_classes})),
         notes=(*notes, *([f"{some_of(unlisted)}, which the index doesn't list"] if unlisted else [])),
     )
+
+
+class ConfigChanges(NamedTuple):
+    """What a conversion makes untrue in config.json."""
+
+    dtype: str | None = None
+
+    def applied_to(self, section: object) -> object:
+        """Nested sections change too: a composite model has a config for each of its parts."""
+        if not isinstance(section, dict):
+            return section
+        changed: dict[str, object] = {}
+        for key, value in section.items():
+            if key in ("dtype", "torch_dtype") and value in _MODEL_DTYPES and self.dtype in _MODEL_DTYPES:
+                changed[key] = self.dtype
+            else:
+                changed[key] = value if key == "quantization_config" else self.applied_to(value)
+        return changed
 
 
 class FolderPlan(NamedTuple):
@@ -125,8 +149,7 @@ class FolderPlan(NamedTuple):
     notes: list[str]
 
 
-def plan_folder(checkpoint: Checkpoint, target: Input, max_shard_size: int, config: Mapping[str, object]) -> FolderPlan:
-    """`config` has entries to change in config.json, where that has them. None removes one."""
+def plan_folder(checkpoint: Checkpoint, target: Input, max_shard_size: int, config: ConfigChanges) -> FolderPlan:
     source_name = checkpoint.origin.path.name if checkpoint.origin.path and checkpoint.origin.folder else ""
     stem = next((stem for stem in _KEPT_STEMS if source_name.startswith(stem)), "model")
     files, notes = _companions(checkpoint, target, config)
@@ -166,43 +189,29 @@ def _json_plan(content: object) -> FilePlan:
     return FilePlan(len(data), [(0, data)], [])
 
 
-def _companions(
-    checkpoint: Checkpoint, target: Input, config: Mapping[str, object]
-) -> tuple[dict[str, FilePlan], list[str]]:
+def _companions(checkpoint: Checkpoint, target: Input, config: ConfigChanges) -> tuple[dict[str, FilePlan], list[str]]:
     """The files of the source folder that aren't weights, and a note on what stays behind."""
     if checkpoint.origin.folder is None:
         return {}, []
     folder = Input(checkpoint.origin.folder, target.scope)
     in_place = target.exists and target.path.samefile(folder.path)
-    files, passed_over = {}, []
+    files, passed_over, read = {}, [], {checkpoint.origin.path, *checkpoint.origin.shards}
     for name in folder.names:
         file = Input(folder.path / name, folder.scope)
-        if name.startswith(".") or _INDEX.search(name):
+        if name.startswith(".") or file.path in read:
             continue
         if name == _TEMPLATES_FOLDER and not in_place:
             for template in file.names:
                 files[f"{name}/{template}"] = _copy_plan(file.child(template))
-        elif file.is_folder or _WEIGHTS.search(name):
+        elif file.is_folder or _WEIGHTS.search(name) or _INDEX.search(name):
             passed_over.append(name)
-        elif name == "config.json" and config and (changed := _reconfigured(old := file.json(), config)) != old:
+        elif name == "config.json" and any(config) and (changed := config.applied_to(old := file.json())) != old:
             files[name] = _json_plan(changed)
         elif not in_place:
             files[name] = _copy_plan(file)
-    others = [name for name in passed_over if not _SHARD.search(name) and folder.path / name != checkpoint.origin.path]
-    return files, [f"the folder's {some_of(others)}"] if others and not in_place else []
+    return files, [f"the folder's {some_of(passed_over)}"] if passed_over and not in_place else []
 
 
 def _copy_plan(file: Input) -> FilePlan:
     content = Tensor(Stored(file.storage, DTYPES["uint8"]), Layout.row_major((file.storage.size,)))
     return FilePlan(content.nbytes, [], [(0, content)])
-
-
-def _reconfigured(content: object, changes: Mapping[str, object]) -> object:
-    """Nested sections are changed too: a composite model has a config for each of its parts."""
-    if not isinstance(content, dict):
-        return content
-    return {
-        key: changes[key] if key in changes and value is not None else _reconfigured(value, changes)
-        for key, value in content.items()
-        if changes.get(key, True) is not None
-    }

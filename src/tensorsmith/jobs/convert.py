@@ -13,13 +13,11 @@ from tensorsmith.core.scope import Scope
 from tensorsmith.core.tensor import Tensor
 from tensorsmith.dtype import DTypeLike, as_dtype
 from tensorsmith.errors import ArgumentError
+from tensorsmith.formats.folder import ConfigChanges
 from tensorsmith.jobs import opening, transforms
 from tensorsmith.jobs.opening import PathLike, refuse_unreadable
 from tensorsmith.jobs.select import Patterns
 from tensorsmith.jobs.writing import Destination, plan_output, write_files
-
-# transformers builds a model in the dtype that its config names, if that is one of these.
-_MODEL_DTYPES = ("float16", "bfloat16", "float32", "float64")
 
 
 @dataclass(frozen=True)
@@ -77,9 +75,7 @@ def save(
     target, executor = Destination.parse(destination, format, max_shard_size), Executor(threads, progress)
     checkpoint = transforms.cast(_as_checkpoint(tensors), dtype, overflow)
     refuse_unreadable(checkpoint)
-    config: dict[str, object] = {}
-    if dtype is not None and (name := as_dtype(dtype).name) in _MODEL_DTYPES:
-        config.update(dtype=name, torch_dtype=name)
+    config = ConfigChanges(None if dtype is None else as_dtype(dtype).name)
     if metadata:
         added = {str(key): str(value) for key, value in metadata.items()}
         checkpoint = checkpoint.derive(metadata=checkpoint.metadata | added)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import NamedTuple
@@ -15,6 +15,7 @@ from tensorsmith.core.scope import Scope
 from tensorsmith.core.tensor import chunk_of
 from tensorsmith.errors import ArgumentError
 from tensorsmith.formats.base import FilePlan, Input
+from tensorsmith.formats.folder import ConfigChanges, plan_folder
 from tensorsmith.jobs.opening import PathLike, as_path
 from tensorsmith.storage.publish import Publication
 from tensorsmith.units import parse_size
@@ -63,7 +64,7 @@ def plan_output(
     checkpoint: Checkpoint,
     destination: Destination,
     scope: Scope,
-    config: Mapping[str, object],
+    config: ConfigChanges,
     *,
     force: bool,
 ) -> Plan:
@@ -72,8 +73,6 @@ def plan_output(
         folder, obsolete, notes = destination.path.parent, list[str](), list[str]()
         files = {destination.path.name: formats.planner(destination.format)(checkpoint)}
     else:
-        from tensorsmith.formats.folder import plan_folder
-
         folder = destination.path
         files, obsolete, notes = plan_folder(checkpoint, Input(folder, scope), destination.max_shard_size, config)
     sizes = {name: file.size for name, file in files.items()}

@@ -43,7 +43,7 @@ class Archive:
         self.storage = storage
         try:
             with zipfile.ZipFile(storage.as_file()) as archive:
-                self._members = {member.filename: member for member in archive.infolist()}
+                self._members = {member.filename.replace("\\", "/"): member for member in archive.infolist()}
         except (zipfile.BadZipFile, NotImplementedError, UnicodeError) as error:
             raise FormatError(
                 f"{storage.path}: the zip is truncated or damaged: its directory, at the end of the file, "
@@ -53,6 +53,11 @@ class Archive:
     @property
     def names(self) -> KeysView[str]:
         return self._members.keys()
+
+    @property
+    def start(self) -> int:
+        """The offset of the first member. A zip is found from its end, so anything may come before."""
+        return min((member.header_offset for member in self._members.values()), default=0)
 
     def open(self, name: str) -> Storage:
         member = self._members.get(name)

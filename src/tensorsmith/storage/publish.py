@@ -62,8 +62,8 @@ class Publication:
         if not self._base.is_dir():
             raise StorageError(f"can't write in {self._base}: it is not a folder")
         for name in self._replaced:
-            if (self.folder / name).is_dir():
-                raise StorageError(f"can't write {self.folder / name}: it is a folder")
+            if (path := self.folder / name).exists() and not path.is_file():
+                raise StorageError(f"can't write {path}: it exists, and is not a regular file")
         if self._replaced and not force:
             raise self._taken(self._replaced)
         needed, free = sum(self._sizes.values()), system.free_space(self._base)

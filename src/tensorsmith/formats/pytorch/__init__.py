@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterator
 
 from tensorsmith.core.checkpoint import Checkpoint
+from tensorsmith.core.stored import stored_under
+from tensorsmith.core.tensor import Tensor
 from tensorsmith.formats.base import Input
-from tensorsmith.formats.pytorch.containers import load_stream, load_zip, pickle_member
+from tensorsmith.formats.pytorch.containers import Saved, load_stream, load_zip, pickle_member
 from tensorsmith.formats.pytorch.flatten import flatten
 from tensorsmith.formats.pytorch.rebuild import Rebuilder, is_foreign
+from tensorsmith.units import counted, format_size
 
 # Protocols 2 to 5 announce themselves. Before those come the legacy magic number in decimal, an
 # empty dict or list that is memoised, and a class.
@@ -23,8 +27,8 @@ def sniff(source: Input) -> bool:
 
 
 def read(source: Input) -> Checkpoint:
-    pickle = load_stream(source.storage) if source.archive is None else load_zip(source.archive)
-    tensors, metadata, notes = flatten(pickle.root, Rebuilder(str(source.path)))
+    saved = load_stream(source.storage) if source.archive is None else load_zip(source.archive)
+    tensors, metadata, notes = flatten(saved.pickle.root, Rebuilder(str(source.path)))
     if metadata.get("format", "pt") not in _FRAMEWORKS:  # transformers would refuse a file that carried it on
         metadata["format.original"] = metadata.pop("format")
     return source.checkpoint(
@@ -33,6 +37,17 @@ def read(source: Input) -> Checkpoint:
         "pytorch",
         framework="pt",
         metadata_in_tree=True,
-        foreign_classes=tuple(sorted(map(str, filter(is_foreign, pickle.globals)))),
-        notes=notes,
+        foreign_classes=tuple(sorted(map(str, filter(is_foreign, saved.pickle.globals)))),
+        notes=(*notes, *_unaccounted(saved, [tensor for _, tensor in tensors])),
     )
+
+
+def _unaccounted(saved: Saved, tensors: list[Tensor]) -> Iterator[str]:
+    """A last guard against losing data unnoticed, wherever in the object graph it was hidden."""
+    named = {stored.storage for tensor in tensors for stored in stored_under(tensor.source)}
+    unnamed = [storage for storage in saved.storages if storage.size and storage.data not in named]
+    if unnamed and not any(tensor.source.problem for tensor in tensors):
+        size = format_size(sum(storage.nbytes for storage in unnamed))
+        yield f"{counted(len(unnamed), 'storage')} ({size}) of tensors that have no name, such as dict keys"
+    if saved.other_bytes:
+        yield f"{format_size(saved.other_bytes)} of the file that is not part of the saved object"

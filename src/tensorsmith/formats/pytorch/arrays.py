@@ -16,12 +16,18 @@ from tensorsmith.storage.base import InMemory, Storage
 from tensorsmith.storage.decoded import Decoded, Latin1Decoder
 
 
-def stored_bytes(value: Any, path: str, size: int | None = None) -> Storage:
-    """Bytes in any of their pickled forms. Given their size, long ones are never loaded."""
+def unwrapped_bytes(value: Any) -> Any:
+    """The bytes, or the Latin-1 text, inside the calls that older protocols wrap bytes in."""
     if isinstance(value, Record) and value.name in ("builtins.bytes", "builtins.bytearray"):
         value = value.arguments[0] if value.arguments else b""
     if isinstance(value, Record) and value.name == "_codecs.encode":  # protocol 2 has no bytes
         value = value.arguments[0]
+    return value
+
+
+def stored_bytes(value: Any, path: str, size: int | None = None) -> Storage:
+    """Bytes in any of their pickled forms. Given their size, long ones are never loaded."""
+    value = unwrapped_bytes(value)
     if isinstance(value, Blob):
         if value.kind != "text":
             return value.storage
@@ -61,6 +67,14 @@ def reconstructed(record: Record, path: str) -> Any:
     """`_reconstruct`, whose state is ([version,] shape, dtype, is column-major, data)."""
     shape, dtype, column_major, data = record.state[-4:]
     return _array(dtype, shape, bool(column_major), data, path)
+
+
+def masked(record: Record, path: str) -> tuple[Any, Tensor]:
+    """`_mareconstruct`, whose state has the mask after an ordinary array's. Gives the values and the mask."""
+    _, shape, dtype, column_major, data, mask = record.state[:6]
+    flags = stored_bytes(mask, path, Layout.row_major(as_shape(shape)).size)
+    values = _array(dtype, shape, bool(column_major), data, path)
+    return values, stored_tensor(flags, 0, DTYPES["bool"], shape, column_major=bool(column_major))
 
 
 def from_buffer(record: Record, path: str) -> Any:

@@ -7,10 +7,10 @@ element count and the data, which is little-endian whatever the writing machine 
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from tensorsmith.errors import FormatError
-from tensorsmith.formats.pytorch.storages import StorageTable
+from tensorsmith.formats.pytorch.storages import StorageTable, TorchStorage
 from tensorsmith.formats.pytorch.unpickle import Pickle, unpickle
 from tensorsmith.storage.base import Storage
 
@@ -18,6 +18,12 @@ if TYPE_CHECKING:
     from tensorsmith.storage.archive import Archive
 
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
+
+
+class Saved(NamedTuple):
+    pickle: Pickle
+    storages: list[TorchStorage]
+    other_bytes: int  # in the file but not of this object, as when several were saved one after another
 
 
 def pickle_member(archive: Archive) -> str | None:
@@ -29,7 +35,7 @@ def pickle_member(archive: Archive) -> str | None:
     return found[0] if found else None
 
 
-def load_zip(archive: Archive) -> Pickle:
+def load_zip(archive: Archive) -> Saved:
     member = pickle_member(archive)
     if member is None:
         raise FormatError(f"{archive.storage.path}: the zip has no data.pkl, so it is not a PyTorch archive")
@@ -46,14 +52,14 @@ def load_zip(archive: Archive) -> Pickle:
         storage.big_endian = order == b"big"
         if (name := f"{folder}data/{key}") in archive.names:
             storage.data = archive.open(name)
-    return pickle
+    return Saved(pickle, list(table.by_key.values()), archive.start)
 
 
-def load_stream(file: Storage) -> Pickle:
+def load_stream(file: Storage) -> Saved:
     """A legacy file, or else a plain pickle."""
     first = unpickle(file)
     if not (isinstance(first.root, int) and first.root == _LEGACY_MAGIC):
-        return first
+        return Saved(first, [], file.size - first.end)
     system_info = unpickle(file, unpickle(file, first.end).end)
     table = StorageTable(file.path)
     pickle = unpickle(file, system_info.end, table.resolve)
@@ -66,4 +72,4 @@ def load_stream(file: Storage) -> Pickle:
         start = min(offset + 8, file.size)
         storage.data = file.window(start, min(storage.nbytes, file.size - start))
         offset += 8 + storage.nbytes
-    return pickle
+    return Saved(pickle, list(table.by_key.values()), max(0, file.size - offset))

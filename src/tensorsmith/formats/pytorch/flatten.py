@@ -59,7 +59,8 @@ def fields(state: Any) -> dict[Any, Any] | None:
     if isinstance(state, Record) and state.name == "collections.OrderedDict":
         return state.entries or {}
     if isinstance(state, tuple) and len(state) == 2 and all(isinstance(part, dict | None) for part in state):
-        return {**(state[0] or {}), **(state[1] or {})}
+        attributes, slots = (part or {} for part in state)
+        return attributes | slots if attributes.keys().isdisjoint(slots) else None
     return state if isinstance(state, dict) else None
 
 
@@ -123,10 +124,12 @@ class _Walk:
         if key is None or type(key) is str:
             return key
         key = self._rebuilder.meaning(key)
-        if isinstance(key, Record) and len(key.arguments) == 1:  # a member of an enum
-            key = key.arguments[0]
-        if isinstance(key, tuple) and all(isinstance(part, _PLAIN) for part in key):
-            return str(key)
+        if isinstance(key, Record) and key.arguments and key.state is None:  # a member of an enum, or a named tuple
+            key = key.arguments if len(key.arguments) > 1 else key.arguments[0]
+        if type(key) is tuple:
+            key = tuple(map(self._rebuilder.meaning, key))
+            if all(isinstance(part, _PLAIN) for part in key):
+                return str(key)
         # An object has no text that is the same in every run, so its position stands for it.
         return str(key if isinstance(key, (*_PLAIN, bytes)) else position)
 
@@ -186,6 +189,7 @@ class _Walk:
                     if is_detour and (has_detoured or not child.holds_tensors):
                         continue
                     if not child.holds_tensors and (child.visits >= _MOST_REPEATS or len(path) > deepest):
+                        self._too_large += [name or "value"] if child.edges else []
                         continue
                     if len(path) > deepest:
                         limits.NESTING.check(len(path), self._rebuilder.path)
@@ -194,7 +198,11 @@ class _Walk:
                     break
             else:
                 path.pop()[0].on_path = False
-        notes = [f"the metadata {some_of(self._too_large)}, which is too large"] if self._too_large else []
+        notes = (
+            [f"the metadata {some_of(self._too_large)}, which is too large or too often repeated"]
+            if self._too_large
+            else []
+        )
         if self._clashing:
             notes.append(f"second values of the metadata {some_of(self._clashing)}")
         return Flattened(self._tensors, self._metadata, tuple(notes))
@@ -213,12 +221,15 @@ class _Walk:
             self._clashing.append(name)
 
 
+def _is_flat(value: Any) -> bool:
+    """A plain value or a small container of them, like a line of a training log."""
+    if type(value) in (dict, list, tuple) and len(value) <= _LONGEST_SPELLED_OUT_LIST:
+        return all(isinstance(part, _PLAIN) for part in ((*value, *value.values()) if type(value) is dict else value))
+    return isinstance(value, _PLAIN)
+
+
 def _is_long_plain_list(value: Any) -> bool:
-    return (
-        isinstance(value, list | tuple)
-        and len(value) > _LONGEST_SPELLED_OUT_LIST
-        and all(isinstance(item, _PLAIN) for item in value)
-    )
+    return isinstance(value, list | tuple) and len(value) > _LONGEST_SPELLED_OUT_LIST and all(map(_is_flat, value))
 
 
 def flatten(root: Any, rebuilder: Rebuilder) -> Flattened:

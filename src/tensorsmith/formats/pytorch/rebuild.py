@@ -14,7 +14,7 @@ from tensorsmith.formats.base import stored_tensor
 from tensorsmith.formats.pytorch import arrays
 from tensorsmith.formats.pytorch.containers import load_stream
 from tensorsmith.formats.pytorch.storages import CLASS_PREFIXES, StorageView, torch_dtype
-from tensorsmith.formats.pytorch.unpickle import Global, Record
+from tensorsmith.formats.pytorch.unpickle import Blob, Global, Record
 from tensorsmith.layout import Layout, as_integers, as_shape
 from tensorsmith.storage.base import InMemory
 
@@ -86,7 +86,7 @@ class Rebuilder:
 
 def _nested_storage(rebuilder: Rebuilder, record: Record) -> Any:
     """`pickle.dump` of a tensor embeds each storage as a whole legacy file."""
-    return load_stream(arrays.stored_bytes(record.arguments[0], rebuilder.path)).root
+    return load_stream(arrays.stored_bytes(record.arguments[0], rebuilder.path)).pickle.root
 
 
 def _bare_storage(rebuilder: Rebuilder, storage: StorageView) -> Tensor:
@@ -182,8 +182,20 @@ def _joined(separator: str) -> Callable[[Rebuilder, Record], Any]:
 
 
 def _bytes(rebuilder: Rebuilder, record: Record) -> Any:
-    storage = arrays.stored_bytes(record, rebuilder.path)
+    content = arrays.unwrapped_bytes(record)
+    if isinstance(content, Blob):
+        return content
+    storage = arrays.stored_bytes(content, rebuilder.path)
     return storage.read(0, storage.size)
+
+
+def _masked_array(rebuilder: Rebuilder, record: Record) -> Annotated:
+    values, mask = arrays.masked(record, rebuilder.path)
+    return Annotated(values, {"mask": mask})
+
+
+def _uninitialized(rebuilder: Rebuilder, record: Record) -> Tensor:
+    return Tensor(Absent(opaque("unknown"), "it belongs to a lazy module that was never run"), Layout((), ()))
 
 
 _HANDLERS: dict[str, Callable[[Rebuilder, Any], Any]] = {
@@ -204,6 +216,11 @@ _HANDLERS: dict[str, Callable[[Rebuilder, Any], Any]] = {
     "torch.nn.parameter.Parameter": _variable,
     "torch.autograd.variable.Variable": _variable,
     "torch.storage._load_from_bytes": lambda self, record: self.meaning(_nested_storage(self, record)),
+    "torch.nn.parameter.UninitializedParameter": _uninitialized,
+    "torch.nn.parameter.UninitializedBuffer": _uninitialized,
+    "torch.fx.graph_module.reduce_graph_module": lambda self, record: Annotated(None, record.arguments[0]),
+    "numpy.ma.core._mareconstruct": _masked_array,
+    "collections.Counter": _first_argument,
     "torch.Size": _first_argument,
     "torch.device": _joined(":"),
     "builtins.set": _first_argument,
@@ -223,7 +240,7 @@ for _module in ("numpy.core", "numpy._core"):
 for _class in ("PosixPath", "WindowsPath", "PurePosixPath", "PureWindowsPath"):
     _HANDLERS[f"pathlib.{_class}"] = _HANDLERS[f"pathlib._local.{_class}"] = _joined("/")
 
-_FAMILIAR = frozenset(_HANDLERS) | {
+_FAMILIAR = {name for name in _HANDLERS if not name.startswith("torch.fx.")} | {
     "collections.OrderedDict",
     "numpy.dtype",
     "numpy.ndarray",

@@ -19,7 +19,6 @@ from tensorsmith.units import KIB
 _WINDOW_BYTES = 256 * KIB
 _BLOB_BYTES = 1 * KIB
 _LONGEST_KEY = 1000  # values inside one dict key
-_WIDEST_INTEGER = 1 * KIB  # bytes; Python takes quadratic time to print longer ones
 
 
 class Global(str):
@@ -135,9 +134,11 @@ class _Machine:
         return self._window[self._at - size : self._at]
 
     def _integer(self, size: int, *, signed: bool = False) -> int:
-        if size > _WIDEST_INTEGER:
-            raise ValueError(f"an integer of {size:,} bytes")
         return int.from_bytes(self._take(size), "little", signed=signed)
+
+    def _long_integer(self) -> None:
+        size = self._integer(4)
+        self._stack.append(self._integer(size, signed=True) if size < _BLOB_BYTES else self._value(size, "bytes"))
 
     def _line(self) -> bytes:
         pieces = []
@@ -213,7 +214,8 @@ class _Machine:
         elif opcode in _CONSTANTS:
             self._stack.append(_CONSTANTS[opcode])
         elif opcode in _SIZED:
-            self._sized(*_SIZED[opcode])
+            length_bytes, kind = _SIZED[opcode]
+            self._stack.append(self._value(self._integer(length_bytes), kind))
         elif opcode != _code("."):
             position = self._window_start + self._at - 1
             raise FormatError(f"{self._storage.path}: the pickle is damaged: opcode {opcode:#04x} at byte {position:,}")
@@ -221,13 +223,12 @@ class _Machine:
             return False
         return True
 
-    def _sized(self, length_bytes: int, kind: str) -> None:
-        size = int.from_bytes(self._take(length_bytes), "little")
+    def _value(self, size: int, kind: str) -> Blob | bytes | str:
         if size < _BLOB_BYTES:
-            self._stack.append(_decode(self._take(size), kind))
-            return
-        self._stack.append(Blob(self._storage.window(self._window_start + self._at, size), kind))
+            return _decode(self._take(size), kind)
+        blob = Blob(self._storage.window(self._window_start + self._at, size), kind)
         self._at += size
+        return blob
 
     def _global(self, module: str, name: str) -> Global:
         named = Global(f"{_OLD_MODULES.get(module, module)}.{name}")
@@ -279,7 +280,8 @@ class _Machine:
     def _extend(self, values: list[Any]) -> None:
         target = self._stack[-1]
         if isinstance(target, Record):
-            target = target.items = target.items or []
+            target.items = target.items or []
+            target = target.items
         target.extend(values)
 
     def _set_items(self, target: Any, values: list[Any]) -> Any:
@@ -325,15 +327,14 @@ def _as_key(key: Any) -> Any:
     """Hashing a tuple recurses without a guard, so its size is checked first."""
     if isinstance(key, Blob):
         return key.load()
-    if isinstance(key, list):  # a frozenset, since sets are read as lists
-        return Record(Global("builtins.frozenset"), (key,))
     parts = [key]
     for part in parts:
         if isinstance(part, tuple):
             parts.extend(part[: _LONGEST_KEY + 1])
         if len(parts) > _LONGEST_KEY:
             raise ValueError("a dict key that is nested too deeply")
-    return key
+    # A frozenset is read as a list, which can't be hashed.
+    return Record(None, (key,)) if any(isinstance(part, list) for part in parts) else key
 
 
 def _pushing(value: Callable[[_Machine], Any]) -> Callable[[_Machine], None]:
@@ -352,7 +353,7 @@ _BY_CHARACTER: dict[str, Callable[[_Machine], object]] = {
     "M": _pushing(lambda m: m._integer(2)),
     "J": _pushing(lambda m: m._integer(4, signed=True)),
     "\x8a": _pushing(lambda m: m._integer(m._integer(1), signed=True)),
-    "\x8b": _pushing(lambda m: m._integer(m._integer(4), signed=True)),
+    "\x8b": _Machine._long_integer,
     "I": _pushing(_Machine._text_integer),
     "L": _pushing(_Machine._text_integer),
     "G": _pushing(lambda m: struct.unpack(">d", m._take(8))[0]),
