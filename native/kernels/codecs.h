@@ -6,7 +6,7 @@
 #include <cstring>
 #include <type_traits>
 
-#ifdef __F16C__
+#ifdef __SSE2__
 #include <immintrin.h>
 #endif
 
@@ -216,6 +216,12 @@ class Decoder {
   template <class Codec>
   Decoder(Codec, int type, const u8* stored)
       : decode_(Codec::kStoredWide ? nullptr : &Codec::decode), type_(type), stored_(stored) {}
+
+  // A batch is about a page long, and the processor doesn't fetch ahead across pages by itself.
+  void prefetch(size_t start, size_t count) const {
+    const u8* stored = stored_ + byte_offset(type_, start);
+    for (size_t byte = 0; byte < smaller(byte_offset(type_, count), 1024); byte += 64) __builtin_prefetch(stored + byte);
+  }
 
   const u8* batch(size_t start, size_t count) {
     const u8* stored = stored_ + byte_offset(type_, start);

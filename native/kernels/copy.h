@@ -95,6 +95,17 @@ void interleave(const u8* __restrict source, int64_t plane_pitch, u8* __restrict
   }
 }
 
+// Writes whole cache lines without first reading them, and without evicting the source.
+TS_INLINE void copy_past_cache(u8* target, const u8* source, size_t size) {
+#ifdef __SSE2__
+  if ((reinterpret_cast<uintptr_t>(target) | size) % 64 == 0) {
+    for (size_t i = 0; i < size / 16; ++i) _mm_stream_si128(reinterpret_cast<__m128i*>(target) + i, load<__m128i>(source, i));
+    return;
+  }
+#endif
+  memcpy(target, source, size);
+}
+
 // Copies a plane whose source is dense along `down` and whose target is dense along `across`.
 // A tile passes through a buffer, so that both sides see whole cache lines even when their
 // pitch is a power of two, which would put a column's lines in one set of the cache.
@@ -106,6 +117,7 @@ void transpose(const u8* source, u8* target, Axis down, Axis across) {
     const auto planes = across.length == 2 ? interleave<Item, 2> : across.length == 3 ? interleave<Item, 3> : interleave<Item, 4>;
     return planes(source, across.source_stride, target, down.length);
   }
+  const bool outgrows_cache = down.length * across.length * kItem >= 4 << 20;
   alignas(64) u8 tile[kTileHeight * kPitch];
   for (int64_t left = 0; left < across.length; left += kTileWidth) {
     const int64_t width = smaller(kTileWidth, across.length - left), square_width = width - width % kSide;
@@ -122,10 +134,18 @@ void transpose(const u8* source, u8* target, Axis down, Axis across) {
         for (int64_t x = y < square_height ? square_width : 0; x < width; ++x) {
           store(tile + y * kPitch, x, load<Item>(corner + x * across.source_stride, y));
         }
-        memcpy(target + (top + y) * down.target_stride + left * kItem, tile + y * kPitch, width * kItem);
+        u8* row = target + (top + y) * down.target_stride + left * kItem;
+        if (outgrows_cache) {
+          copy_past_cache(row, tile + y * kPitch, width * kItem);
+        } else {
+          memcpy(row, tile + y * kPitch, width * kItem);
+        }
       }
     }
   }
+#ifdef __SSE2__
+  if (outgrows_cache) _mm_sfence();
+#endif
 }
 
 template <class Item>

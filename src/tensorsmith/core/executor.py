@@ -29,7 +29,8 @@ Job: TypeAlias = Sequence["Tensor"]
 _DEFAULT_THREADS = 8  # more than saturates a disk
 _MOST_THREADS = 16  # each has a few MiB of buffers
 _MOST_WIDE_CHUNKS = 2
-_TASK_BYTES = 8 * MIB  # a thread reads this much in a row, which keeps read-ahead working
+_TASK_BYTES = 4 * MIB  # small tensors are batched up to this
+_CHUNKS_IN_A_TASK = 8  # a thread reads these in a row, which keeps read-ahead working
 _OVERHEAD_BYTES = 32 * KIB  # what a tensor costs beyond its data, when small ones are batched
 
 
@@ -46,6 +47,8 @@ class _Stretch(NamedTuple):
 def _chunk_length(job: Job, budget: int) -> int:
     """Elements in a chunk: whole rows where they fit, and always whole blocks."""
     most = max(1, int(budget / sum(tensor.source.footprint for tensor in job)))
+    if budget < WIDE_CHUNK_BYTES:  # so that two threads seldom fault in the same huge page, each zeroing one
+        most = 1 << most.bit_length() - 1
     unit = 1
     for length in reversed(job[0].shape):
         if unit * length > most:
@@ -65,13 +68,13 @@ def _tasks(jobs: Sequence[Job], in_order: bool) -> Iterator[list[_Stretch]]:
         if nbytes > CHUNK_BYTES:
             budget = max(tensor.source.chunk_bytes(tensor.layout) for tensor in job)
             step = _chunk_length(job, budget)
-        length = max(size, 1) if in_order else step * max(1, _TASK_BYTES // budget)
+        is_wide = budget >= WIDE_CHUNK_BYTES and nbytes > WIDE_CHUNK_BYTES // 8
+        length = max(size, 1) if in_order else step * min(_CHUNKS_IN_A_TASK, max(1, WIDE_CHUNK_BYTES // budget))
         for start in range(0, size, length):
             stop = min(size, start + length)
-            is_wide = min(budget, nbytes) > WIDE_CHUNK_BYTES // 8
             task.append(_Stretch(number, start, stop, step, is_wide))
             task_bytes += nbytes * (stop - start) // size + _OVERHEAD_BYTES
-            if task_bytes >= _TASK_BYTES * 0.9:
+            if task_bytes >= _TASK_BYTES:
                 yield task
                 task, task_bytes = [], 0
     if task:

@@ -97,4 +97,5 @@ class Memory(Source):
         return self.buffer, self.dtype
 
     def chunk_bytes(self, layout: Layout) -> int:
-        return 4 * CHUNK_BYTES  # nothing passes through the cache twice, so fewer calls count for more
+        # Nothing passes through the cache twice, so fewer calls and longer runs count for more.
+        return (16 if layout.is_transposed else 4) * CHUNK_BYTES
