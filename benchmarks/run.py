@@ -4,11 +4,17 @@ import argparse
 import tempfile
 from pathlib import Path
 
+import comparing
 import converting
 import harness
 import in_memory
 
-SUITES = {"converting": converting.rows, "in-memory": in_memory.rows, "casts": in_memory.other_casts}
+SUITES = {
+    "converting": converting.rows,
+    "comparing": comparing.rows,
+    "in-memory": in_memory.rows,
+    "casts": in_memory.other_casts,
+}
 
 
 def main():

@@ -41,6 +41,13 @@ struct Comparison {
   double squared_error, dot, squares_a, squares_b;
 };
 
+// Of the finite values. An extreme is the sum of two doubles, which holds a 64-bit integer exactly.
+struct Summary {
+  uint64_t finite, zeros, nans, infinities;
+  double min[2], max[2];
+  double mean, deviations;  // the sum of squared deviations from the mean
+};
+
 struct Kernels {
   // A type's id is its index here.
   const TypeInfo* types;
@@ -54,6 +61,9 @@ struct Kernels {
   // Negates `count` words of `width` bytes, `step` bytes apart, in place.
   void (*negate)(uint8_t* data, size_t count, size_t width, size_t step, bool is_float);
   Comparison (*compare)(int type_a, const uint8_t* a, int type_b, const uint8_t* b, size_t count, Tolerance tolerance);
+  Summary (*summarize)(int type, const uint8_t* data, size_t count);
+  // Adds each finite value to one of `bins` equal parts of the range, or to the nearest.
+  void (*histogram)(int type, const uint8_t* data, size_t count, double low, double high, uint64_t* counts, size_t bins);
 };
 
 }  // namespace tensorsmith

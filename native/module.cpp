@@ -131,6 +131,36 @@ nb::tuple compare(nb::handle object_a, std::string_view name_a, nb::handle objec
                         found.max_rel, found.max_rel_at, found.squared_error, found.dot, found.squares_a, found.squares_b);
 }
 
+nb::tuple summarize(nb::handle object, std::string_view name) {
+  const Bytes data(object, PyBUF_SIMPLE);
+  const int type = type_id(name);
+  const size_t count = element_count(type, data);
+  Summary found;
+  {
+    nb::gil_scoped_release released;
+    found = active.kernels->summarize(type, data.data(), count);
+  }
+  return nb::make_tuple(found.finite, found.zeros, found.nans, found.infinities, nb::make_tuple(found.min[0], found.min[1]),
+                        nb::make_tuple(found.max[0], found.max[1]), found.mean, found.deviations);
+}
+
+std::vector<uint64_t> histogram(nb::handle object, std::string_view name, double low, double high, size_t bins) {
+  const Bytes data(object, PyBUF_SIMPLE);
+  const int type = type_id(name);
+  const size_t count = element_count(type, data);
+  require(bins > 0, "a histogram needs a bin");
+  std::vector<uint64_t> counts(bins);
+  nb::gil_scoped_release released;
+  active.kernels->histogram(type, data.data(), count, low, high, counts.data(), bins);
+  return counts;
+}
+
+bool same_bytes(nb::handle object_a, nb::handle object_b) {
+  const Bytes a(object_a, PyBUF_SIMPLE), b(object_b, PyBUF_SIMPLE);
+  nb::gil_scoped_release released;
+  return a.size() == b.size() && memcmp(a.data(), b.data(), a.size()) == 0;
+}
+
 void require_runs_fill(const Bytes& target, const Integers& offsets, const Integers& sizes) {
   require(offsets.size() == sizes.size(), "each run needs an offset and a size");
   size_t left = target.size();
@@ -204,6 +234,9 @@ NB_MODULE(_native, module) {
   module.def("swap_bytes", swap_bytes);
   module.def("negate", negate);
   module.def("compare", compare);
+  module.def("summarize", summarize);
+  module.def("histogram", histogram);
+  module.def("same_bytes", same_bytes);
   module.def("read_runs", read_runs);
   bind_exchange(module);
 }

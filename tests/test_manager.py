@@ -162,6 +162,9 @@ def test_a_tensor_without_a_manager_is_freed_when_unreachable():
         ("arange", [200_000], {}),
         ("arange", [2**60, 2**60 - 7, -2], {}),
         ("arange", [5, 1], {}),
+        ("arange", [-2.5, 3], {"dtype": "int32"}),
+        ("arange", [2**63, 2**63 + 3], {"dtype": "uint64"}),
+        ("linspace", [np.uint8(200), np.uint8(10), 3], {}),
         ("arange", [0.1, 9.3, 0.7], {}),
         ("linspace", [0.1, 1, 70_001], {}),
         ("linspace", [0, 1, 4], {"endpoint": False, "dtype": "float32"}),
@@ -207,6 +210,9 @@ def test_uniform_stays_in_range_after_rounding(manager, dtype):
         lambda m: m.multinomial(3, [0.9, 0.9, 0.1]),
         lambda m: m.from_pointer(0, (3,), "int8"),
         lambda m: m.attach(3),
+        lambda m: m.normal(3, mean=[0, 1]),
+        lambda m: m.eye(3, k=0.5),
+        lambda m: m.zeros(3, "f4"),
         lambda m: m.csr([1], [0, 2], [0], (1, 2)),
         lambda m: m.csr([1], [0, 1], [2], (1, 2)),
         lambda m: m.csr([1, 1], [0, 2, 1, 2], [0, 1], (3, 2)),
@@ -285,3 +291,23 @@ def test_sparse_repeats_add_up_and_parts_move_together(manager):
     with manager.child() as child:
         sparse = child.keep(child.coo(ts.asarray([1, 2, 4], "bf16"), [[0, 1, 1], [0, 1, 1], [1, 0, 0]], (2, 2, 2)))
     assert sparse.to_dense().tolist() == [[[0, 1], [0, 0]], [[0, 0], [6, 0]]]
+
+
+def test_invoke_writes_to_out_as_numpy_does(manager):
+    out = manager.full(3, 7.0)
+    assert manager.invoke("add", [manager.ones(3), 2], out=out, where=ts.asarray([True, False, False])).tolist() == [
+        3,
+        7,
+        7,
+    ]
+    assert manager.invoke("flip", [[1, 2, 3]], out=out).tolist() == [3, 2, 1]
+
+
+def test_what_a_descendant_holds_can_be_kept_and_loans_may_close_in_any_order(manager):
+    with ts.Manager() as root:
+        tensor = root.keep(root.child().ones(1))
+    first, second = ts.Manager(), ts.Manager()
+    second.borrow(first.borrow(manager.attach(tensor)))
+    first.close()
+    second.close()
+    assert (tensor.memory.owner, 1.0 in tensor) == (manager, True)

@@ -217,6 +217,8 @@ def test_asarray():
     assert_same(ts.asarray(np.float32([1, 2]).tobytes(), "float32"), np.float32([1, 2]))
     assert_same(ts.asarray(memoryview(np.int16([[1, 2]]))), np.int16([[1, 2]]))
     assert ts.asarray([2**64 - 1, 1], "uint64").tolist() == [2**64 - 1, 1]
+    assert ts.asarray([2**53 + 1, 1.0], "<i8").tolist() == [2**53 + 1, 1]
+    assert_same(ts.asarray(list(ts.asarray([1, 2], "bf16"))), np.array([1, 2], "bfloat16"))
     for bad in ([[1], [1, 2]], ["a"], None, {"a": 1}, np.ma.array([1])):
         with pytest.raises(ts.TensorsmithError):
             ts.asarray(bad)

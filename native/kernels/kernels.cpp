@@ -4,12 +4,13 @@
 #include "compare.h"
 #include "copy.h"
 #include "in_place.h"
+#include "summarize.h"
 
 static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "tensorsmith needs a little-endian processor");
 
 namespace tensorsmith {
 
 extern const Kernels TS_KERNELS;
-const Kernels TS_KERNELS = {kTypes, kTypeCount, cast, copy, swap_bytes, negate, compare};
+const Kernels TS_KERNELS = {kTypes, kTypeCount, cast, copy, swap_bytes, negate, compare, summarize, histogram};
 
 }  // namespace tensorsmith

@@ -77,6 +77,7 @@ class Values {
       decode_ = Codec::kStoredWide ? nullptr : &Codec::decode;
       exact_ = [](const u8* wide, size_t index) { return exact(load<Wide>(wide, index)); };
       is_float = std::is_same_v<Wide, float>;
+      is_complex = std::is_same_v<Wide, Complex>;
       is_vectorised = std::is_floating_point_v<Wide>;
     });
   }
@@ -91,7 +92,7 @@ class Values {
   Exact operator[](size_t index) const { return exact_(batch, index); }
 
   const u8* batch = nullptr;
-  bool is_float = false, is_vectorised = false;
+  bool is_float = false, is_complex = false, is_vectorised = false;
 
  private:
   int type_;

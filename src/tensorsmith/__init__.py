@@ -17,8 +17,11 @@ if _TYPE_CHECKING:
     from tensorsmith.errors import TensorsmithError as TensorsmithError
     from tensorsmith.jobs.convert import convert as convert
     from tensorsmith.jobs.convert import save as save
+    from tensorsmith.jobs.diff import diff as diff
     from tensorsmith.jobs.inspect import inspect as inspect
     from tensorsmith.jobs.opening import open as open
+    from tensorsmith.jobs.show import show as show
+    from tensorsmith.jobs.verify import verify as verify
     from tensorsmith.manager import Manager as Manager
 
 __version__ = "0.1.0"
@@ -33,6 +36,9 @@ _HOMES = {
     "SparseTensor": "core.sparse",
     "assert_close": "core.assertions",
     "concatenate": "core.boxed",
+    "diff": "jobs.diff",
+    "verify": "jobs.verify",
+    "show": "jobs.show",
     "convert": "jobs.convert",
     "inspect": "jobs.inspect",
     "open": "jobs.opening",

@@ -124,6 +124,10 @@ def as_dtype(dtype: DTypeLike) -> DType:
     spelling = _spelling(dtype)
     if spelling in DTYPES:
         return DTYPES[spelling]
+    if (in_numpy := from_typestr(spelling)).kind != "opaque" and not spelling.startswith(">"):
+        if spelling in ("f4", "f8", "i8", "u8"):
+            raise ArgumentError(f"{spelling!r} is {in_numpy} to NumPy, but counts bits elsewhere. Spell the dtype out.")
+        return in_numpy
     name = spelling.strip().lower().replace("-", "_").removeprefix("torch.")
     name = _SHORT_FORM.sub(lambda match: _LONG_FORMS[match[0]], name)
     name = _ALIASES.get(name, name)

@@ -34,6 +34,10 @@ class FormatError(TensorsmithError, ValueError):
     """A file that is damaged, incomplete, past a limit or of an unknown kind."""
 
 
+class UnknownFormatError(FormatError):
+    """A file that is no checkpoint at all."""
+
+
 class StorageError(TensorsmithError, OSError):
     """A file that can't be read or written."""
 

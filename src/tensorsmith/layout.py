@@ -38,6 +38,7 @@ def as_shape(lengths: ShapeLike) -> Shape:
 
 
 def as_axis(axis: int, rank: int) -> int:
+    (axis,) = as_integers([axis])
     if not -rank <= axis < rank:
         raise BoundsError(f"axis {axis} is out of range for a tensor with {rank} axes")
     return axis % rank

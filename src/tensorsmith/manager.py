@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Hashable, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -136,7 +135,7 @@ class Manager(Scope):
             raise ArgumentError(f"the strides {layout.strides} don't match the shape {layout.shape}")
         if dtype.block_size > 1:
             raise ArgumentError(f"{dtype} is packed. Wrap its bytes as uint8, and give those to asarray().")
-        if not 0 <= address < 2**64 or (address == 0 and layout.size):
+        if not isinstance(address, int) or not 0 <= address < 2**64 or (address == 0 and layout.size):
             raise ArgumentError(f"{address} is not an address")
         memory = dlpack.Foreign(keep_alive, address, self._engine.dlpack_device, dtype, layout, readonly)
         return self.attach(intake.adopt(memory))
@@ -179,44 +178,20 @@ class Manager(Scope):
     def eye(self, rows: int, cols: int | None = None, k: int = 0, dtype: DTypeLike = "float64") -> Tensor:
         """Ones on diagonal `k`, which is above the main one if positive."""
         rows, cols = as_shape((rows, rows if cols is None else cols))
-        first, count = (k, min(rows, cols - k)) if k >= 0 else (-k * cols, min(rows + k, cols))
-
-        def fill(_: Generator, start: int, stop: int) -> Any:
-            steps, remainder = divmod(fills.ramp(-first, 1)(_, start, stop), cols + 1)
-            return (remainder == 0) & (steps >= 0) & (steps < count)
-
-        return self._filled((rows, cols), dtype, fill)
+        return self._filled((rows, cols), dtype, fills.diagonal(rows, cols, *as_integers([k])))
 
     def arange(
         self, start: float, stop: float | None = None, step: float = 1, dtype: DTypeLike | None = None
     ) -> Tensor:
         if stop is None:
             start, stop = 0, start
-        if step == 0 or not all(map(math.isfinite, (start, stop, step))):
-            raise ArgumentError(f"there is no range from {start} to {stop} in steps of {step}")
-        if all(hasattr(value, "__index__") for value in (start, stop, step)):
-            first, end, stride = as_integers((start, stop, step))  # type: ignore[arg-type]
-            count = max(0, -((first - end) // stride))
-            intake.asarray([first, first + stride * max(0, count - 1), stride], "int64")  # so that nothing wraps
-            return self._filled(count, "int64" if dtype is None else dtype, fills.ramp(first, stride))
-        count = max(0, math.ceil((stop - start) / step))
-        # NumPy's step is the distance between its first two values.
-        return self._filled(
-            count, "float64" if dtype is None else dtype, fills.ramp(float(start), start + step - start)
-        )
+        return self._filled(*fills.arange(start, stop, step, None if dtype is None else as_dtype(dtype)))
 
     def linspace(
         self, start: float, stop: float, num: int = 50, *, endpoint: bool = True, dtype: DTypeLike = "float64"
     ) -> Tensor:
-        ramp = fills.ramp(float(start), (stop - start) / max(1, num - endpoint))
-
-        def fill(random: Generator, first: int, end: int) -> Any:
-            values = ramp(random, first, end)
-            if endpoint and end == num > 1:
-                values[-1] = stop
-            return values // 1 if as_dtype(dtype).kind in ("int", "uint") else values
-
-        return self._filled(num, dtype, fill)
+        (count,) = as_shape([num])
+        return self._filled(count, dtype, fills.linspace(start, stop, count, endpoint, as_dtype(dtype)))
 
     def uniform(
         self, shape: ShapeLike, low: float = 0, high: float = 1, *, dtype: DTypeLike = "float64", seed: Seed = None
@@ -238,14 +213,7 @@ class Manager(Scope):
         chances = intake.asarray(probabilities)
         if chances.ndim != 1 or not chances.size:
             raise ArgumentError(f"the probabilities must be one list, not of shape {chances.shape}")
-        values = chances.numpy() if chances.dtype.typestr[1] != "V" else chances.tolist()
-
-        def fill(random: Generator, start: int, stop: int) -> Any:
-            try:
-                return random.multinomial(n, values, (stop - start) // chances.size)
-            except (ValueError, TypeError) as error:
-                raise ArgumentError(f"can't draw {n} trials from {chances}: {error}") from error
-
+        fill = fills.multinomial(as_integers([n])[0], chances.tolist())
         step = max(1, _FILL_STEP // chances.size) * chances.size
         return self._filled((*as_shape(shape), chances.size), "int64", fill, seed, step)
 
@@ -257,7 +225,7 @@ class Manager(Scope):
         flat = tensor.reshape(tensor.size)
         with closing_on_error(tensor):
             for start in range(0, flat.size, step):
-                flat[start : start + step] = fill(random, start, min(flat.size, start + step)).reshape(-1)
+                flat[start : start + step] = fill(random, start, min(flat.size, start + step))
         return tensor
 
     # Sparse tensors
@@ -296,14 +264,11 @@ class Manager(Scope):
         else written to `out`. A limit applies once they exist, since their size isn't known before.
         """
         self._require_open()
-        results = operations.run(self._engine, name, inputs if isinstance(inputs, list | tuple) else [inputs], params)
+        arguments = inputs if isinstance(inputs, list | tuple) else [inputs]
+        if out is not None:
+            operations.run_into(self._engine, name, arguments, params, out)
+            return out
+        results = operations.run(self._engine, name, arguments, params)
         several = results if isinstance(results, tuple) else (results,)
-        if out is None:
-            self._attach_all([resource for each in several for resource in each._resources()])
-            return results
-        targets = [out] if isinstance(out, Tensor) else list(out)
-        if (shapes := [each.shape for each in several]) != (given := [each.shape for each in targets]):
-            raise ArgumentError(f"{name} gives the shapes {shapes}, but out has {given}")
-        for target, result in zip(targets, several, strict=True):
-            target[...] = result
-        return tuple(targets) if isinstance(results, tuple) else targets[0]
+        self._attach_all([resource for each in several for resource in each._resources()])
+        return results

@@ -12,7 +12,10 @@ from importlib import import_module
 # Each has a module of its name, with `add_arguments(parser)` and `run(options) -> exit status`.
 COMMANDS = {
     "inspect": "List a checkpoint's tensors and metadata.",
+    "show": "Print part of one tensor, with a histogram.",
     "convert": "Write a checkpoint in another format or dtype.",
+    "diff": "Compare two checkpoints, and explain how they differ.",
+    "verify": "Read a checkpoint through, and list its faults.",
 }
 
 
@@ -25,7 +28,7 @@ def run(arguments: list[str]) -> int:
         command = import_module(f"tensorsmith.cli.{arguments[0]}")
         parser = Parser(f"tensorsmith {arguments[0]}", COMMANDS[arguments[0]])
         command.add_arguments(parser)
-        status: int = command.run(parser.parse_intermixed_args(arguments[1:]))
+        status: int = command.run(parser.parse(arguments[1:]))
         return status
     parser = Parser("tensorsmith", "Work with model checkpoints, without PyTorch and without running their code.")
     parser.add_argument(
@@ -43,9 +46,9 @@ def run(arguments: list[str]) -> int:
 def main() -> None:
     # An index is many small objects without cycles, and looking for cycles in it would take as long as reading it.
     gc.set_threshold(200_000, 50, 100)
-    from tensorsmith.cli.text import printable
     from tensorsmith.errors import TensorsmithError
     from tensorsmith.storage import system
+    from tensorsmith.text import printable
 
     system.interrupt_on_termination()
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]

@@ -6,7 +6,8 @@ from argparse import Namespace
 import tensorsmith as ts
 from tensorsmith.cli.options import Parser, keywords
 from tensorsmith.cli.progress import progress_bar
-from tensorsmith.cli.text import printable, table
+from tensorsmith.cli.text import table
+from tensorsmith.text import printable
 from tensorsmith.units import counted, format_size
 
 
@@ -28,6 +29,7 @@ def add_arguments(parser: Parser) -> None:
         "--max-shard-size", metavar="SIZE", help="the most tensor data in a folder's file (default: 5GB)"
     )
     parser.add_flag("--dry-run", "check and show the plan, but write nothing")
+    parser.add_flag("--verify", "read the output back, and compare it, before publishing it")
     parser.add_flag("--force", "replace existing output")
     parser.add_threads()
     parser.add_examples(

@@ -1,17 +1,17 @@
 """`tensorsmith inspect`"""
 
 from argparse import Namespace
-from collections.abc import Iterator
 from typing import Any
 
 import tensorsmith as ts
 from tensorsmith.cli.folding import Fold, fold
 from tensorsmith.cli.options import Parser, keywords
 from tensorsmith.cli.progress import progress_bar
-from tensorsmith.cli.text import print_json, printable, shortened, table
+from tensorsmith.cli.text import print_json, section, table
+from tensorsmith.text import figure, printable, shortened
 from tensorsmith.units import counted, format_size
 
-_FOLDED_LINES = 12  # of ties, and of metadata
+_STATISTICS = ("min", "max", "mean", "std", "zeros", "nan", "inf")
 
 Entry = dict[str, Any]
 
@@ -21,6 +21,7 @@ def add_arguments(parser: Parser) -> None:
     parser.add_selection()
     parser.add_flag("--json", "print JSON")
     parser.add_flag("--hash", "add each tensor's SHA-256, which reads all the data")
+    parser.add_flag("--stats", "add each tensor's range, mean, deviation and counts of zeros, NaN and infinity")
     parser.add_flag("--unfold", "show each repeated layer, and all metadata")
     parser.add_threads()
     parser.add_examples("model.pt", "model-folder/ --include '*.attn.*' --unfold", "model.safetensors --json --hash")
@@ -37,20 +38,21 @@ def run(options: Namespace) -> int:
 
 
 def _tensor_table(tensors: list[Entry], unfold: bool) -> str:
+    statistics = _STATISTICS if any("mean" in entry for entry in tensors) else ()
     has_hashes = any("sha256" in entry for entry in tensors)
-    if unfold or has_hashes:
+    if unfold or has_hashes or statistics:
         folds = [Fold(entry["name"], [position]) for position, entry in enumerate(tensors)]
     else:
         folds = fold((entry["name"], (entry["dtype"], *entry["shape"], entry.get("unreadable"))) for entry in tensors)
-    rows = [["name", "dtype", "shape", "count", "size", "sha256" if has_hashes else ""]]
+    counts = ["count"] if len(folds) < len(tensors) else []
+    rows = [["name", "dtype", "shape", *counts, "size", *statistics, "sha256" if has_hashes else ""]]
     for name, members in folds:
         entry = tensors[members[0]]
-        remark = entry.get("sha256") or entry.get("unreadable", "")
-        size = format_size(entry["nbytes"] * len(members))
-        rows.append([name, entry["dtype"], str(entry["shape"]), f"{len(members):,}", size, remark])
-    if len(folds) == len(tensors):
-        return table(([*row[:3], *row[4:]] for row in rows), "<<<><")
-    return table(rows, "<<<>><")
+        remarks = (entry.get("sha256"), entry.get("unreadable"), entry.get("overflows_float16") and "overflows float16")
+        figures = [*(f"{len(members):,}" for _ in counts), format_size(entry["nbytes"] * len(members))]
+        figures += [figure(entry.get(key)) for key in statistics]
+        rows.append([name, entry["dtype"], str(entry["shape"]), *figures, "  ".join(filter(None, remarks))])
+    return table(rows, "<<<".ljust(len(rows[0]) - 1, ">") + "<")
 
 
 def _totals(tensors: list[Entry]) -> str:
@@ -71,24 +73,18 @@ def _totals(tensors: list[Entry]) -> str:
     return table(rows, "<>>>", "  ")
 
 
-def _section(title: str, rows: list[list[str]], unfold: bool) -> Iterator[str]:
-    if rows:
-        shown = rows if unfold else rows[:_FOLDED_LINES]
-        rest = f"\n  and {len(rows) - len(shown):,} more; --unfold shows all" if len(shown) < len(rows) else ""
-        yield f"{title}\n{table(shown, '<<', '  ')}{rest}"
-
-
 def _render(source: str, description: dict[str, Any], *, unfold: bool) -> str:
     tensors = description["tensors"]
     size = format_size(sum(entry["nbytes"] for entry in tensors))
     metadata = [[key, value if unfold else shortened(value, 80)] for key, value in description["metadata"].items()]
+    flag = None if unfold else "--unfold"
     return "\n\n".join(
         [
             f"{printable(source)}: {description['format']}, {counted(len(tensors), 'tensor')}, {size}",
             *([_tensor_table(tensors, unfold), f"Totals\n{_totals(tensors)}"] if tensors else []),
-            *_section("Tied", [[" = ".join(names)] for names in description["ties"]], unfold),
-            *_section("Metadata", metadata, unfold),
-            *_section("Foreign classes (not imported)", [[name] for name in description["foreign_classes"]], unfold),
-            *_section("Left out", [[note] for note in description["left_out"]], unfold),
+            *section("Tied", [[" = ".join(names)] for names in description["ties"]], flag),
+            *section("Metadata", metadata, flag),
+            *section("Foreign classes (not imported)", [[name] for name in description["foreign_classes"]], flag),
+            *section("Left out", [[note] for note in description["left_out"]], flag),
         ]
     )

@@ -1,9 +1,17 @@
 """The argument parser, and the arguments that several commands share."""
 
 import argparse
+import re
 from typing import Any, NoReturn
 
 from tensorsmith.errors import ArgumentError
+
+_SELECTION = (
+    ("root", "KEY", "take only this subtree, and drop its prefix"),
+    ("include", "GLOB", "take only matching names; * crosses dots; repeatable"),
+    ("exclude", "GLOB", "leave out matching names; repeatable"),
+    ("rename", "REGEX=NEW", "rewrite names, as re.sub does; repeatable"),
+)
 
 
 class Parser(argparse.ArgumentParser):
@@ -15,18 +23,31 @@ class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise ArgumentError(f"{message}. See `{self.prog} --help`.")
 
+    def parse(self, arguments: list[str]) -> argparse.Namespace:
+        """Options may come between the positional arguments, and a value may start like a negative number."""
+        joined: list[str] = []
+        for argument in arguments:
+            if joined and re.fullmatch(r"--[a-z-]+", joined[-1]) and re.match(r"-[\d.]", argument):
+                argument = f"{joined.pop()}={argument}"
+            joined.append(argument)
+        return self.parse_intermixed_args(joined)
+
     def add_examples(self, *examples: str) -> None:
         self.epilog = "examples:\n" + "\n".join(f"  {self.prog} {example}" for example in examples)
 
     def add_source(self, name: str = "source", metavar: str = "SRC", **options: Any) -> None:
         self.add_argument(name, metavar=metavar, help="a file, a model folder or an index", **options)
 
-    def add_selection(self) -> None:
-        group = self.add_argument_group("selection, applied in this order")
-        group.add_argument("--root", metavar="KEY", help="take only this subtree, and drop its prefix")
-        repeated: dict[str, Any] = {"metavar": "GLOB", "action": "append", "default": []}
-        group.add_argument("--include", help="take only matching names; * crosses dots; repeatable", **repeated)
-        group.add_argument("--exclude", help="leave out matching names; repeatable", **repeated)
+    def add_selection(self, side: str = "", *, with_rename: bool = False) -> None:
+        """With `side`, the same options for that one of two sources."""
+        group = self.add_argument_group(
+            f"the same, for {side.upper()} alone" if side else "selection, applied in this order"
+        )
+        for name, metavar, help in _SELECTION[: None if with_rename else -1]:
+            repeated: dict[str, Any] = {} if name == "root" else {"action": "append", "default": []}
+            group.add_argument(
+                f"--{name}-{side}" if side else f"--{name}", metavar=metavar, help=None if side else help, **repeated
+            )
 
     def add_flag(self, name: str, help: str) -> None:
         self.add_argument(name, action="store_true", help=help)

@@ -1,18 +1,11 @@
-"""Plain text for a terminal. What comes from a file passes through `printable`."""
+"""Tables and JSON for a terminal."""
 
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
+from tensorsmith.text import printable
 
-def printable(text: str) -> str:
-    """Spell out control and invisible characters, which could otherwise drive the terminal."""
-    if text.isprintable():
-        return text
-    return "".join(each if each.isprintable() else each.encode("unicode_escape").decode() for each in text)
-
-
-def shortened(text: str, most: int) -> str:
-    return text if len(text) <= most else f"{text[: most - 3]}..."
+_SECTION_LINES = 12
 
 
 def print_json(content: object) -> None:
@@ -37,3 +30,11 @@ def table(rows: Iterable[Sequence[str]], alignment: str, indent: str = "") -> st
         return cell + padding if side == "<" else padding + cell
 
     return "\n".join(indent + "  ".join(map(padded, row, widths, alignment)).rstrip() for row in cells)
+
+
+def section(title: str, rows: list[list[str]], flag: str | None) -> Iterator[str]:
+    """Nothing if there are no rows. Given the flag that shows all of them, only the first few."""
+    if rows:
+        shown = rows[:_SECTION_LINES] if flag else rows
+        rest = f"\n  and {len(rows) - len(shown):,} more; {flag} shows all" if len(shown) < len(rows) else ""
+        yield f"{title}\n{table(shown, '<<', '  ')}{rest}"

@@ -131,4 +131,6 @@ def concatenate(tensors: Iterable[object], axis: int = 0) -> Tensor:
     parts = [asarray(tensor) for tensor in tensors]
     result = joined(parts, axis)
     buffers = [part.memory for part in parts if part.memory]
-    return materialized(result, buffers[0].engine, buffers[0].owner) if len(buffers) == len(parts) else result
+    if len(buffers) < len(parts):
+        return result
+    return materialized(result, buffers[0].engine, next((buffer.owner for buffer in buffers if buffer.owner), None))

@@ -11,6 +11,7 @@ from tensorsmith.core.scope import Closeable, Handle, Scope
 from tensorsmith.core.source import Broken
 from tensorsmith.core.tensor import Tensor
 from tensorsmith.errors import MissingTensorError, suggestion
+from tensorsmith.text import notebook_table
 from tensorsmith.units import counted, format_size
 
 
@@ -109,6 +110,10 @@ class Checkpoint(Mapping[str, Tensor], Handle):
 
     def __repr__(self) -> str:
         return f"<Checkpoint {self.where}{self.format}, {counted(len(self), 'tensor')}, {format_size(self.nbytes)}>"
+
+    def _repr_html_(self) -> str:
+        rows = ((name, each.dtype, list(each.shape), format_size(each.nbytes)) for name, each in self.items())
+        return notebook_table(repr(self).strip("<>"), ("name", "dtype", "shape", "size"), rows, len(self))
 
     @property
     def where(self) -> str:

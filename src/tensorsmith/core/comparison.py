@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from tensorsmith.core.executor import Executor
 from tensorsmith.core.tensor import Tensor, chunk_of, label, require_readable
+from tensorsmith.dtype import DType
 from tensorsmith.engines import kernels
 from tensorsmith.errors import ArgumentError
 
@@ -22,7 +23,7 @@ class Tolerance:
     equal_nan: bool = True
 
     def __post_init__(self) -> None:
-        if not (0 <= self.rtol < math.inf and self.atol >= 0):
+        if None in (self.rtol, self.atol) or not (0 <= self.rtol < math.inf and self.atol >= 0):
             raise ArgumentError(f"tolerances are numbers from 0 up, not rtol={self.rtol} and atol={self.atol}")
 
 
@@ -71,14 +72,21 @@ def require_decodable(tensor: Tensor) -> None:
         raise ArgumentError(f"{label(tensor)} is {tensor.dtype}, whose values tensorsmith can copy but not decode")
 
 
-def compare_range(a: Tensor, b: Tensor, start: int, stop: int, tolerance: Tolerance) -> Difference:
-    with chunk_of(a, start, stop) as left, chunk_of(b, start, stop) as right:
-        mismatches, first, finite, max_abs, max_abs_at, max_rel, max_rel_at, *sums = kernels.compare(
-            left, a.dtype.name, right, b.dtype.name, tolerance.rtol, tolerance.atol, tolerance.equal_nan
-        )
+def compare_chunks(
+    a: memoryview, dtype_a: DType, b: memoryview, dtype_b: DType, start: int, tolerance: Tolerance
+) -> Difference:
+    """`start` is the position of their first elements."""
+    mismatches, first, finite, max_abs, max_abs_at, max_rel, max_rel_at, *sums = kernels.compare(
+        a, dtype_a.name, b, dtype_b.name, tolerance.rtol, tolerance.atol, tolerance.equal_nan
+    )
     return Difference(
         mismatches, start + first, finite, max_abs, start + max_abs_at, max_rel, start + max_rel_at, *sums
     )
+
+
+def compare_range(a: Tensor, b: Tensor, start: int, stop: int, tolerance: Tolerance) -> Difference:
+    with chunk_of(a, start, stop) as left, chunk_of(b, start, stop) as right:
+        return compare_chunks(left, a.dtype, right, b.dtype, start, tolerance)
 
 
 def compare(

@@ -79,7 +79,8 @@ def to_dlpack(tensor: Tensor, device: tuple[int, int] | None, *, versioned: bool
     if buffer is None:
         if copy is False:
             raise _refuse_copy(tensor)
-        tensor, readonly = materialized(tensor, tensor.memory.engine if tensor.memory else CPU), False
+        # A write to a copy that nobody asked for would be lost unnoticed.
+        tensor, readonly = materialized(tensor, tensor.memory.engine if tensor.memory else CPU), not copy
         buffer = tensor.memory
         assert buffer is not None
     shape, strides, offset = tensor.layout

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import sys
 from typing import Any
 
@@ -71,13 +72,14 @@ def _from_values(values: object, dtype: DType | None) -> Tensor:
         if dtype and is_guess and dtype.kind in ("int", "uint") and dtype.block_bytes == 8:
             # NumPy takes integers beyond int64 for floats or objects, which would round them.
             exact = numpy.asarray(values, object)
-            if all(isinstance(value, int) for value in exact.flat):
-                array = exact.astype(dtype.name)
+            if all(isinstance(value, int | float | numpy.integer) and abs(value) < math.inf for value in exact.flat):
+                array = numpy.array([int(value) for value in exact.flat], dtype.name).reshape(exact.shape)
         elif dtype and array.dtype.kind == "O" and all(isinstance(value, int | float) for value in array.flat):
             array = array.astype(numpy.float64)
     except OverflowError as error:
-        raise CastOverflowError(f"a value overflows {dtype}: {error}") from error
-    except (ValueError, TypeError) as error:
+        if array.dtype.kind == "O":
+            raise CastOverflowError(f"a value overflows {dtype}: {error}") from error
+    except (ValueError, TypeError, RuntimeError) as error:
         raise ArgumentError(f"the values don't form a tensor: {error}") from error
     return _from_numpy(array)
 
@@ -86,6 +88,10 @@ def _tensor_of(data: object, dtype: DType | None) -> Tensor:
     numpy = sys.modules.get("numpy")
     if isinstance(data, Tensor):
         return data
+    if hasattr(data, "to_dense") and not hasattr(data, "__dlpack__"):
+        raise ArgumentError("a sparse tensor can't stand in for a dense one. Use its to_dense().")
+    if isinstance(data, list | tuple):
+        data = [part.numpy() if isinstance(part, Tensor) else part for part in data]
     if isinstance(data, bytes | bytearray) or (isinstance(data, memoryview) and data.format == "B" and data.ndim == 1):
         return _from_bytes(memoryview(data), dtype or DTYPES["uint8"])
     if hasattr(data, "__dlpack__") and not (numpy and isinstance(data, numpy.ndarray)):
@@ -97,10 +103,11 @@ def deferred_array(
     data: object, dtype: DTypeLike | None, shape: ShapeLike | None = None, overflow: Overflow = "error"
 ) -> tuple[Tensor, Tensor]:
     """What `data` is as a tensor, and the same with the dtype and shape applied but nothing computed."""
+    overflow = as_overflow(overflow)
     wanted = None if dtype is None else as_dtype(dtype)
     given = result = _tensor_of(data, wanted)
     if wanted is not None:
-        result = deferred_cast(result, wanted, as_overflow(overflow))
+        result = deferred_cast(result, wanted, overflow)
     if shape is not None:
         result = deferred_reshape(result, views.resolved_shape(shape, result.size))
     return given, result

@@ -8,8 +8,9 @@ from typing import Any
 from tensorsmith.core.export import is_readonly
 from tensorsmith.core.intake import asarray
 from tensorsmith.core.tensor import Tensor, materialized
+from tensorsmith.dtype import DType
 from tensorsmith.engines.base import Engine
-from tensorsmith.errors import ArgumentError, BoundsError, TensorsmithError
+from tensorsmith.errors import ArgumentError, BoundsError, MemoryLimitError, TensorsmithError
 
 # These take their arrays as one sequence.
 _JOINING = frozenset({"concatenate", "concat", "stack", "hstack", "vstack", "dstack", "column_stack"})
@@ -18,31 +19,68 @@ _JOINING = frozenset({"concatenate", "concat", "stack", "hstack", "vstack", "dst
 def _as_arrays(value: object) -> Any:
     if isinstance(value, Tensor):
         return value.numpy()
+    if isinstance(value, DType):
+        return value.numpy()
     if isinstance(value, list | tuple):
         return (tuple if isinstance(value, tuple) else list)(map(_as_arrays, value))
     return value
+
+
+def _call(engine: Engine, name: str, arguments: list[Any], keywords: Mapping[str, Any]) -> Any:
+    operation = engine.operation(str(name))
+    if name in _JOINING and not (len(arguments) == 1 and isinstance(arguments[0], list | tuple)):
+        arguments = [arguments]
+    try:
+        return operation(*arguments, **keywords)
+    except TensorsmithError:
+        raise
+    except (ValueError, TypeError, IndexError, ArithmeticError, MemoryError) as error:
+        kind = (
+            BoundsError
+            if isinstance(error, IndexError)
+            else MemoryLimitError
+            if isinstance(error, MemoryError)
+            else ArgumentError
+        )
+        raise kind(f"{name} failed: {error}") from error
 
 
 def run(
     engine: Engine, name: str, inputs: Sequence[object], parameters: Mapping[str, object]
 ) -> Tensor | tuple[Tensor, ...]:
     """The results have no owner, and share memory with nothing."""
-    operation, arguments = engine.operation(name), _as_arrays(list(inputs))
-    if name in _JOINING and not (len(arguments) == 1 and isinstance(arguments[0], list | tuple)):
-        arguments = [arguments]
-    try:
-        results = operation(*arguments, **{key: _as_arrays(value) for key, value in parameters.items()})
-    except TensorsmithError:
-        raise
-    except (ValueError, TypeError, IndexError, OverflowError) as error:
-        raise (BoundsError if isinstance(error, IndexError) else ArgumentError)(f"{name} failed: {error}") from error
+    arguments, keywords = _as_arrays(list(inputs)), {key: _as_arrays(value) for key, value in parameters.items()}
+    results = _call(engine, name, arguments, keywords)
 
     def own(result: Any) -> Tensor:
         tensor = asarray(result)
-        is_given = any(result is argument for argument in arguments)
+        is_given = any(result is argument for argument in (*arguments, *keywords.values()))
         is_view = getattr(result, "base", None) is not None or is_readonly(tensor)
         return materialized(tensor, engine) if is_given or is_view else tensor
 
     if results is None:  # it worked in place
         return ()
     return tuple(map(own, results)) if isinstance(results, list | tuple) else own(results)
+
+
+def run_into(
+    engine: Engine, name: str, inputs: Sequence[object], parameters: Mapping[str, object], out: object
+) -> None:
+    """The library writes to `out` itself where the operation can, since `where=` and accumulators depend on it."""
+    targets = list(out) if isinstance(out, list | tuple) else [out]
+    if not all(isinstance(target, Tensor) and not is_readonly(target) for target in targets):
+        raise ArgumentError("out must be a writable tensor, or a sequence of them")
+    arrays = tuple(target.__array__(copy=False) for target in targets)
+    keywords = {key: _as_arrays(value) for key, value in parameters.items()}
+    try:
+        _call(engine, name, _as_arrays(list(inputs)), {**keywords, "out": arrays[0] if len(arrays) == 1 else arrays})
+        return
+    except ArgumentError as error:
+        if "keyword argument 'out'" not in str(error):
+            raise
+    results = run(engine, name, inputs, parameters)
+    several = results if isinstance(results, tuple) else (results,)
+    if (shapes := [each.shape for each in several]) != (given := [each.shape for each in targets]):
+        raise ArgumentError(f"{name} gives the shapes {shapes}, but out has {given}")
+    for target, result in zip(targets, several, strict=True):
+        target[...] = result

@@ -173,9 +173,9 @@ class Scope:
             _move(resources, self)
 
     def detach(self, resource: Resource) -> Resource:
-        """Give up ownership without closing. It does nothing to what isn't held here."""
+        """Give up ownership without closing. It does nothing to what isn't held here or by a descendant."""
         with _lock:
-            _move([each for each in _behind(resource) if owner_of(each) is self], None)
+            _move([each for each in _behind(resource) if self in _lineage(owner_of(each))], None)
         return resource
 
     def borrow(self, resource: Resource) -> Resource:
@@ -215,7 +215,9 @@ class Scope:
             if key not in self._holdings:  # closed or moved meanwhile
                 return None
             resource, lenders = self._holdings[key]
-            if lenders and (lenders[-1] is None or lenders[-1].is_open):
+            while lenders and lenders[-1] is not None and not lenders[-1].is_open:
+                lenders = lenders[:-1]
+            if lenders:
                 _move([resource], lenders[-1], lenders[:-1])
                 return None
             if not isinstance(resource, Scope):  # which leaves by itself, and remembers its parent

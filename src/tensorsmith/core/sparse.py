@@ -169,6 +169,8 @@ class SparseTensor(Handle):
             )
         return SparseTensor(self.format, shape, self.data.numpy()[picked], indices, indptr, self._engine, self._owner)
 
+    __iter__ = None  # or Python would take the error from __getitem__(0) for an empty sequence
+
     def __getitem__(self, rows: slice) -> SparseTensor:
         if not isinstance(rows, slice):
             raise BoundsError(f"a sparse tensor takes a slice of rows, not {rows!r}")

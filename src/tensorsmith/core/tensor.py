@@ -231,6 +231,12 @@ class Tensor(BufferExporter, Handle):
     def __float__(self) -> float:
         return float(self.item())
 
+    def __complex__(self) -> complex:
+        return complex(self.item())
+
+    def __contains__(self, value: object) -> bool:
+        return value in self.numpy()
+
     def tolist(self) -> Any:
         return core.values.nested_values(self)
 
@@ -270,7 +276,7 @@ class Tensor(BufferExporter, Handle):
 
     def assert_approx_eq(self, other: object, precision: float) -> None:
         """Raise AssertionError unless |a - b| <= 10^-precision everywhere. NaN matches NaN."""
-        core.assertions.assert_close(self, other, rtol=0, atol=10.0**-precision)
+        core.assertions.assert_close(self, other, rtol=0, atol=10.0 ** min(308, -precision))
 
     # Sharing memory with other libraries
 

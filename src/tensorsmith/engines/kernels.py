@@ -9,6 +9,9 @@ from tensorsmith.layout import Layout
 
 compare = _native.compare
 copy_runs = _native.copy_runs
+histogram = _native.histogram
+same_bytes = _native.same_bytes
+summarize = _native.summarize
 instruction_set = _native.instruction_set
 
 

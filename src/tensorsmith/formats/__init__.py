@@ -10,7 +10,7 @@ from importlib import import_module
 from typing import NamedTuple
 
 from tensorsmith.core.checkpoint import Checkpoint
-from tensorsmith.errors import ArgumentError
+from tensorsmith.errors import ArgumentError, UnknownFormatError
 from tensorsmith.formats.base import FilePlan, Input, parsing
 
 
@@ -37,7 +37,7 @@ def read(source: Input) -> Checkpoint:
                 return checkpoint
         from tensorsmith.formats.unknown import diagnose
 
-        raise source.error(diagnose(source))
+        raise UnknownFormatError(f"{source.path}: {diagnose(source)}")
 
 
 def find_writer(*, name: str | None, extension: str) -> Format | None:

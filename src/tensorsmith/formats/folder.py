@@ -13,12 +13,12 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from tensorsmith import formats
-from tensorsmith.core.checkpoint import Checkpoint
+from tensorsmith.core.checkpoint import Checkpoint, Origin
 from tensorsmith.core.source import Broken
 from tensorsmith.core.stored import Stored
 from tensorsmith.core.tensor import Tensor
 from tensorsmith.dtype import DTYPES, opaque
-from tensorsmith.errors import TensorsmithError, some_of
+from tensorsmith.errors import TensorsmithError, UnknownFormatError, some_of
 from tensorsmith.formats import safetensors
 from tensorsmith.formats.base import FilePlan, Input
 from tensorsmith.layout import Layout
@@ -38,6 +38,7 @@ _WEIGHTS = re.compile(
 )
 _INDEX = re.compile(r"\.index(\.\w+)?\.json$", re.IGNORECASE)
 _SHARD = re.compile(r"-\d{5}-of-(?!00001)\d{5,6}\b")
+_SHARD_NUMBERS = re.compile(r"-\d+-of-\d+")
 _TRAINER_STATE = re.compile(r"(training_args|optimizer|scheduler|scaler|rng_state(_\d+)?)\.\w+")
 _MODEL_DTYPES = ("float16", "bfloat16", "float32", "float64")  # that transformers can build a model in
 _TEMPLATES_FOLDER = "additional_chat_templates"
@@ -78,10 +79,12 @@ def _entry_point(folder: Input) -> str:
             if name in candidates:
                 return name
     if len(candidates) > 1:
-        raise folder.error(f"the folder holds several checkpoints: {some_of(candidates, 8)}. Name the one to read.")
+        raise UnknownFormatError(
+            f"{folder.path}: the folder holds several checkpoints: {some_of(candidates, 8)}. Name the one to read."
+        )
     if not candidates:
         found = f", only {some_of(visible, 8)}" if visible else ""
-        raise folder.error(f"the folder holds no checkpoint{found}")
+        raise UnknownFormatError(f"{folder.path}: the folder holds no checkpoint{found}")
     return candidates[0]
 
 
@@ -123,6 +126,16 @@ def _read_index(index: Input) -> Checkpoint:
         foreign_classes=tuple(sorted({name for origin in origins for name in origin.foreign_classes})),
         notes=(*notes, *([f"{some_of(unlisted)}, which the index doesn't list"] if unlisted else [])),
     )
+
+
+def stale_shards(origin: Origin) -> list[str]:
+    """Files that are named like this checkpoint's shards, but are left over from another save."""
+    if origin.folder is None or origin.path is None:
+        return []
+    used = {path.name for path in (origin.path, *origin.shards)}
+    families = {_SHARD_NUMBERS.sub("", name) for name in used}
+    names = sorted(path.name for path in origin.folder.iterdir())
+    return [name for name in names if name not in used and _SHARD_NUMBERS.sub("", name) in families - {name}]
 
 
 class ConfigChanges(NamedTuple):

@@ -7,17 +7,16 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tensorsmith.core.cast import Overflow
-from tensorsmith.core.checkpoint import Checkpoint, Origin
 from tensorsmith.core.executor import Executor, Progress
 from tensorsmith.core.scope import Scope
-from tensorsmith.core.tensor import Tensor
 from tensorsmith.dtype import DTypeLike, as_dtype
 from tensorsmith.errors import ArgumentError
 from tensorsmith.formats.folder import ConfigChanges
 from tensorsmith.jobs import opening, transforms
-from tensorsmith.jobs.opening import PathLike, refuse_unreadable
+from tensorsmith.jobs.integrity import checking_sums
+from tensorsmith.jobs.opening import PathLike, as_checkpoint, refuse_unreadable
 from tensorsmith.jobs.select import Patterns
-from tensorsmith.jobs.writing import Destination, plan_output, write_files
+from tensorsmith.jobs.writing import Destination, plan_output, read_back, write_files
 
 
 @dataclass(frozen=True)
@@ -33,26 +32,6 @@ class Conversion:
         return sum(self.files.values())
 
 
-def _as_checkpoint(tensors: Mapping[str, object]) -> Checkpoint:
-    if isinstance(tensors, Checkpoint):
-        return tensors
-    if not isinstance(tensors, Mapping):
-        raise ArgumentError(f"expected a mapping of names to tensors, not {type(tensors).__name__}")
-    for name in tensors:
-        if not isinstance(name, str):
-            raise ArgumentError(f"a tensor's name must be text, not {name!r}")
-    return Checkpoint(((name, _as_tensor(name, value)) for name, value in tensors.items()), {}, Origin(), Scope())
-
-
-def _as_tensor(name: str, value: object) -> Tensor:
-    from tensorsmith.core.intake import asarray
-
-    try:
-        return asarray(value)
-    except ArgumentError as error:
-        raise ArgumentError(f"can't save {name!r}: {error}") from error
-
-
 def save(
     tensors: Mapping[str, object],
     destination: PathLike,
@@ -63,6 +42,7 @@ def save(
     format: str | None = None,
     max_shard_size: int | str | None = None,
     dry_run: bool = False,
+    verify: bool = False,
     force: bool = False,
     threads: int | None = None,
     progress: Progress | None = None,
@@ -70,10 +50,11 @@ def save(
     """Stream a checkpoint, or a mapping of tensors or other libraries' arrays, to a file or a folder.
 
     `dtype` casts the floating-point tensors. `metadata` is added to a checkpoint's own.
+    `verify` reads the output back, and compares it, before it is published.
     `progress` is called with the bytes done and the bytes in all.
     """
     target, executor = Destination.parse(destination, format, max_shard_size), Executor(threads, progress)
-    checkpoint = transforms.cast(_as_checkpoint(tensors), dtype, overflow)
+    checkpoint = transforms.cast(as_checkpoint(tensors), dtype, overflow)
     refuse_unreadable(checkpoint)
     config = ConfigChanges(None if dtype is None else as_dtype(dtype).name)
     if metadata:
@@ -84,7 +65,11 @@ def save(
         plan = plan_output(checkpoint, target, scope, config, force=force)
         if not dry_run:
             with plan.publication.drafting():
-                write_files(plan, executor)
+                executor.expect(plan.nbytes * (2 if verify else 1))
+                with checking_sums(checkpoint):
+                    write_files(plan, executor)
+                if verify:
+                    read_back(plan, checkpoint, executor)
     files = {plan.publication.folder / name: file.size for name, file in plan.files.items()}
     return Conversion(files, tuple(checkpoint), (*checkpoint.origin.notes, *plan.notes))
 
@@ -102,6 +87,7 @@ def convert(
     format: str | None = None,
     max_shard_size: int | str | None = None,
     dry_run: bool = False,
+    verify: bool = False,
     force: bool = False,
     threads: int | None = None,
     progress: Progress | None = None,
@@ -120,6 +106,7 @@ def convert(
             format=format,
             max_shard_size=max_shard_size,
             dry_run=dry_run,
+            verify=verify,
             force=force,
             threads=threads,
             progress=progress,

@@ -7,6 +7,7 @@ from typing import Any
 from tensorsmith.core.checkpoint import Checkpoint
 from tensorsmith.core.executor import Executor, Progress
 from tensorsmith.core.tensor import Tensor, chunk_of
+from tensorsmith.engines import kernels
 from tensorsmith.jobs import opening
 from tensorsmith.jobs.opening import PathLike
 from tensorsmith.jobs.select import Patterns
@@ -24,6 +25,14 @@ def digests(tensors: list[Tensor], executor: Executor) -> list[str]:
 
     executor.run([(tensor,) for tensor in tensors], feed, in_order=True)
     return [each.hexdigest() for each in hashes]
+
+
+def _add_statistics(entries: list[dict[str, Any]], tensors: list[Tensor], executor: Executor) -> None:
+    from tensorsmith.core.statistics import summarize
+
+    decodable = [pair for pair in zip(entries, tensors, strict=True) if kernels.can_decode(pair[1].dtype)]
+    for (entry, tensor), summary in zip(decodable, summarize([pair[1] for pair in decodable], executor), strict=True):
+        entry.update(summary.as_dict(tensor))
 
 
 def _entry(name: str, tensor: Tensor) -> dict[str, Any]:
@@ -56,15 +65,19 @@ def inspect(
     include: Patterns = (),
     exclude: Patterns = (),
     hash: bool = False,
+    stats: bool = False,
     threads: int | None = None,
     progress: Progress | None = None,
 ) -> dict[str, Any]:
-    """What `tensorsmith inspect --json` prints. Only `hash` reads the tensors."""
+    """What `tensorsmith inspect --json` prints. Only `hash` and `stats` read the tensors."""
     executor = Executor(threads, progress)
     with opening.open(source, root=root, include=include, exclude=exclude) as checkpoint:
         description = describe(checkpoint)
         entries = [entry for entry in description["tensors"] if "unreadable" not in entry]
         tensors = [checkpoint[entry["name"]] for entry in entries]
+        executor.expect(sum(tensor.nbytes for tensor in tensors) * (hash + stats))
+        if stats:
+            _add_statistics(entries, tensors, executor)
         if hash:
             for entry, digest in zip(entries, digests(tensors, executor), strict=True):
                 entry["sha256"] = digest

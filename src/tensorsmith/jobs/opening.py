@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TypeAlias
 
-from tensorsmith import formats
-from tensorsmith.core.checkpoint import Checkpoint
+from tensorsmith import core, formats
+from tensorsmith.core.checkpoint import Checkpoint, Origin
 from tensorsmith.core.scope import Scope, closing_on_error
 from tensorsmith.core.source import Broken
-from tensorsmith.errors import FormatError, some_of
+from tensorsmith.core.tensor import Tensor
+from tensorsmith.errors import ArgumentError, FormatError, some_of
 from tensorsmith.formats.base import Input
 from tensorsmith.jobs.select import Patterns, select
 
@@ -19,6 +21,24 @@ PathLike: TypeAlias = str | os.PathLike[str]
 
 def as_path(path: PathLike) -> Path:
     return Path(os.path.expanduser(path))
+
+
+def as_checkpoint(tensors: Mapping[str, object]) -> Checkpoint:
+    if isinstance(tensors, Checkpoint):
+        return tensors
+    if not isinstance(tensors, Mapping):
+        raise ArgumentError(f"expected a mapping of names to tensors, not {type(tensors).__name__}")
+    for name in tensors:
+        if not isinstance(name, str):
+            raise ArgumentError(f"a tensor's name must be text, not {name!r}")
+    return Checkpoint(((name, _as_tensor(name, value)) for name, value in tensors.items()), {}, Origin(), Scope())
+
+
+def _as_tensor(name: str, value: object) -> Tensor:
+    try:
+        return core.intake.asarray(value)
+    except ArgumentError as error:
+        raise ArgumentError(f"{name!r} is not a tensor: {error}") from error
 
 
 def read_unchecked(path: PathLike, scope: Scope) -> Checkpoint:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import fnmatch
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import TypeAlias
 
 from tensorsmith.core.checkpoint import Checkpoint
@@ -25,20 +25,18 @@ def matcher(patterns: Patterns) -> Callable[[str], bool]:
     return lambda name: name in globs or bool(expression.match(name))
 
 
-def require_matches(checkpoint: Checkpoint, option: str, patterns: Patterns) -> None:
+def require_matches(names: Collection[str], option: str, patterns: Patterns, where: str = "") -> None:
     for pattern in as_list(patterns):
-        if not any(map(matcher(pattern), checkpoint)):
+        if not any(map(matcher(pattern), names)):
             wider = f"*{pattern.strip('*')}*"
-            hint = (
-                f" Did you mean {wider!r}?" if any(map(matcher(wider), checkpoint)) else suggestion(pattern, checkpoint)
-            )
-            raise ArgumentError(
-                f"{checkpoint.where}{option} {pattern!r} matches no tensor."
-                + (hint or f" The names are {some_of(list(checkpoint)) or 'none'}.")
-            )
+            hint = f" Did you mean {wider!r}?" if any(map(matcher(wider), names)) else suggestion(pattern, names)
+            listing = f" The names are {some_of(list(names))}." if names else ""
+            raise ArgumentError(f"{where}{option} {pattern!r} matches no tensor.{hint or listing}")
 
 
-def _subtree(checkpoint: Checkpoint, root: str) -> Checkpoint:
+def subtree(checkpoint: Checkpoint, root: str | None) -> Checkpoint:
+    if not root:
+        return checkpoint
     roots = tuple(f"{root.rstrip('./')}{separator}" for separator in "./")  # HDF5 names are paths
     cut = len(roots[0])
     tensors = [(name[cut:], tensor) for name, tensor in checkpoint.items() if name.startswith(roots)]
@@ -60,14 +58,16 @@ def _count_of(count: int, noun: str) -> list[str]:
     return [counted(count, noun)] if count else []
 
 
-def select(checkpoint: Checkpoint, root: str | None, include: Patterns, exclude: Patterns) -> Checkpoint:
-    if root:
-        checkpoint = _subtree(checkpoint, root)
-    include, exclude = as_list(include), as_list(exclude)
+def filtered(checkpoint: Checkpoint, include: list[str], exclude: list[str]) -> Checkpoint:
     if not include and not exclude:
         return checkpoint
-    require_matches(checkpoint, "--include", include)
     is_included, is_excluded = matcher(include or "*"), matcher(exclude)
     tensors = [(name, tensor) for name, tensor in checkpoint.items() if is_included(name) and not is_excluded(name)]
     notes = [f"{count} by pattern" for count in _count_of(len(checkpoint) - len(tensors), "tensor")]
     return checkpoint.derive(tensors, notes=notes)
+
+
+def select(checkpoint: Checkpoint, root: str | None, include: Patterns, exclude: Patterns) -> Checkpoint:
+    checkpoint, include = subtree(checkpoint, root), as_list(include)
+    require_matches(checkpoint, "--include", include, checkpoint.where)
+    return filtered(checkpoint, include, as_list(exclude))

@@ -16,7 +16,9 @@ from tensorsmith.core.tensor import chunk_of
 from tensorsmith.errors import ArgumentError
 from tensorsmith.formats.base import FilePlan, Input
 from tensorsmith.formats.folder import ConfigChanges, plan_folder
-from tensorsmith.jobs.opening import PathLike, as_path
+from tensorsmith.jobs.integrity import require_same_bytes
+from tensorsmith.jobs.opening import PathLike, as_path, read_unchecked
+from tensorsmith.storage import system
 from tensorsmith.storage.publish import Publication
 from tensorsmith.units import parse_size
 
@@ -59,6 +61,11 @@ class Plan(NamedTuple):
     publication: Publication
     notes: list[str]
 
+    @property
+    def nbytes(self) -> int:
+        """What passes through the executor."""
+        return sum(tensor.nbytes for file in self.files.values() for _, tensor in file.payloads)
+
 
 def plan_output(
     checkpoint: Checkpoint,
@@ -85,7 +92,6 @@ def _batches(names: list[str]) -> Iterator[list[str]]:
 
 def write_files(plan: Plan, executor: Executor) -> None:
     """Call this while the plan's publication is drafting."""
-    executor.expect(sum(tensor.nbytes for file in plan.files.values() for _, tensor in file.payloads))
     for names in _batches(list(plan.files)):
         _write_together(plan, names, executor)
 
@@ -105,3 +111,31 @@ def _write_together(plan: Plan, names: list[str], executor: Executor) -> None:
                 output.write_at(offset + tensor.dtype.nbytes(start), chunk)
 
         executor.run([(tensor,) for _, _, tensor in payloads], write)
+
+
+def read_back(plan: Plan, checkpoint: Checkpoint, executor: Executor) -> None:
+    """Open the draft as any reader would, from the disk and not its cache, and compare every byte."""
+    paths = [plan.publication.draft_path(name) for name in plan.files]
+    with system.explaining("write in", plan.publication.folder):
+        for path in paths:
+            system.sync(path, drop_cache=True)
+    with Scope() as scope:
+        found = read_unchecked(paths[-1], scope)
+        pairs = ((tensor, found.get(name)) for name, tensor in checkpoint.items())
+        require_same_bytes(pairs, plan.publication.folder / paths[-1].name, executor)
+
+
+class Document:
+    """A small output such as a report. Making one checks its place, so that a long job doesn't fail at its end."""
+
+    def __init__(self, path: PathLike, *, force: bool) -> None:
+        self.path, self._force = as_path(path), force
+        self._publication(0)
+
+    def _publication(self, size: int) -> Publication:
+        return Publication(self.path.parent, {self.path.name: size}, force=self._force)
+
+    def publish(self, content: bytes) -> None:
+        publication = self._publication(len(content))
+        with publication.drafting(), closing(publication.create(self.path.name)) as output:
+            output.write_at(0, content)

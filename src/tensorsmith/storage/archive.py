@@ -8,6 +8,7 @@ from collections.abc import KeysView
 
 from tensorsmith.errors import FormatError
 from tensorsmith.storage.base import Storage, Window
+from tensorsmith.storage.checked import Checked
 from tensorsmith.storage.decoded import Decoded
 
 SIGNATURE = b"PK\x03\x04"
@@ -65,12 +66,12 @@ class Archive:
             raise FormatError(f"{self.storage.path}: the zip member {name!r} is missing")
         if member.flag_bits & _ENCRYPTED:
             raise FormatError(f"{self.storage.path}: the zip member {name!r} is encrypted")
-        stored = _MemberBytes(self.storage, member)
-        if member.compress_type == zipfile.ZIP_STORED:
-            return stored
+        if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+            raise FormatError(
+                f"{self.storage.path}: the zip member {name!r} is compressed with method {member.compress_type}. "
+                f"Only deflate is read, so unpack the archive and zip it again."
+            )
+        content: Storage = _MemberBytes(self.storage, member)
         if member.compress_type == zipfile.ZIP_DEFLATED:
-            return Decoded(stored, member.file_size)
-        raise FormatError(
-            f"{self.storage.path}: the zip member {name!r} is compressed with method {member.compress_type}. "
-            f"Only deflate is read, so unpack the archive and zip it again."
-        )
+            content = Decoded(content, member.file_size)
+        return Checked(content, name, member.CRC) if member.CRC else content  # torch writes 0 with checksums off

@@ -12,6 +12,8 @@ from tensorsmith.errors import FormatError
 if TYPE_CHECKING:
     from _typeshed import WriteableBuffer
 
+    from tensorsmith.storage.checked import Checked
+
 
 class Storage(ABC):
     """Read-only bytes with a known size. Any number of threads may read at once."""
@@ -33,6 +35,11 @@ class Storage(ABC):
 
     def mapped(self) -> memoryview | None:
         """All the bytes without a copy, where that is possible."""
+        return None
+
+    @property
+    def checked(self) -> Checked | None:
+        """The storage whose checksum covers these bytes."""
         return None
 
     def require(self, offset: int, size: int) -> None:
@@ -79,6 +86,10 @@ class Window(Storage):
     def file_offset(self) -> int | None:
         outer = self._parent.file_offset
         return None if outer is None else outer + self.start
+
+    @property
+    def checked(self) -> Checked | None:
+        return self._parent.checked
 
     def mapped(self) -> memoryview | None:
         whole = self._parent.mapped()

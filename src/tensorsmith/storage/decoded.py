@@ -12,6 +12,7 @@ from typing import NamedTuple, Protocol, Self
 
 from tensorsmith.errors import FormatError
 from tensorsmith.storage.base import Storage
+from tensorsmith.storage.checked import Checked
 from tensorsmith.units import KIB
 
 _STEP = 256 * KIB
@@ -60,6 +61,10 @@ class Decoded(Storage):
         super().__init__(encoded.path, size)
         self._encoded = encoded
         self._decoder = decoder
+
+    @property
+    def checked(self) -> Checked | None:
+        return self._encoded.checked
 
     def _nearest(self, offset: int) -> _Bookmark:
         with _bookmarks_lock:

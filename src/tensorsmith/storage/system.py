@@ -92,11 +92,13 @@ def free_space(folder: Path) -> int | None:
     return status.f_bfree * status.f_frsize if status.f_blocks else None
 
 
-def sync(path: Path) -> None:
-    """Wait until a file, or a folder's list of files, is on disk."""
+def sync(path: Path, *, drop_cache: bool = False) -> None:
+    """Wait until a file, or a folder's list of files, is on disk. With `drop_cache`, it is next read from there."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
+        if drop_cache and sys.platform == "linux":
+            os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
     except OSError as error:
         if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # some mounts can't sync
             raise

@@ -13,10 +13,12 @@ from tensorsmith.errors import FormatError
 from tensorsmith.formats.pytorch.storages import StorageTable, TorchStorage
 from tensorsmith.formats.pytorch.unpickle import Pickle, unpickle
 from tensorsmith.storage.base import Storage
+from tensorsmith.units import MIB
 
 if TYPE_CHECKING:
     from tensorsmith.storage.archive import Archive
 
+_CHECKED_AT_OPEN = 32 * MIB  # a larger pickle is mostly arrays, and is checked when they are read
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
 
 
@@ -47,7 +49,10 @@ def load_zip(archive: Archive) -> Saved:
     if order not in (b"little", b"big"):
         raise FormatError(f"{archive.storage.path}: the byte order {order!r} is unknown")
     table = StorageTable(archive.storage.path)
-    pickle = unpickle(archive.open(member), 0, table.resolve)
+    content = archive.open(member)
+    if content.checked and content.size <= _CHECKED_AT_OPEN:
+        content.checked.check()
+    pickle = unpickle(content, 0, table.resolve)
     for key, storage in table.by_key.items():
         storage.big_endian = order == b"big"
         if (name := f"{folder}data/{key}") in archive.names:

@@ -1,0 +1,62 @@
+"""`tensorsmith diff`"""
+
+from argparse import Namespace
+
+import tensorsmith as ts
+from tensorsmith.cli.options import Parser, keywords
+from tensorsmith.cli.progress import progress_bar
+from tensorsmith.cli.text import print_json, section, table
+from tensorsmith.jobs.diff.report import COLUMNS, Diff
+from tensorsmith.text import shortened
+
+_WORST_SHOWN = 20
+
+
+def add_arguments(parser: Parser) -> None:
+    parser.add_source("a", "A")
+    parser.add_source("b", "B")
+    parser.add_argument("--rtol", metavar="R", type=float, default=0.0, help="match if |a - b| <= atol + rtol * |b|")
+    parser.add_argument("--atol", metavar="A", type=float, default=0.0, help="both default to 0, which is exact")
+    parser.add_flag("--json", "print JSON")
+    parser.add_argument("--html", metavar="OUT", help="also write a page with a map of the errors")
+    parser.add_flag("--force", "replace an existing page")
+    parser.add_flag("--all", "list every tensor that isn't identical, not only the worst")
+    parser.add_threads()
+    for side in ("", "a", "b"):
+        parser.add_selection(side, with_rename=True)
+    parser.add_examples(
+        "model.pt model.safetensors",
+        "base/ tuned/ --rtol 1e-2 --html report.html",
+        r"last.ckpt model/ --root-a state_dict --rename-a '^module\.='",
+    )
+
+
+def _render(report: Diff, show_all: bool) -> str:
+    changed = [each for each in report.worst_first() if each.status != "equal" or each.dtype_a != each.dtype_b]
+    shown = changed if show_all else changed[:_WORST_SHOWN]
+    rest = f"\nand {len(changed) - len(shown):,} more; --all shows them" if len(shown) < len(changed) else ""
+    metadata = [
+        [key, " against ".join("nothing" if value is None else shortened(repr(value), 50) for value in values)]
+        for key, values in report.metadata.items()
+    ]
+    flag = None if show_all else "--all"
+    return "\n\n".join(
+        [
+            report.verdict,
+            *([table([COLUMNS, *(each.cells() for each in shown)], "<<>><>>><") + rest] if shown else []),
+            *section("Hints", [[hint] for hint in report.hints], flag),
+            *section("Only in A", [[name] for name in report.only_in_a], flag),
+            *section("Only in B", [[name] for name in report.only_in_b], flag),
+            *section("Metadata, which doesn't count as a difference", metadata, flag),
+        ]
+    )
+
+
+def run(options: Namespace) -> int:
+    with progress_bar("Comparing") as progress:
+        report = ts.diff(**keywords(options, without=("json", "all")), progress=progress)
+    if options.json:
+        print_json(report.to_dict())
+    else:
+        print(_render(report, options.all))
+    return 0 if report.equal else 1

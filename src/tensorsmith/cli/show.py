@@ -1,0 +1,44 @@
+"""`tensorsmith show`"""
+
+from argparse import Namespace
+
+import tensorsmith as ts
+from tensorsmith.cli.options import Parser, keywords
+from tensorsmith.cli.progress import progress_bar
+from tensorsmith.cli.text import table
+from tensorsmith.jobs.show import Preview
+from tensorsmith.text import figure, printable
+
+_BARS = 12
+_LONGEST_BAR = 50
+
+
+def add_arguments(parser: Parser) -> None:
+    parser.add_source()
+    parser.add_argument("name", metavar="NAME", help="the tensor's name")
+    parser.add_argument("--slice", metavar="INDEX", help="a part of it, in NumPy's notation")
+    parser.add_argument("--plot", metavar="OUT", help="also draw a heat map and a histogram, as .png, .svg or .pdf")
+    parser.add_flag("--force", "replace an existing plot")
+    parser.add_selection()
+    parser.add_threads()
+    parser.add_examples("model.pt lm_head.weight --slice '0:4, :8'", "model-folder/ lm_head.weight --plot head.png")
+
+
+def _histogram(preview: Preview) -> str:
+    low, high, group = preview.stats["min"], preview.stats["max"], len(preview.counts) // _BARS
+    counts = [sum(preview.counts[start : start + group]) for start in range(0, len(preview.counts), group)]
+    counts = counts if high > low else counts[:1]
+    edges = [low * (1 - n / len(counts)) + high * (n / len(counts)) for n in range(len(counts) + 1)]
+    # Rounded up, so that a single outlier has a mark.
+    bars = ["#" * -(-count * _LONGEST_BAR // max(counts)) for count in counts]
+    rows = ([figure(edges[n]), "to", figure(edges[n + 1]), f"{count:,}", bars[n]] for n, count in enumerate(counts))
+    return table(rows, "><>><")
+
+
+def run(options: Namespace) -> int:
+    with progress_bar("Reading") as progress:
+        preview = ts.show(**keywords(options), progress=progress)
+    stats = "  ".join(f"{key} {figure(value)}" for key, value in preview.stats.items() if key != "overflows_float16")
+    parts = [printable(preview.title), preview.text, stats, *([_histogram(preview)] if any(preview.counts) else [])]
+    print("\n\n".join(parts))
+    return 0

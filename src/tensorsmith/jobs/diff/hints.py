@@ -1,0 +1,152 @@
+"""Explanations for differences. Each is tried on a few elements, and then confirmed on all of them."""
+
+from __future__ import annotations
+
+import math
+import re
+import shlex
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import permutations
+
+from tensorsmith.core.comparison import EXACT, Tolerance, compare, compare_range
+from tensorsmith.core.executor import Executor
+from tensorsmith.core.tensor import Tensor, deferred_cast, materialized, widened
+from tensorsmith.dtype import DTYPES, DType
+from tensorsmith.layout import Shape
+from tensorsmith.units import counted
+
+_NARROW = [DTYPES[name] for name in ("float8_e4m3fn", "float8_e5m2", "bfloat16", "float16", "float32")]
+_SAMPLE_SIDE = 8
+_MOST_PERMUTED_AXES = 4
+_MOST_CANDIDATES = 64  # tried for each tensor that has no partner
+
+
+def rounding_of(a: DType, b: DType) -> str | None:
+    """Which side, "A" or "B", has the dtype that the other could have been rounded to."""
+    if a == b or not (a.is_floating_point and b.is_floating_point) or a.block_size > 1:
+        return None
+    return "A" if a.itemsize < b.itemsize else "B"
+
+
+def rounding_hint(side: str, dtype: DType) -> str:
+    return f"{side} is {'B' if side == 'A' else 'A'} rounded to {dtype}"
+
+
+def _sample(tensor: Tensor, near: Shape | None = None) -> Tensor:
+    """A small box on the last two axes."""
+    extent = [min(n, _SAMPLE_SIDE if axis >= tensor.ndim - 2 else 1) for axis, n in enumerate(tensor.shape)]
+    corner = [min(at, n - e) for at, n, e in zip(near or (0,) * tensor.ndim, tensor.shape, extent, strict=True)]
+    return Tensor(widened(tensor).source, tensor.layout.box(corner, extent))
+
+
+class Explainer:
+    def __init__(self, tolerance: Tolerance, executor: Executor) -> None:
+        self._tolerance = tolerance
+        self._executor = executor
+
+    def _holds(self, a: Tensor, b: Tensor, tolerance: Tolerance, near: Shape | None = None) -> bool:
+        few_a, few_b = _sample(a, near), _sample(b, near)
+        if compare_range(few_a, few_b, 0, few_a.size, tolerance).mismatches:
+            return False
+        return not compare([(a, b)], tolerance, self._executor)[0].mismatches
+
+    def _rounds(self, a: Tensor, b: Tensor, side: str, dtype: DType, near: Shape | None = None) -> bool:
+        original, rounded = (b, a) if side == "A" else (a, b)
+        return dtype.block_size == 1 and self._holds(deferred_cast(original, dtype, "saturate"), rounded, EXACT, near)
+
+    def _alike(self, a: Tensor, b: Tensor, near: Shape | None = None) -> str | None:
+        """ "" if they match, a clause if they do apart from a cast, and otherwise None."""
+        if not a.size or a.shape != b.shape:
+            return None
+        if self._holds(a, b, self._tolerance, near):
+            return ""
+        side = rounding_of(a.dtype, b.dtype)
+        dtype = a.dtype if side == "A" else b.dtype
+        return f", and {rounding_hint(side, dtype)}" if side and self._rounds(a, b, side, dtype, near) else None
+
+    def about_pair(self, a: Tensor, b: Tensor, worst: Shape | None) -> str | None:
+        """For two tensors of one name. `worst` is the index of their largest error, if their shapes are equal."""
+        return next(self._explanations(widened(a), widened(b), worst), None)
+
+    def _explanations(self, a: Tensor, b: Tensor, worst: Shape | None) -> Iterator[str]:
+        if a.ndim == b.ndim <= _MOST_PERMUTED_AXES:
+            for order in list(permutations(range(a.ndim)))[1:]:
+                if (clause := self._alike(a.transpose(order), b, worst)) is not None:
+                    axes = "" if a.ndim == 2 else f" by {list(order)}"
+                    yield f"B is A transposed{axes}{clause}"
+        if a.shape == b.shape and a.is_floating_point and b.is_floating_point:
+            # Stored wider than it was rounded, as after a round trip through bfloat16.
+            for dtype in _NARROW:
+                for side, rounded in (("B", b), ("A", a)):
+                    if dtype.itemsize < rounded.itemsize and self._rounds(a, b, side, dtype, worst):
+                        yield rounding_hint(side, dtype)
+        elif a.shape != b.shape and a.ndim == b.ndim > 0 and a.shape[1:] == b.shape[1:]:
+            rows, (longer, shorter) = min(len(a), len(b)), "AB" if len(a) > len(b) else "BA"
+            if (clause := self._alike(a[:rows], b[:rows])) is not None:
+                yield f"{longer} is {shorter} with {counted(abs(len(a) - len(b)), 'row')} added at the end{clause}"
+        if a.shape != b.shape and a.size == b.size and (clause := self._alike(a.reshape(b.shape), b)) is not None:
+            yield f"B is A reshaped{clause}"
+
+    def about_names(self, only_a: Mapping[str, Tensor], only_b: Mapping[str, Tensor]) -> list[str]:
+        """For the tensors that are on one side only."""
+        only_a, only_b, hints = dict(only_a), dict(only_b), []
+        if prefixes := _likeliest_prefixes(only_a, only_b):
+            old, new = prefixes
+            pairs = {name: new + name.removeprefix(old) for name in only_a if name.startswith(old)}
+            pairs = {a: b for a, b in pairs.items() if b in only_b and only_a[a].shape == only_b[b].shape}
+            matching = sum(self._alike(only_a.pop(a), only_b.pop(b)) is not None for a, b in pairs.items())
+            hints.append(
+                f"{_prefix_hint(old, new)} pairs {counted(len(pairs), 'tensor')}, {matching:,} with matching values"
+            )
+        return [*hints, *self._renamed(only_a, only_b)]
+
+    def _renamed(self, only_a: Mapping[str, Tensor], only_b: Mapping[str, Tensor]) -> Iterator[str]:
+        shapes = {tensor.shape for tensor in only_a.values()} & {tensor.shape for tensor in only_b.values()}
+        candidates: dict[object, list[str]] = {}
+        for name, tensor in only_b.items():
+            if tensor.shape in shapes:
+                candidates.setdefault(_fingerprint(tensor), []).append(name)
+        for name, tensor in only_a.items():
+            others = candidates.get(_fingerprint(tensor), []) if tensor.shape in shapes else []
+            for other in others[:_MOST_CANDIDATES]:
+                if (clause := self._alike(tensor, only_b[other])) is not None:
+                    others.remove(other)
+                    yield f"{name!r} in A is {other!r} in B, renamed{clause}"
+                    break
+
+
+def _fingerprint(tensor: Tensor) -> object:
+    """The signs of a few elements, which rounding doesn't change."""
+    few = materialized(deferred_cast(_sample(tensor), DTYPES["float64"], "saturate"))
+    return tensor.shape, tuple(value == value and math.copysign(1, value) < 0 for value in few.reshape(-1).tolist())
+
+
+def _splits(name: str) -> Sequence[tuple[str, str]]:
+    """Each (prefix, rest) with a prefix of up to three whole parts."""
+    ends = [0, *(match.end() for match in re.finditer(r"[./]", name))][:4]
+    return [(name[:end], name[end:]) for end in ends]
+
+
+def _likeliest_prefixes(only_a: Mapping[str, Tensor], only_b: Mapping[str, Tensor]) -> tuple[str, str] | None:
+    """The prefixes in A and in B whose exchange pairs the most tensors of equal shape."""
+    prefixes_in_b: dict[tuple[str, Shape], list[str]] = {}
+    for name, tensor in only_b.items():
+        for prefix, rest in _splits(name):
+            prefixes_in_b.setdefault((rest, tensor.shape), []).append(prefix)
+    votes = Counter(
+        (prefix, other)
+        for name, tensor in only_a.items()
+        for prefix, rest in _splits(name)
+        for other in prefixes_in_b.get((rest, tensor.shape), [])[:4]
+    )
+    # One pair is a coincidence unless a prefix was simply added.
+    likely = [pair for pair, count in votes.items() if "" in pair or 2 * count > max(2, min(len(only_a), len(only_b)))]
+    return max(likely, key=lambda pair: (votes[pair], -len("".join(pair))), default=None)
+
+
+def _prefix_hint(in_a: str, in_b: str) -> str:
+    side, old, new = ("a", in_a, in_b) if in_a and not in_b else ("b", in_b, in_a)
+    rule = shlex.quote(f"^{re.escape(old)}={new.replace(chr(92), chr(92) * 2)}")
+    instead = f" where A's have {new!r}" if new else ""
+    return f"{side.upper()}'s names have the prefix {old!r}{instead}: --rename-{side} {rule}"

@@ -1,0 +1,65 @@
+"""Checks that go with a write: the source's checksums on the way, and the output afterwards."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+
+from tensorsmith.core.executor import Executor
+from tensorsmith.core.stored import stored_under
+from tensorsmith.core.tensor import Tensor, chunk_of
+from tensorsmith.engines import kernels
+from tensorsmith.errors import FormatError, StorageError, some_of
+from tensorsmith.storage.checked import Checked, ChecksumError
+
+
+@contextmanager
+def watching(tensors: Mapping[str, Tensor], *, stop_on_failure: bool) -> Iterator[dict[Checked, list[str]]]:
+    """Tally the checksums under these tensors while they are read. Gives each with the names that use it."""
+    users: dict[Checked, list[str]] = {}
+    for name, tensor in tensors.items():
+        for checked in {stored.storage.checked for stored in stored_under(tensor.source)}:
+            if checked is not None:
+                users.setdefault(checked, []).append(name)
+    for checked in users:
+        checked.watch(stop_on_failure=stop_on_failure)
+    try:
+        yield users
+    finally:
+        for checked in users:
+            checked.unwatch()
+
+
+@contextmanager
+def checking_sums(tensors: Mapping[str, Tensor]) -> Iterator[None]:
+    """Raise if a storage that the block reads whole, or mostly, is damaged."""
+    with watching(tensors, stop_on_failure=True) as users:
+        try:
+            yield
+            for checked in users:
+                if checked.is_mostly_read:
+                    checked.check()
+        except ChecksumError as error:
+            names = some_of(users.get(error.storage, []))
+            raise FormatError(f"{error} That member holds {names}. If it was downloaded, fetch it again.") from None
+
+
+def require_same_bytes(pairs: Iterable[tuple[Tensor, Tensor | None]], where: object, executor: Executor) -> None:
+    """Each pair is a tensor that was to be written, and what was found in its place."""
+
+    def refuse(tensor: Tensor) -> StorageError:
+        return StorageError(f"{where}: {tensor.name!r} didn't read back as it was written, so nothing was published")
+
+    jobs = []
+    for planned, found in pairs:
+        if found is None or (found.dtype, found.size) != (planned.dtype, planned.size):
+            raise refuse(planned)
+        jobs.append((planned, found))
+
+    def check(number: int, start: int, stop: int) -> None:
+        planned, found = jobs[number]
+        with chunk_of(planned, start, stop) as expected, chunk_of(found, start, stop) as actual:
+            if not kernels.same_bytes(expected, actual):
+                raise refuse(planned)
+
+    executor.run(jobs, check)

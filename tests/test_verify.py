@@ -1,0 +1,82 @@
+"""Faults are named by `verify`, and stop `convert`."""
+
+import os
+
+import numpy as np
+import pytest
+import torch
+
+import tensorsmith as ts
+from tensorsmith.storage import publish
+from tensorsmith.storage.local import LocalFile
+
+
+def flip(path, offset):
+    with open(path, "r+b") as file:
+        byte = os.pread(file.fileno(), 1, offset)
+        os.pwrite(file.fileno(), bytes([byte[0] ^ 1]), offset)
+
+
+@pytest.mark.usefixtures("tiny_chunks")
+@pytest.mark.parametrize("view", [lambda t: t, lambda t: t.T, lambda t: t[:-1]])
+def test_a_flipped_byte_in_a_zip(tmp_path, view):
+    torch.save({"fine": torch.ones(3), "w": view(torch.randn(70, 50))}, path := tmp_path / "a.pt")
+    ts.convert(path, tmp_path / "good.safetensors", threads=3)
+    assert ts.verify(path).ok
+    flip(path, ts.open(path)["w"].location.data_start + 4000)
+    assert [(fault.kind, fault.tensor) for fault in ts.verify(path).faults] == [("checksum", "w")]
+    assert [entry.mismatches for entry in ts.diff(path, tmp_path / "good.safetensors").tensors] == [0, 1]
+    with pytest.raises(ts.TensorsmithError, match=r"checksum.*'w'"):
+        ts.convert(path, tmp_path / "bad.safetensors", threads=3)
+    assert not (tmp_path / "bad.safetensors").exists()
+    ts.convert(path, tmp_path / "rest.safetensors", exclude="w")
+
+
+def test_checksums_take_no_second_pass(tmp_path, monkeypatch):
+    torch.save({"w": torch.randn(3000, 2000)}, path := tmp_path / "a.pt")
+    sizes, read_runs = [], LocalFile.read_runs
+    monkeypatch.setattr(LocalFile, "read_runs", lambda *given: sizes.append(len(given[3])) or read_runs(*given))
+    ts.convert(path, tmp_path / "b.safetensors", dtype="bf16", threads=4)
+    ts.verify(path, threads=4)
+    assert sum(sizes) < 2.01 * path.stat().st_size
+
+
+def test_a_damaged_pickle_is_refused_at_open(tmp_path):
+    torch.save({"weight": torch.ones(3)}, path := tmp_path / "a.pt")
+    flip(path, path.read_bytes().index(b"weight"))
+    with pytest.raises(ts.TensorsmithError, match=r"data\.pkl.*checksum"):
+        ts.open(path)
+
+
+def test_every_fault_of_a_folder_is_listed(cli, tmp_path):
+    state = {"nan": [np.nan, np.inf], "zeros": np.zeros((2, 2)), "bias": [0.0, 0.0], "lost": [1.0, 1], "cut": [1.0, 1]}
+    ts.save(state, folder := tmp_path / "m", max_shard_size=16)
+    (folder / "model-00004-of-00005.safetensors").rename(folder / "model-00001-of-00009.safetensors")
+    os.truncate(last := folder / "model-00005-of-00005.safetensors", last.stat().st_size - 1)
+    outcome = cli("verify", "m", "--json")
+    assert outcome.status == 1
+    assert [(fault["kind"], fault["tensor"]) for fault in outcome.json["faults"]] == [
+        ("nan", "nan"), ("infinity", "nan"), ("unreadable", "lost"), ("unreadable", "cut"), ("stale_shard", None),
+    ]  # fmt: skip
+    assert [warning["tensor"] for warning in outcome.json["warnings"]] == ["zeros"]
+    outcome = cli("verify", "m/model-00002-of-00005.safetensors")
+    assert (outcome.status, outcome.out.splitlines()[0]) == (0, "OK: no faults, 1 warning in 1 tensor (32 B)")
+
+
+def test_damage_is_a_fault_and_a_wrong_file_is_an_error(cli, tmp_path):
+    torch.save(torch.ones(100), tmp_path / "a.pt")
+    os.truncate(tmp_path / "a.pt", 500)
+    (tmp_path / "b.pt").write_text("hello")
+    assert [cli("verify", name).status for name in ("a.pt", "b.pt", "c.pt")] == [1, 2, 2]
+
+
+@pytest.mark.parametrize("shard_size", [None, 8])
+def test_reading_back_catches_a_bad_write(tmp_path, monkeypatch, shard_size):
+    state, output = {"a": [1.0], "b": [np.nan]}, tmp_path / ("out" if shard_size else "out.safetensors")
+    write_at = publish.OutputFile.write_at
+    with monkeypatch.context() as patch:
+        patch.setattr(publish.OutputFile, "write_at", lambda self, at, data: len(data) == 8 or write_at(self, at, data))
+        with pytest.raises(ts.TensorsmithError, match="'a' didn't read back"):
+            ts.save(state, output, max_shard_size=shard_size, verify=True)
+    assert os.listdir(tmp_path) == []
+    assert ts.save(state, output, max_shard_size=shard_size, verify=True).tensors == ("a", "b")
