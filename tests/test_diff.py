@@ -20,7 +20,7 @@ def only(a, b, **options):
     return entry
 
 
-@pytest.mark.parametrize("position", [0, 2**17 - 1, 2**17, 2**20 - 1, 2**20, 1100 * 1000 - 1])
+@pytest.mark.parametrize("position", [0, 261_999, 262_000, 523_999, 524_000, 1100 * 1000 - 1])
 def test_one_element_at_the_edge_of_a_chunk(tmp_path, position):
     array = random_array((1100, 1000))
     torch.save({"w": torch.from_numpy(array)}, tmp_path / "a.pt")

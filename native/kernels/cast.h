@@ -34,7 +34,6 @@ int64_t encode_all(Decoder<Wide>& source, int to, u8* target, size_t count, bool
   int64_t first_overflow = -1;
   for (size_t start = 0; start < count; start += kBatch) {
     const size_t length = smaller(kBatch, count - start);
-    source.prefetch(start + length, smaller(kBatch, count - start - length));
     const u8* wide = source.batch(start, length);
     if (encode(wide, target + byte_offset(to, start), length, saturate) && first_overflow < 0) {
       first_overflow = start + find_overflow<Wide>(encode, wide, length, kTypes[to].block_size);

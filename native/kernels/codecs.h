@@ -209,6 +209,13 @@ TS_INLINE size_t byte_offset(int type, size_t elements) {
   return elements / kTypes[type].block_size * kTypes[type].block_bytes;
 }
 
+// A batch is about a page long, and the processor doesn't fetch ahead across pages by itself.
+// A prefetch past the end of the data is harmless.
+TS_INLINE void prefetch_after(const u8* batch, size_t size) {
+  const uintptr_t next = reinterpret_cast<uintptr_t>(batch) + size;
+  for (size_t byte = 0; byte < 1024; byte += 64) __builtin_prefetch(reinterpret_cast<const void*>(next + byte));
+}
+
 // Gives batches of a stored array as `Wide` values, in place where they are stored as such.
 template <class Wide>
 class Decoder {
@@ -217,14 +224,9 @@ class Decoder {
   Decoder(Codec, int type, const u8* stored)
       : decode_(Codec::kStoredWide ? nullptr : &Codec::decode), type_(type), stored_(stored) {}
 
-  // A batch is about a page long, and the processor doesn't fetch ahead across pages by itself.
-  void prefetch(size_t start, size_t count) const {
-    const u8* stored = stored_ + byte_offset(type_, start);
-    for (size_t byte = 0; byte < smaller(byte_offset(type_, count), 1024); byte += 64) __builtin_prefetch(stored + byte);
-  }
-
   const u8* batch(size_t start, size_t count) {
     const u8* stored = stored_ + byte_offset(type_, start);
+    prefetch_after(stored, byte_offset(type_, count));
     if (!decode_) return stored;
     decode_(stored, wide_, count);
     return wide_;

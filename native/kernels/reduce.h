@@ -84,6 +84,7 @@ class Values {
 
   void seek(size_t start, size_t count) {
     batch = stored_ + byte_offset(type_, start);
+    prefetch_after(batch, byte_offset(type_, count));
     if (!decode_) return;
     decode_(batch, wide_, count);
     batch = wide_;

@@ -9,7 +9,7 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from tensorsmith.core.intake import asarray
-from tensorsmith.core.source import CHUNK_BYTES, Source
+from tensorsmith.core.source import Source
 from tensorsmith.core.tensor import Tensor, deferred_cast, materialized, widened
 from tensorsmith.dtype import DType
 from tensorsmith.engines import kernels
@@ -104,7 +104,7 @@ class Mosaic(Boxed):
 
     def chunk_bytes(self, layout: Layout) -> int:
         budgets = (tensor.source.chunk_bytes(tensor.layout) for _, tensor in self._pieces)
-        return max(super().chunk_bytes(layout), 2 * CHUNK_BYTES, *budgets)
+        return max([super().chunk_bytes(layout), *budgets])
 
 
 def joined(tensors: Sequence[Tensor], axis: int = 0) -> Tensor:

@@ -72,7 +72,9 @@ def _from_values(values: object, dtype: DType | None) -> Tensor:
         if dtype and is_guess and dtype.kind in ("int", "uint") and dtype.block_bytes == 8:
             # NumPy takes integers beyond int64 for floats or objects, which would round them.
             exact = numpy.asarray(values, object)
-            if all(isinstance(value, int | float | numpy.integer) and abs(value) < math.inf for value in exact.flat):
+            if all(
+                isinstance(n, int | numpy.integer) or (isinstance(n, float) and math.isfinite(n)) for n in exact.flat
+            ):
                 array = numpy.array([int(value) for value in exact.flat], dtype.name).reshape(exact.shape)
         elif dtype and array.dtype.kind == "O" and all(isinstance(value, int | float) for value in array.flat):
             array = array.astype(numpy.float64)

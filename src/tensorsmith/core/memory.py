@@ -98,4 +98,4 @@ class Memory(Source):
 
     def chunk_bytes(self, layout: Layout) -> int:
         # Nothing passes through the cache twice, so fewer calls and longer runs count for more.
-        return (16 if layout.is_transposed else 4) * CHUNK_BYTES
+        return (8 if layout.is_transposed else 2) * CHUNK_BYTES

@@ -67,7 +67,7 @@ def run_into(
     engine: Engine, name: str, inputs: Sequence[object], parameters: Mapping[str, object], out: object
 ) -> None:
     """The library writes to `out` itself where the operation can, since `where=` and accumulators depend on it."""
-    targets = list(out) if isinstance(out, list | tuple) else [out]
+    targets: list[Any] = list(out) if isinstance(out, list | tuple) else [out]
     if not all(isinstance(target, Tensor) and not is_readonly(target) for target in targets):
         raise ArgumentError("out must be a writable tensor, or a sequence of them")
     arrays = tuple(target.__array__(copy=False) for target in targets)

@@ -12,8 +12,8 @@ from tensorsmith.errors import ClosedError, FormatError
 from tensorsmith.layout import Layout, boxes_of_range
 from tensorsmith.units import MIB
 
-# Working memory for one chunk, all of its buffers together. It fits a core's second-level cache.
-CHUNK_BYTES = 1 * MIB
+# Working memory for one chunk, all of its buffers together. It stays in the processor's cache.
+CHUNK_BYTES = 2 * MIB
 # A chunk of a transposed tensor takes one short run from each column, so it needs many rows.
 WIDE_CHUNK_BYTES = 32 * MIB
 
