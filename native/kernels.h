@@ -48,6 +48,14 @@ struct Summary {
   double mean, deviations;  // the sum of squared deviations from the mean
 };
 
+// One axis of a box whose values are scaled by blocks.
+struct ScaledAxis {
+  size_t length, block;
+  size_t skipped;  // elements of the first block that lie before the box
+
+  __attribute__((always_inline)) size_t block_count() const { return (skipped + length + block - 1) / block; }
+};
+
 struct Kernels {
   // A type's id is its index here.
   const TypeInfo* types;
@@ -60,6 +68,9 @@ struct Kernels {
   void (*swap_bytes)(uint8_t* data, size_t words, size_t width);
   // Negates `count` words of `width` bytes, `step` bytes apart, in place.
   void (*negate)(uint8_t* data, size_t count, size_t width, size_t step, bool is_float);
+  // Turns each float32 x of a box with three axes into (x - zero) * scale, in place. `scales` and
+  // `zeros` have a float64 for each block that the box touches. `zeros` may be null.
+  void (*scale)(uint8_t* data, const ScaledAxis* axes, const uint8_t* scales, const uint8_t* zeros);
   Comparison (*compare)(int type_a, const uint8_t* a, int type_b, const uint8_t* b, size_t count, Tolerance tolerance);
   Summary (*summarize)(int type, const uint8_t* data, size_t count);
   // Adds each finite value to one of `bins` equal parts of the range, or to the nearest.

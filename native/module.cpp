@@ -116,6 +116,25 @@ void negate(nb::handle object, size_t width, size_t step, bool is_float) {
   active.kernels->negate(data.data(), count, width, step, is_float);
 }
 
+void scale(nb::handle object, const Integers& extent, const Integers& blocks, const Integers& skipped,
+           nb::handle scales_object, nb::handle zeros_object) {
+  const Bytes data(object, PyBUF_WRITABLE), scales(scales_object, PyBUF_SIMPLE), zeros(zeros_object, PyBUF_SIMPLE);
+  require(extent.size() == 3 && blocks.size() == 3 && skipped.size() == 3, "the box must have three axes");
+  ScaledAxis axes[3];
+  size_t data_bytes = sizeof(float), scale_bytes = sizeof(double);
+  for (int i = 0; i < 3; ++i) {
+    require(extent[i] > 0 && skipped[i] >= 0 && skipped[i] < blocks[i] && blocks[i] <= int64_t{1} << 62 &&
+                !__builtin_mul_overflow(data_bytes, extent[i], &data_bytes),
+            "the box or its blocks are malformed");
+    axes[i] = {size_t(extent[i]), size_t(blocks[i]), size_t(skipped[i])};
+    scale_bytes *= axes[i].block_count();
+  }
+  require(data.size() == data_bytes && scales.size() == scale_bytes && (zeros.size() == 0 || zeros.size() == scale_bytes),
+          "the buffers don't match the box");
+  nb::gil_scoped_release released;
+  active.kernels->scale(data.data(), axes, scales.data(), zeros.size() ? zeros.data() : nullptr);
+}
+
 nb::tuple compare(nb::handle object_a, std::string_view name_a, nb::handle object_b, std::string_view name_b,
                   double relative, double absolute, bool equal_nan) {
   const Bytes a(object_a, PyBUF_SIMPLE), b(object_b, PyBUF_SIMPLE);
@@ -233,6 +252,7 @@ NB_MODULE(_native, module) {
   module.def("copy_runs", copy_runs);
   module.def("swap_bytes", swap_bytes);
   module.def("negate", negate);
+  module.def("scale", scale);
   module.def("compare", compare);
   module.def("summarize", summarize);
   module.def("histogram", histogram);

@@ -164,3 +164,21 @@ def test_the_page_in_a_browser(tmp_path):
         browser.find_element(By.CSS_SELECTOR, "[data-name='h.1.w']").click()
         assert names() == ["h.1.w"]
         assert browser.get_log("browser") == []
+
+
+def test_hints_are_not_invented():
+    assert only(MATRIX * 1e-5, MATRIX * 0).hint is None
+    assert ts.diff({"a": np.zeros(8)}, {"b": np.zeros(8)}).hints == ()
+    assert ts.diff({"w": MATRIX}, {"head.w": MATRIX + 1, "real": MATRIX}).hints == ("'w' in A is 'real' in B, renamed",)
+    assert "prefix" not in ts.diff({"m.a": [1], "m.b": [2]}, {"m.a": [1], "b": [2]}).hints[0]
+
+
+def test_many_renamed_tensors_are_all_found():
+    norms = [1 + np.abs(random_array(16, seed=seed)) for seed in range(200)]
+    a, b = ({f"{side}{n}": norm for n, norm in enumerate(order)} for side, order in (("a", norms), ("b", norms[::-1])))
+    assert len(ts.diff(a, b).hints) == 200
+
+
+def test_comparing_nothing_is_an_error():
+    with pytest.raises(ts.TensorsmithError, match="no tensor to compare"):
+        ts.diff({"a": [1]}, {"a": [2]}, exclude="*")

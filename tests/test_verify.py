@@ -1,6 +1,7 @@
 """Faults are named by `verify`, and stop `convert`."""
 
 import os
+import zipfile
 
 import numpy as np
 import pytest
@@ -80,3 +81,15 @@ def test_reading_back_catches_a_bad_write(tmp_path, monkeypatch, shard_size):
             ts.save(state, output, max_shard_size=shard_size, verify=True)
     assert os.listdir(tmp_path) == []
     assert ts.save(state, output, max_shard_size=shard_size, verify=True).tensors == ("a", "b")
+
+
+def test_bytes_that_no_tensor_reads(tmp_path):
+    torch.save({"w": torch.ones(3)}, path := tmp_path / "a.pt")
+    with zipfile.ZipFile(path, "a") as archive:
+        archive.writestr("a/extra", "some text")
+    flip(path, path.read_bytes().index(b"some text"))
+    assert ["a/extra" in fault.message for fault in ts.verify(path).faults] == [True]
+    ts.save({"w": [1]}, path := tmp_path / "a.safetensors")
+    path.write_bytes(path.read_bytes() + bytes(400))
+    assert "400 B" in ts.verify(path).warnings[0].message
+    assert "400 B" in ts.diff(path, {"w": [1]}).left_out[0]

@@ -1,4 +1,4 @@
-// Corrections that stored words need after they are read: byte order and sign.
+// Corrections that stored words need after they are read: byte order, sign and scale.
 #pragma once
 
 #include "codecs.h"
@@ -26,6 +26,32 @@ void negate(u8* data, size_t count, size_t width, size_t step, bool is_float) {
     memcpy(&value, word, width);
     value = 0 - value;
     memcpy(word, &value, width);
+  }
+}
+
+// A product of two floats is exact as a double, so both loops round once and agree.
+TS_INLINE void scale_run(u8* data, size_t count, double factor, double zero) {
+  const float narrow = float(factor);
+  if (zero == 0 && narrow == factor) {
+    for (size_t i = 0; i < count; ++i) store(data, i, load<float>(data, i) * narrow);
+  } else {
+    for (size_t i = 0; i < count; ++i) store(data, i, float((load<float>(data, i) - float(zero)) * factor));
+  }
+}
+
+void scale(u8* data, const tensorsmith::ScaledAxis* axes, const u8* scales, const u8* zeros) {
+  const auto planes = axes[0], rows = axes[1], columns = axes[2];
+  for (size_t plane = 0; plane < planes.length; ++plane) {
+    for (size_t row = 0; row < rows.length; ++row) {
+      const size_t block_row = (planes.skipped + plane) / planes.block * rows.block_count() + (rows.skipped + row) / rows.block;
+      size_t block = block_row * columns.block_count(), room = columns.block - columns.skipped;
+      for (size_t left = columns.length; left > 0; ++block, room = columns.block) {
+        const size_t count = smaller(room, left);
+        scale_run(data, count, load<double>(scales, block), zeros ? load<double>(zeros, block) : 0);
+        data += 4 * count;
+        left -= count;
+      }
+    }
   }
 }
 

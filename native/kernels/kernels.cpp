@@ -11,6 +11,6 @@ static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "tensorsmith needs a li
 namespace tensorsmith {
 
 extern const Kernels TS_KERNELS;
-const Kernels TS_KERNELS = {kTypes, kTypeCount, cast, copy, swap_bytes, negate, compare, summarize, histogram};
+const Kernels TS_KERNELS = {kTypes, kTypeCount, cast, copy, swap_bytes, negate, scale, compare, summarize, histogram};
 
 }  // namespace tensorsmith

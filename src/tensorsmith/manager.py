@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias, Unpack
 
 from tensorsmith.core import fills, intake, operations
 from tensorsmith.core.cast import Overflow
@@ -17,8 +17,7 @@ from tensorsmith.engines import dlpack, engine_for
 from tensorsmith.engines.base import Engine
 from tensorsmith.errors import ArgumentError
 from tensorsmith.jobs import opening, transforms
-from tensorsmith.jobs.opening import PathLike
-from tensorsmith.jobs.select import Patterns
+from tensorsmith.jobs.opening import Reading, Sources
 from tensorsmith.layout import Layout, ShapeLike, as_integers, as_shape
 from tensorsmith.units import counted, format_size, parse_size
 
@@ -142,16 +141,14 @@ class Manager(Scope):
 
     def load(
         self,
-        path: PathLike,
+        path: Sources,
         *,
         dtype: DTypeLike | None = None,
         overflow: Overflow = "error",
-        root: str | None = None,
-        include: Patterns = (),
-        exclude: Patterns = (),
+        **reading: Unpack[Reading],
     ) -> Checkpoint:
         """Read a checkpoint of any format into memory. `dtype` casts its floats. Tied names share memory."""
-        with opening.open(path, root=root, include=include, exclude=exclude) as stored:
+        with opening.open(path, **reading) as stored:
             opening.refuse_unreadable(stored)
             checkpoint = transforms.cast(stored, dtype, overflow)
             distinct: dict[Hashable, Tensor] = {tie_key(tensor): tensor for tensor in checkpoint.values()}

@@ -7,14 +7,16 @@ import tensorsmith as ts
 from tensorsmith.cli.options import Parser, keywords
 from tensorsmith.cli.progress import progress_bar
 from tensorsmith.cli.text import table
+from tensorsmith.jobs.convert import PlannedTensor
 from tensorsmith.text import printable
 from tensorsmith.units import counted, format_size
 
 
 def add_arguments(parser: Parser) -> None:
-    parser.add_source()
+    parser.add_source(nargs="+")
     parser.add_argument("destination", metavar="DST", help="a file, or with a final / a Hugging Face model folder")
-    parser.add_selection()
+    parser.add_reading()
+    parser.add_flag("--last-wins", "let a later SRC replace a tensor of an earlier one")
     parser.add_argument("--dtype", metavar="T", help="cast the floating-point tensors, to bfloat16 for example")
     parser.add_argument(
         "--overflow",
@@ -23,6 +25,14 @@ def add_arguments(parser: Parser) -> None:
         default="error",
         help="what to do with a value too large for --dtype: stop (default), clamp, or allow infinity",
     )
+    parser.add_argument(
+        "--keep-dtype",
+        metavar="GLOB",
+        action="append",
+        default=[],
+        help="exempt matching names from --dtype; repeatable",
+    )
+    parser.add_flag("--dedupe", "write tied tensors once, and record the other names in the metadata")
     parser.add_pairs("--metadata", "KEY=VALUE", "add a metadata entry")
     parser.add_argument("--format", metavar="F", help="the output format, if DST's extension doesn't tell")
     parser.add_argument(
@@ -39,6 +49,12 @@ def add_arguments(parser: Parser) -> None:
     )
 
 
+def _plan_row(tensor: PlannedTensor) -> list[str]:
+    others = f" and {len(tensor.files) - 1} more" if len(tensor.files) > 1 else ""
+    described = [str(tensor.name), tensor.dtype, str(list(tensor.shape)), format_size(tensor.nbytes)]
+    return [*described, "".join(tensor.files[:1]) + others, ", ".join(tensor.steps) or "copied"]
+
+
 def run(options: Namespace) -> int:
     started, options.metadata = time.monotonic(), dict(options.metadata)
     with progress_bar("Converting") as progress:
@@ -46,6 +62,10 @@ def run(options: Namespace) -> int:
     files = f" in {len(result.files)} files" if len(result.files) > 1 else ""
     what = f"{counted(len(result.tensors), 'tensor')} to {options.destination} ({format_size(result.nbytes)}{files})"
     if options.dry_run:
+        print(
+            table([("name", "dtype", "shape", "size", "from", "steps"), *map(_plan_row, result.plan)], "<<<><<"),
+            end="\n\n",
+        )
         print(table(([str(path), format_size(size)] for path, size in result.files.items()), "<>"))
     summary = f"Would write {what}" if options.dry_run else f"Wrote {what} in {time.monotonic() - started:.2f} s"
     print(printable(summary + (f"; left out {'; '.join(result.left_out)}" if result.left_out else "")))

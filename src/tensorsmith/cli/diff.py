@@ -3,7 +3,7 @@
 from argparse import Namespace
 
 import tensorsmith as ts
-from tensorsmith.cli.options import Parser, keywords
+from tensorsmith.cli.options import SELECTION, Parser, keywords
 from tensorsmith.cli.progress import progress_bar
 from tensorsmith.cli.text import print_json, section, table
 from tensorsmith.jobs.diff.report import COLUMNS, Diff
@@ -22,8 +22,9 @@ def add_arguments(parser: Parser) -> None:
     parser.add_flag("--force", "replace an existing page")
     parser.add_flag("--all", "list every tensor that isn't identical, not only the worst")
     parser.add_threads()
-    for side in ("", "a", "b"):
-        parser.add_selection(side, with_rename=True)
+    parser.add_reading(("dequantize", *SELECTION, "rename"))
+    for side in "ab":
+        parser.add_reading((*SELECTION, "rename", "permute"), side)
     parser.add_examples(
         "model.pt model.safetensors",
         "base/ tuned/ --rtol 1e-2 --html report.html",
@@ -47,6 +48,7 @@ def _render(report: Diff, show_all: bool) -> str:
             *section("Hints", [[hint] for hint in report.hints], flag),
             *section("Only in A", [[name] for name in report.only_in_a], flag),
             *section("Only in B", [[name] for name in report.only_in_b], flag),
+            *section("Left out", [[note] for note in report.left_out], flag),
             *section("Metadata, which doesn't count as a difference", metadata, flag),
         ]
     )

@@ -18,7 +18,7 @@ Entry = dict[str, Any]
 
 def add_arguments(parser: Parser) -> None:
     parser.add_source()
-    parser.add_selection()
+    parser.add_reading()
     parser.add_flag("--json", "print JSON")
     parser.add_flag("--hash", "add each tensor's SHA-256, which reads all the data")
     parser.add_flag("--stats", "add each tensor's range, mean, deviation and counts of zeros, NaN and infinity")

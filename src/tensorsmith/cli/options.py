@@ -2,16 +2,21 @@
 
 import argparse
 import re
+from collections.abc import Iterable
 from typing import Any, NoReturn
 
 from tensorsmith.errors import ArgumentError
 
-_SELECTION = (
-    ("root", "KEY", "take only this subtree, and drop its prefix"),
-    ("include", "GLOB", "take only matching names; * crosses dots; repeatable"),
-    ("exclude", "GLOB", "leave out matching names; repeatable"),
-    ("rename", "REGEX=NEW", "rewrite names, as re.sub does; repeatable"),
-)
+# The options of `tensorsmith.open`, in the order in which they apply. One without a metavar is a flag.
+READING = {
+    "dequantize": ("", "decode quantised weights, to float32"),
+    "root": ("KEY", "take only this subtree, and drop its prefix"),
+    "include": ("GLOB", "take only matching names; * crosses dots; repeatable"),
+    "exclude": ("GLOB", "leave out matching names; repeatable"),
+    "rename": ("REGEX=NEW", "rewrite names, as re.sub does; repeatable"),
+    "permute": ("GLOB=1,0", "reorder the axes of matching tensors; repeatable"),
+}
+SELECTION = ("root", "include", "exclude")
 
 
 class Parser(argparse.ArgumentParser):
@@ -36,18 +41,19 @@ class Parser(argparse.ArgumentParser):
         self.epilog = "examples:\n" + "\n".join(f"  {self.prog} {example}" for example in examples)
 
     def add_source(self, name: str = "source", metavar: str = "SRC", **options: Any) -> None:
-        self.add_argument(name, metavar=metavar, help="a file, a model folder or an index", **options)
-
-    def add_selection(self, side: str = "", *, with_rename: bool = False) -> None:
-        """With `side`, the same options for that one of two sources."""
-        group = self.add_argument_group(
-            f"the same, for {side.upper()} alone" if side else "selection, applied in this order"
+        self.add_argument(
+            name, metavar=metavar, help="a file, an index, a model folder or a folder of training shards", **options
         )
-        for name, metavar, help in _SELECTION[: None if with_rename else -1]:
-            repeated: dict[str, Any] = {} if name == "root" else {"action": "append", "default": []}
-            group.add_argument(
-                f"--{name}-{side}" if side else f"--{name}", metavar=metavar, help=None if side else help, **repeated
-            )
+
+    def add_reading(self, names: Iterable[str] = READING, side: str = "") -> None:
+        """With `side`, the options are for that one of two sources."""
+        group = self.add_argument_group(f"for {side.upper()} alone" if side else "reading, in this order")
+        for name in names:
+            metavar, help = READING[name]
+            kind: dict[str, Any] = {"metavar": metavar} if metavar else {"action": "store_true"}
+            if metavar and name != "root":
+                kind |= {"action": "append", "default": []}
+            group.add_argument(f"--{name}-{side}" if side else f"--{name}", help=None if side else help, **kind)
 
     def add_flag(self, name: str, help: str) -> None:
         self.add_argument(name, action="store_true", help=help)

@@ -19,7 +19,7 @@ def add_arguments(parser: Parser) -> None:
     parser.add_argument("--slice", metavar="INDEX", help="a part of it, in NumPy's notation")
     parser.add_argument("--plot", metavar="OUT", help="also draw a heat map and a histogram, as .png, .svg or .pdf")
     parser.add_flag("--force", "replace an existing plot")
-    parser.add_selection()
+    parser.add_reading()
     parser.add_threads()
     parser.add_examples("model.pt lm_head.weight --slice '0:4, :8'", "model-folder/ lm_head.weight --plot head.png")
 
@@ -31,7 +31,11 @@ def _histogram(preview: Preview) -> str:
     edges = [low * (1 - n / len(counts)) + high * (n / len(counts)) for n in range(len(counts) + 1)]
     # Rounded up, so that a single outlier has a mark.
     bars = ["#" * -(-count * _LONGEST_BAR // max(counts)) for count in counts]
-    rows = ([figure(edges[n]), "to", figure(edges[n + 1]), f"{count:,}", bars[n]] for n, count in enumerate(counts))
+    digits = next((n for n in range(4, 17) if len({f"{edge:.{n}g}" for edge in edges}) == len(set(edges))), 17)
+    rows = (
+        [f"{edges[n]:.{digits}g}", "to", f"{edges[n + 1]:.{digits}g}", f"{count:,}", bars[n]]
+        for n, count in enumerate(counts)
+    )
     return table(rows, "><>><")
 
 

@@ -3,14 +3,14 @@
 from argparse import Namespace
 
 import tensorsmith as ts
-from tensorsmith.cli.options import Parser, keywords
+from tensorsmith.cli.options import SELECTION, Parser, keywords
 from tensorsmith.cli.progress import progress_bar
 from tensorsmith.cli.text import print_json, table
 
 
 def add_arguments(parser: Parser) -> None:
     parser.add_source()
-    parser.add_selection()
+    parser.add_reading(SELECTION)
     parser.add_flag("--json", "print JSON")
     parser.add_threads()
     parser.add_examples("model.pt", "model-folder/ --exclude '*.causal_mask'")

@@ -25,6 +25,7 @@ class Origin:
     folder: Path | None = None  # the model folder, whose config and tokenizer go with the tensors
     shards: tuple[Path, ...] = ()  # the files that `path`, an index, names
     metadata_in_tree: bool = False  # whether metadata keys are paths in the same tree as tensor names
+    dequantized: bool = False
     foreign_classes: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()  # what was passed over, each as it follows "left out"
 
@@ -48,7 +49,10 @@ class Checkpoint(Mapping[str, Tensor], Handle):
             if earlier is not None and tie_key(earlier) != tie_key(tensor):
                 clash = Broken(tensor.dtype, "two different tensors have this same name, and one would be lost")
                 tensor = Tensor(clash, tensor.layout)
-            self._tensors[name] = tensor if tensor.name == name else Tensor(tensor.source, tensor.layout, name)
+            if tensor.name != name:
+                renamed = () if tensor.name is None else (f"renamed from {tensor.name}",)
+                tensor = Tensor(tensor.source, tensor.layout, name, (*tensor.history, *renamed))
+            self._tensors[name] = tensor
 
     def derive(
         self,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from tensorsmith.core.gather import gather_in_runs
 from tensorsmith.dtype import DType
@@ -16,6 +16,10 @@ from tensorsmith.units import MIB
 CHUNK_BYTES = 2 * MIB
 # A chunk of a transposed tensor takes one short run from each column, so it needs many rows.
 WIDE_CHUNK_BYTES = 32 * MIB
+
+# What a job must not do without being told to. "sparse" and "quantized" elements are decoded from a
+# compact form, so writing them changes the model. "scaled" ones are raw, so casting them is wrong.
+Tag = Literal["sparse", "quantized", "scaled"]
 
 
 class Location(NamedTuple):
@@ -35,10 +39,11 @@ class Source(ABC):
     Positions count elements. Callers keep them inside the source and on whole blocks of its dtype.
     """
 
-    __slots__ = ("dtype",)
+    __slots__ = ("dtype", "tag")
 
     def __init__(self, dtype: DType) -> None:
         self.dtype = dtype
+        self.tag: Tag | None = None  # set by the reader that makes it
 
     @abstractmethod
     def read_runs(self, starts: Sequence[int], counts: Sequence[int], out: memoryview) -> None:

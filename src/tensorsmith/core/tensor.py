@@ -34,12 +34,13 @@ class Tensor(BufferExporter, Handle):
     In memory, views share memory, and `astype`, `copy` and `copy_rows` compute at once.
     """
 
-    __slots__ = ("layout", "name", "source")
+    __slots__ = ("history", "layout", "name", "source")
 
-    def __init__(self, source: Source, layout: Layout, name: str | None = None) -> None:
+    def __init__(self, source: Source, layout: Layout, name: str | None = None, history: tuple[str, ...] = ()) -> None:
         self.source = source
         self.layout = layout
         self.name = name
+        self.history = history  # what transforms did to it, for the plan of a dry run
 
     # What it is
 

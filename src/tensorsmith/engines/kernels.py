@@ -11,6 +11,7 @@ compare = _native.compare
 copy_runs = _native.copy_runs
 histogram = _native.histogram
 same_bytes = _native.same_bytes
+scale = _native.scale
 summarize = _native.summarize
 instruction_set = _native.instruction_set
 

@@ -114,7 +114,7 @@ def _read_index(index: Input) -> Checkpoint:
         return Tensor(Broken(opaque("unknown"), problem), Layout((), ()))
 
     origins = [shard.origin for shard in shards.values()]
-    unlisted = [name for shard in shards.values() for name in shard if name not in weight_map]
+    unlisted = [f"{name} in {file}" for file, shard in shards.items() for name in shard if weight_map.get(name) != file]
     notes = [note for origin in origins for note in origin.notes]
     return index.checkpoint(
         ((name, find(name, file)) for name, file in weight_map.items()),
@@ -142,6 +142,7 @@ class ConfigChanges(NamedTuple):
     """What a conversion makes untrue in config.json."""
 
     dtype: str | None = None
+    dequantized: bool = False
 
     def applied_to(self, section: object) -> object:
         """Nested sections change too: a composite model has a config for each of its parts."""
@@ -151,8 +152,10 @@ class ConfigChanges(NamedTuple):
         for key, value in section.items():
             if key in ("dtype", "torch_dtype") and value in _MODEL_DTYPES and self.dtype in _MODEL_DTYPES:
                 changed[key] = self.dtype
-            else:
-                changed[key] = value if key == "quantization_config" else self.applied_to(value)
+            elif key != "quantization_config":
+                changed[key] = self.applied_to(value)
+            elif not self.dequantized:
+                changed[key] = value
         return changed
 
 
@@ -216,7 +219,12 @@ def _companions(checkpoint: Checkpoint, target: Input, config: ConfigChanges) ->
         if name == _TEMPLATES_FOLDER and not in_place:
             for template in file.names:
                 files[f"{name}/{template}"] = _copy_plan(file.child(template))
-        elif file.is_folder or _WEIGHTS.search(name) or _INDEX.search(name):
+        elif (
+            file.is_folder
+            or _WEIGHTS.search(name)
+            or _INDEX.search(name)
+            or (config.dequantized and name == "hf_quant_config.json")
+        ):
             passed_over.append(name)
         elif name == "config.json" and any(config) and (changed := config.applied_to(old := file.json())) != old:
             files[name] = _json_plan(changed)

@@ -20,6 +20,7 @@ from tensorsmith.errors import ArgumentError
 from tensorsmith.formats.base import FilePlan, Input, as_text, parse_json, require_dtypes, stored_tensor
 from tensorsmith.layout import Layout, as_shape
 from tensorsmith.storage.base import Storage
+from tensorsmith.units import format_size
 
 _DTYPE_NAMES = {
     "BOOL": "bool",
@@ -59,7 +60,9 @@ def read(source: Input) -> Checkpoint:
         if begin < end:
             overlap = Broken(tensors[second].dtype, f"its data overlaps that of {first!r}")
             tensors[second] = Tensor(overlap, tensors[second].layout)
-    return source.checkpoint(tensors.items(), metadata, "safetensors")
+    unused = source.storage.size - 8 - length - sum(end - begin for begin, end, _ in ranges)
+    notes = (f"{format_size(unused)} of {source.path.name} that belongs to no tensor",) if unused > 0 else ()
+    return source.checkpoint(tensors.items(), metadata, "safetensors", notes=notes)
 
 
 def _tensor(storage: Storage, data_start: int, entry: dict[str, Any]) -> Tensor:

@@ -5,18 +5,36 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple, Unpack
 
 from tensorsmith.core.cast import Overflow
 from tensorsmith.core.executor import Executor, Progress
 from tensorsmith.core.scope import Scope
+from tensorsmith.core.stored import stored_under
+from tensorsmith.core.tensor import Tensor
 from tensorsmith.dtype import DTypeLike, as_dtype
 from tensorsmith.errors import ArgumentError
 from tensorsmith.formats.folder import ConfigChanges
 from tensorsmith.jobs import opening, transforms
 from tensorsmith.jobs.integrity import checking_sums
-from tensorsmith.jobs.opening import PathLike, as_checkpoint, refuse_unreadable
+from tensorsmith.jobs.opening import PathLike, Reading, Sources, as_checkpoint, refuse_unreadable
 from tensorsmith.jobs.select import Patterns
 from tensorsmith.jobs.writing import Destination, plan_output, read_back, write_files
+from tensorsmith.layout import Shape
+
+
+class PlannedTensor(NamedTuple):
+    name: str | None
+    dtype: str
+    shape: Shape
+    nbytes: int
+    files: tuple[str, ...]  # that it is read from
+    steps: tuple[str, ...]
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> PlannedTensor:
+        files = tuple(dict.fromkeys(stored.storage.path for stored in stored_under(tensor.source)))
+        return cls(tensor.name, tensor.dtype.name, tensor.shape, tensor.nbytes, files, tensor.history)
 
 
 @dataclass(frozen=True)
@@ -26,6 +44,7 @@ class Conversion:
     files: Mapping[Path, int]  # with their sizes in bytes
     tensors: tuple[str, ...]
     left_out: tuple[str, ...]  # in words
+    plan: tuple[PlannedTensor, ...] = ()  # of a dry run
 
     @property
     def nbytes(self) -> int:
@@ -37,7 +56,9 @@ def save(
     destination: PathLike,
     *,
     dtype: DTypeLike | None = None,
+    keep_dtype: Patterns = (),
     overflow: Overflow = "error",
+    dedupe: bool = False,
     metadata: Mapping[str, object] | None = None,
     format: str | None = None,
     max_shard_size: int | str | None = None,
@@ -49,14 +70,17 @@ def save(
 ) -> Conversion:
     """Stream a checkpoint, or a mapping of tensors or other libraries' arrays, to a file or a folder.
 
-    `dtype` casts the floating-point tensors. `metadata` is added to a checkpoint's own.
+    `dtype` casts the floating-point tensors that no glob of `keep_dtype` matches. `dedupe` writes tied
+    tensors once. `metadata` is added to a checkpoint's own.
     `verify` reads the output back, and compares it, before it is published.
     `progress` is called with the bytes done and the bytes in all.
     """
     target, executor = Destination.parse(destination, format, max_shard_size), Executor(threads, progress)
-    checkpoint = transforms.cast(as_checkpoint(tensors), dtype, overflow)
+    checkpoint = transforms.cast(as_checkpoint(tensors), dtype, overflow, keep_dtype)
+    if dedupe:
+        checkpoint = transforms.dedupe(checkpoint)
     refuse_unreadable(checkpoint)
-    config = ConfigChanges(None if dtype is None else as_dtype(dtype).name)
+    config = ConfigChanges(None if dtype is None else as_dtype(dtype).name, checkpoint.origin.dequantized)
     if metadata:
         added = {str(key): str(value) for key, value in metadata.items()}
         checkpoint = checkpoint.derive(metadata=checkpoint.metadata | added)
@@ -71,18 +95,22 @@ def save(
                 if verify:
                     read_back(plan, checkpoint, executor)
     files = {plan.publication.folder / name: file.size for name, file in plan.files.items()}
-    return Conversion(files, tuple(checkpoint), (*checkpoint.origin.notes, *plan.notes))
+    return Conversion(
+        files,
+        tuple(checkpoint),
+        (*checkpoint.origin.notes, *plan.notes),
+        tuple(map(PlannedTensor.of, checkpoint.values())) if dry_run else (),
+    )
 
 
 def convert(
-    source: PathLike,
+    source: Sources,
     destination: PathLike,
     *,
-    root: str | None = None,
-    include: Patterns = (),
-    exclude: Patterns = (),
     dtype: DTypeLike | None = None,
+    keep_dtype: Patterns = (),
     overflow: Overflow = "error",
+    dedupe: bool = False,
     metadata: Mapping[str, object] | None = None,
     format: str | None = None,
     max_shard_size: int | str | None = None,
@@ -91,9 +119,10 @@ def convert(
     force: bool = False,
     threads: int | None = None,
     progress: Progress | None = None,
+    **reading: Unpack[Reading],
 ) -> Conversion:
     """`open` and then `save`, with the options of both. A result without any tensor is an error."""
-    with opening.open(source, root=root, include=include, exclude=exclude) as checkpoint:
+    with opening.open(source, **reading) as checkpoint:
         if not checkpoint and (checkpoint.origin.notes or checkpoint.origin.metadata_in_tree):
             reason = f" after leaving out {'; '.join(checkpoint.origin.notes)}" if checkpoint.origin.notes else ""
             raise ArgumentError(f"{checkpoint.where}there is no tensor to write{reason}")
@@ -101,7 +130,9 @@ def convert(
             checkpoint,
             destination,
             dtype=dtype,
+            keep_dtype=keep_dtype,
             overflow=overflow,
+            dedupe=dedupe,
             metadata=metadata,
             format=format,
             max_shard_size=max_shard_size,

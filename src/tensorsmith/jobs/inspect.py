@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Unpack
 
 from tensorsmith.core.checkpoint import Checkpoint
 from tensorsmith.core.executor import Executor, Progress
 from tensorsmith.core.tensor import Tensor, chunk_of
 from tensorsmith.engines import kernels
 from tensorsmith.jobs import opening
-from tensorsmith.jobs.opening import PathLike
-from tensorsmith.jobs.select import Patterns
+from tensorsmith.jobs.opening import Reading, Sources
 
 
 def digests(tensors: list[Tensor], executor: Executor) -> list[str]:
@@ -59,19 +58,17 @@ def describe(checkpoint: Checkpoint) -> dict[str, Any]:
 
 
 def inspect(
-    source: PathLike,
+    source: Sources,
     *,
-    root: str | None = None,
-    include: Patterns = (),
-    exclude: Patterns = (),
     hash: bool = False,
     stats: bool = False,
     threads: int | None = None,
     progress: Progress | None = None,
+    **reading: Unpack[Reading],
 ) -> dict[str, Any]:
     """What `tensorsmith inspect --json` prints. Only `hash` and `stats` read the tensors."""
     executor = Executor(threads, progress)
-    with opening.open(source, root=root, include=include, exclude=exclude) as checkpoint:
+    with opening.open(source, **reading) as checkpoint:
         description = describe(checkpoint)
         entries = [entry for entry in description["tensors"] if "unreadable" not in entry]
         tensors = [checkpoint[entry["name"]] for entry in entries]

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TypeAlias
+from typing import TypeAlias, TypedDict, Unpack
 
 from tensorsmith import core, formats
 from tensorsmith.core.checkpoint import Checkpoint, Origin
@@ -14,9 +14,12 @@ from tensorsmith.core.source import Broken
 from tensorsmith.core.tensor import Tensor
 from tensorsmith.errors import ArgumentError, FormatError, some_of
 from tensorsmith.formats.base import Input
-from tensorsmith.jobs.select import Patterns, select
+from tensorsmith.jobs import transforms
+from tensorsmith.jobs.select import Patterns, as_list, filtered, require_matches, subtree
+from tensorsmith.jobs.transforms import Permutations, Renames
 
 PathLike: TypeAlias = str | os.PathLike[str]
+Sources: TypeAlias = PathLike | Sequence[PathLike]
 
 
 def as_path(path: PathLike) -> Path:
@@ -46,13 +49,62 @@ def read_unchecked(path: PathLike, scope: Scope) -> Checkpoint:
     return formats.read(Input(as_path(path), scope))
 
 
-def open(path: PathLike, *, root: str | None = None, include: Patterns = (), exclude: Patterns = ()) -> Checkpoint:
-    """Open a file, a model folder or an index, reading only its metadata.
+class Reading(TypedDict, total=False):
+    """The options of `open`, which every job that reads takes too."""
 
-    `root` keeps one subtree and drops its prefix. The globs `include` and `exclude` then filter by name.
+    dequantize: bool
+    root: str | None
+    include: Patterns
+    exclude: Patterns
+    rename: Renames
+    permute: Permutations
+    last_wins: bool
+
+
+def decoded(checkpoint: Checkpoint, *, dequantize: bool) -> Checkpoint:
+    """This comes before selection, since a filter for a weight seldom matches its scales."""
+    if dequantize or any(tensor.dtype.name.startswith("float8") for tensor in checkpoint.values()):
+        from tensorsmith.jobs import dequantize as schemes
+
+        schemes.tag_scaled(checkpoint)
+        return schemes.dequantize(checkpoint) if dequantize else checkpoint
+    return checkpoint
+
+
+def prepared(
+    sources: Sources,
+    scope: Scope,
+    *,
+    dequantize: bool = False,
+    root: str | None = None,
+    include: Patterns = (),
+    exclude: Patterns = (),
+    rename: Renames = (),
+    permute: Permutations = (),
+    last_wins: bool = False,
+) -> Checkpoint:
+    """What `open` gives, but with its broken entries listed instead of refused."""
+    paths = [sources] if isinstance(sources, str | os.PathLike) else list(sources)
+    if not paths:
+        raise ArgumentError("there is no source to read")
+    trees = [subtree(decoded(read_unchecked(path, scope), dequantize=dequantize), root) for path in paths]
+    include, exclude, rename = as_list(include), as_list(exclude), transforms.as_rules(rename)
+    require_matches(
+        [name for tree in trees for name in tree], "--include", include, trees[0].where if len(trees) == 1 else ""
+    )
+    parts = [transforms.rename(filtered(tree, include, exclude), rename) for tree in trees]
+    return transforms.permute(transforms.merge(parts, last_wins=last_wins), permute)
+
+
+def open(source: Sources, **options: Unpack[Reading]) -> Checkpoint:
+    """Open a file, a folder or an index, or several as one, reading only metadata.
+
+    The options apply in this order. `dequantize` decodes quantised weights. `root` keeps one subtree
+    and drops its prefix. The globs `include` and `exclude` filter by name. `rename` takes rules like
+    "REGEX=NEW". With `last_wins`, a later source may replace a name. `permute` takes rules like "GLOB=1,0".
     """
     with closing_on_error(Scope()) as scope:
-        checkpoint = select(read_unchecked(path, scope), root, include, exclude)
+        checkpoint = prepared(source, scope, **options)
         refuse_unreadable(checkpoint, only_broken=True)
         return checkpoint
 

@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Unpack
 
 from tensorsmith import views
 from tensorsmith.core.executor import Executor, Progress
 from tensorsmith.core.scope import Scope
 from tensorsmith.core.statistics import histogram, summarize
-from tensorsmith.core.tensor import widened
+from tensorsmith.core.tensor import require_readable, widened
 from tensorsmith.errors import ArgumentError
-from tensorsmith.jobs.opening import PathLike, read_unchecked
-from tensorsmith.jobs.select import Patterns, select
+from tensorsmith.jobs.opening import PathLike, Reading, prepared
 from tensorsmith.layout import Shape
 
 _BINS = 96
@@ -52,12 +51,10 @@ def show(
     *,
     slice: str | None = None,
     plot: PathLike | None = None,
-    root: str | None = None,
-    include: Patterns = (),
-    exclude: Patterns = (),
     force: bool = False,
     threads: int | None = None,
     progress: Progress | None = None,
+    **reading: Unpack[Reading],
 ) -> Preview:
     """`plot` is a picture to write, which replaces an existing file only with `force`."""
     executor, index = Executor(threads, progress), parse_index(slice or "")
@@ -67,7 +64,8 @@ def show(
 
         picture = Picture(plot, force=force)
     with Scope() as scope:
-        whole = select(read_unchecked(source, scope), root, include, exclude)[name]
+        whole = prepared(source, scope, **reading)[name]
+        require_readable(whole)
         tensor = widened(whole)[index]
         executor.expect(tensor.nbytes * (3 if picture else 2))
         (summary,) = summarize([tensor], executor)

@@ -3,17 +3,22 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import TypeAlias
 
 from tensorsmith.core.cast import Overflow, as_overflow
 from tensorsmith.core.checkpoint import Checkpoint, tie_key
-from tensorsmith.core.tensor import deferred_cast
+from tensorsmith.core.tensor import Tensor, deferred_cast
 from tensorsmith.dtype import DTypeLike, as_dtype
-from tensorsmith.errors import ArgumentError
+from tensorsmith.errors import ArgumentError, BoundsError, some_of
+from tensorsmith.jobs.select import Patterns, as_list, matcher, require_matches
+from tensorsmith.units import counted
 
 # Rules as "REGEX=NEW" or as (regex, new) pairs, or a mapping.
 Renames: TypeAlias = str | Iterable[str | tuple[str, str]] | Mapping[str, str]
+# Rules as "GLOB=1,0", or a mapping of globs to axes.
+Permutations: TypeAlias = str | Iterable[str | tuple[str, str]] | Mapping[str, Sequence[int]]
 
 
 def as_rules(rules: Renames) -> list[tuple[str, str]]:
@@ -48,15 +53,76 @@ def rename(checkpoint: Checkpoint, rules: Renames) -> Checkpoint:
     return checkpoint.derive(zip(names, checkpoint.values(), strict=True))
 
 
-def cast(checkpoint: Checkpoint, dtype: DTypeLike | None, overflow: Overflow) -> Checkpoint:
-    """Cast the floating-point tensors."""
-    overflow = as_overflow(overflow)
+def after(before: Tensor, step: str, result: Tensor) -> Tensor:
+    """The result of a step, with the name and the history of what it came from."""
+    return Tensor(result.source, result.layout, before.name, (*before.history, step))
+
+
+def permute(checkpoint: Checkpoint, rules: Permutations) -> Checkpoint:
+    """Reorder the axes of the tensors that each glob matches, as `transpose` does."""
+    if isinstance(rules, Mapping):
+        rules = [(glob, axes if isinstance(axes, str) else ",".join(map(str, axes))) for glob, axes in rules.items()]
+    for glob, text in as_rules(rules):
+        require_matches(checkpoint, "--permute", glob, checkpoint.where)
+        if not re.fullmatch(r"[\[(]?\s*-?\d+([,\s]+-?\d+)*[,\s]*[\])]?", text.strip()):
+            raise ArgumentError(f"a permutation is a list of axes such as 1,0, and {text!r} is not")
+        axes, matches, tensors = (
+            [int(axis) for axis in re.findall(r"-?\d+", text)],
+            matcher(glob),
+            dict(checkpoint.items()),
+        )
+        for name, tensor in checkpoint.items():
+            if matches(name) and not tensor.source.problem:
+                try:
+                    tensors[name] = after(tensor, f"permuted by {axes}", tensor.transpose(axes))
+                except (ArgumentError, BoundsError) as error:
+                    raise ArgumentError(f"can't permute {name!r}, of shape {list(tensor.shape)}: {error}") from None
+        checkpoint = checkpoint.derive(tensors.items())
+    return checkpoint
+
+
+def merge(checkpoints: Sequence[Checkpoint], *, last_wins: bool) -> Checkpoint:
+    """The first gives the order, the format and the model folder. Later metadata wins."""
+    merged, *others = checkpoints
+    for other in others:
+        clashes = [name for name in other if name in merged]
+        if clashes and not last_wins:
+            raise ArgumentError(
+                f"{other.where}the names clash: an earlier source also has {some_of(clashes)}. "
+                f"Use --last-wins to take the later one."
+            )
+        replaced = [f"{counted(len(clashes), 'tensor')} that {other.origin.path} replaces"] if clashes else []
+        tensors = dict(merged.items()) | dict(other.items())
+        merged = merged.derive(
+            tensors.items(), merged.metadata | other.metadata, notes=[*other.origin.notes, *replaced]
+        )
+        merged.origin = replace(merged.origin, framework=merged.origin.framework or other.origin.framework)
+    return merged
+
+
+def cast(checkpoint: Checkpoint, dtype: DTypeLike | None, overflow: Overflow, keep: Patterns = ()) -> Checkpoint:
+    """Cast the floating-point tensors, apart from those that `keep` matches."""
+    overflow, keep = as_overflow(overflow), as_list(keep)
+    require_matches(checkpoint, "--keep-dtype", keep, checkpoint.where)
     if dtype is None:
         return checkpoint
-    target = as_dtype(dtype)
+    target, is_kept, tensors = as_dtype(dtype), matcher(keep), dict(checkpoint.items())
     if not target.is_floating_point:
         raise ArgumentError(f"the dtype must be a floating-point one, not {target}: this casts, and doesn't quantise")
-    return checkpoint.derive(
-        (name, deferred_cast(tensor, target, overflow) if tensor.is_floating_point else tensor)
-        for name, tensor in checkpoint.items()
-    )
+    for name, tensor in checkpoint.items():
+        if tensor.is_floating_point and tensor.dtype.name != target.name and not (keep and is_kept(name)):
+            if tensor.source.tag == "scaled":
+                raise ArgumentError(
+                    f"{checkpoint.where}{name!r} is {tensor.dtype} with separate scales, so a plain cast would give "
+                    f"wrong weights. Add --dequantize."
+                )
+            tensors[name] = after(tensor, f"cast from {tensor.dtype.name}", deferred_cast(tensor, target, overflow))
+    return checkpoint.derive(tensors.items())
+
+
+def dedupe(checkpoint: Checkpoint) -> Checkpoint:
+    """Keep the first name of each tie. Metadata maps each other name to it, as safetensors' `save_model` does."""
+    aliases = {alias: first for first, *others in checkpoint.ties for alias in others}
+    tensors = ((name, tensor) for name, tensor in checkpoint.items() if name not in aliases)
+    notes = [f"the tied {some_of(list(aliases))}, recorded in the metadata"] if aliases else []
+    return checkpoint.derive(tensors, checkpoint.metadata | aliases, notes=notes)

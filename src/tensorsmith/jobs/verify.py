@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -13,11 +14,13 @@ from tensorsmith.core.source import Broken
 from tensorsmith.core.statistics import Summary, summarize_range
 from tensorsmith.core.tensor import Tensor, chunk_of
 from tensorsmith.engines import kernels
-from tensorsmith.errors import FormatError, StorageError, UnknownFormatError
+from tensorsmith.errors import FormatError, StorageError, TensorsmithError, UnknownFormatError
+from tensorsmith.formats.base import Input
 from tensorsmith.formats.folder import stale_shards
 from tensorsmith.jobs.integrity import watching
 from tensorsmith.jobs.opening import PathLike, read_unchecked
 from tensorsmith.jobs.select import Patterns, select
+from tensorsmith.storage.checked import Checked
 from tensorsmith.text import notebook_table
 from tensorsmith.units import counted, format_size
 
@@ -99,7 +102,21 @@ def _about_values(name: str, tensor: Tensor, found: Summary | str | None) -> Ite
             yield Finding("zeros", name, "the matrix is all zeros")
 
 
-def _findings(checkpoint: Checkpoint, executor: Executor) -> Iterator[Finding]:
+def _other_members(checkpoint: Checkpoint, done: Iterable[Checked]) -> Iterator[Finding]:
+    """Check the zip members that no tensor reads."""
+    known, origin = {(checked.path, checked.name) for checked in done}, checkpoint.origin
+    for path in origin.shards or filter(None, [origin.path]):
+        with Scope() as scope, suppress(TensorsmithError):  # a file that can't be opened is a finding already
+            archive = Input(path, scope).archive
+            for name in archive.names if archive else ():
+                try:
+                    if archive and (str(path), name) not in known and (checked := archive.open(name).checked):
+                        checked.check()
+                except FormatError as error:
+                    yield Finding("checksum", None, str(error))
+
+
+def _findings(checkpoint: Checkpoint, executor: Executor, *, is_whole: bool) -> Iterator[Finding]:
     readable = {name: tensor for name, tensor in checkpoint.items() if not tensor.source.problem}
     distinct: dict[Hashable, Tensor] = {tie_key(tensor): tensor for tensor in readable.values()}
     with watching(readable, stop_on_failure=False) as users:
@@ -112,6 +129,8 @@ def _findings(checkpoint: Checkpoint, executor: Executor) -> Iterator[Finding]:
                     Finding("checksum", name, f"its zip member {checked.name!r} fails its CRC checksum")
                     for name in names
                 )
+    if is_whole:
+        yield from _other_members(checkpoint, users)
     for name, tensor in checkpoint.items():
         if problem := tensor.source.problem:
             is_harmless = tensor.dtype.kind == "opaque" and not isinstance(tensor.source, Broken)
@@ -141,7 +160,7 @@ def verify(
         except FormatError as error:
             return Verification((Finding("unreadable", None, str(error)),))
         checkpoint = select(whole, root, include, exclude)
-        findings = list(_findings(checkpoint, executor))
+        findings = list(_findings(checkpoint, executor, is_whole=checkpoint is whole))
     findings += [Finding("left_out", None, f"left out {note}") for note in whole.origin.notes]
     return Verification(
         tuple(each for each in findings if each.kind not in _WARNINGS),

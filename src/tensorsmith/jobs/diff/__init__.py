@@ -14,12 +14,13 @@ from tensorsmith.core.tensor import Tensor, chunk_of
 from tensorsmith.dtype import DType
 from tensorsmith.engines import kernels
 from tensorsmith.engines.scratch import Scratch
+from tensorsmith.errors import ArgumentError
 from tensorsmith.jobs import transforms
-from tensorsmith.jobs.diff.hints import Explainer, rounding_hint, rounding_of
+from tensorsmith.jobs.diff.hints import Explainer, rounded_sides, rounding_hint
 from tensorsmith.jobs.diff.report import Diff, TensorDiff
-from tensorsmith.jobs.opening import PathLike, as_checkpoint, read_unchecked, refuse_unreadable
+from tensorsmith.jobs.opening import PathLike, as_checkpoint, decoded, read_unchecked, refuse_unreadable
 from tensorsmith.jobs.select import Patterns, as_list, filtered, require_matches, subtree
-from tensorsmith.jobs.transforms import Renames
+from tensorsmith.jobs.transforms import Permutations, Renames
 from tensorsmith.jobs.writing import Document
 
 Side: TypeAlias = PathLike | Mapping[str, object]
@@ -45,21 +46,24 @@ def _measure(
 
     A cast is the commonest difference and touches every tensor, so it is confirmed in the same pass.
     """
-    rounded_sides = [rounding_of(a.dtype, b.dtype) for a, b in pairs]
+    candidates = [rounded_sides(a.dtype, b.dtype) for a, b in pairs]
+    refuted: set[tuple[int, str]] = set()
 
     def work(number: int, start: int, stop: int) -> Difference:
-        (a, b), side = pairs[number], rounded_sides[number]
+        a, b = pairs[number]
         with chunk_of(a, start, stop) as left, chunk_of(b, start, stop) as right:
-            chunks = (right, b.dtype, left, a.dtype) if side == "A" else (left, a.dtype, right, b.dtype)
-            if side and not _is_rounding(*chunks):
-                rounded_sides[number] = None
+            for side in candidates[number]:
+                chunks = (right, b.dtype, left, a.dtype) if side == "A" else (left, a.dtype, right, b.dtype)
+                if (number, side) not in refuted and not _is_rounding(*chunks):
+                    refuted.add((number, side))
             return compare_chunks(left, a.dtype, right, b.dtype, start, tolerance)
 
+    def hint(number: int) -> str | None:
+        confirmed = (side for side in candidates[number] if (number, side) not in refuted)
+        return next((rounding_hint(side, pairs[number]["AB".index(side)].dtype) for side in confirmed), None)
+
     differences = executor.run(pairs, work, Difference.then)
-    return [
-        (found or Difference(), rounding_hint(side, (a if side == "A" else b).dtype) if side else None)
-        for (a, b), found, side in zip(pairs, differences, rounded_sides, strict=True)
-    ]
+    return [(found or Difference(), hint(number)) for number, found in enumerate(differences)]
 
 
 def _compare(a: Checkpoint, b: Checkpoint, tolerance: Tolerance, executor: Executor) -> Diff:
@@ -75,9 +79,9 @@ def _compare(a: Checkpoint, b: Checkpoint, tolerance: Tolerance, executor: Execu
         found, hint = measured.get(name, (None, None))
         entry = TensorDiff.of(name, a[name], b[name], found)
         if entry.differs and not hint:
-            hint = explainer.about_pair(a[name], b[name], entry.worst_index)
+            hint = explainer.about_pair(a[name], b[name], entry)
         entries.append(entry if entry.status == "equal" else entry._replace(hint=hint))
-    only_a, only_b = ({name: one[name] for name in one if name not in other} for one, other in ((a, b), (b, a)))
+    only_a, only_b = ([name for name in one if name not in other] for one, other in ((a, b), (b, a)))
     metadata = {key: (a.metadata.get(key), b.metadata.get(key)) for key in a.metadata | b.metadata}
     return Diff(
         str(a.origin.folder or a.origin.path or "A"),
@@ -88,7 +92,8 @@ def _compare(a: Checkpoint, b: Checkpoint, tolerance: Tolerance, executor: Execu
         tuple(only_a),
         tuple(only_b),
         {key: values for key, values in metadata.items() if values[0] != values[1]},
-        tuple(explainer.about_names(only_a, only_b)),
+        tuple(explainer.about_names(a, b)),
+        tuple(f"{side}: {note}" for side, checkpoint in (("A", a), ("B", b)) for note in checkpoint.origin.notes),
     )
 
 
@@ -110,6 +115,9 @@ def diff(
     rename: Renames = (),
     rename_a: Renames = (),
     rename_b: Renames = (),
+    permute_a: Permutations = (),
+    permute_b: Permutations = (),
+    dequantize: bool = False,
     html: PathLike | None = None,
     force: bool = False,
     threads: int | None = None,
@@ -123,23 +131,25 @@ def diff(
     tolerance, executor = Tolerance(rtol, atol), Executor(threads, progress)
     page = None if html is None else Document(html, force=force)
     include, exclude, rename = as_list(include), as_list(exclude), transforms.as_rules(rename)
+
+    def tree(side: Side, own_root: str | None) -> Checkpoint:
+        whole = read_unchecked(side, scope) if isinstance(side, str | os.PathLike) else as_checkpoint(side)
+        return subtree(decoded(whole, dequantize=dequantize), own_root or root)
+
+    def chosen(side: Checkpoint, included: Patterns, excluded: Patterns, renames: Renames) -> Checkpoint:
+        require_matches(side, "--include", included := as_list(included), side.where)
+        side = filtered(side, include + included, exclude + as_list(excluded))
+        return transforms.rename(side, [*rename, *transforms.as_rules(renames)])
+
     with Scope() as scope:
-        trees = [
-            subtree(
-                read_unchecked(side, scope) if isinstance(side, str | os.PathLike) else as_checkpoint(side), own or root
-            )
-            for side, own in ((a, root_a), (b, root_b))
-        ]
+        left, right = tree(a, root_a), tree(b, root_b)
         # A shared pattern that matches on one side only is a difference to report, not a mistake.
-        require_matches([*trees[0], *trees[1]], "--include", include)
-        sides = []
-        for tree, own_include, own_exclude, own_rename in zip(
-            trees, (as_list(include_a), as_list(include_b)), (exclude_a, exclude_b), (rename_a, rename_b), strict=True
-        ):
-            require_matches(tree, "--include", own_include, tree.where)
-            chosen = filtered(tree, include + own_include, exclude + as_list(own_exclude))
-            sides.append(transforms.rename(chosen, [*rename, *transforms.as_rules(own_rename)]))
-        report = _compare(sides[0], sides[1], tolerance, executor)
+        require_matches([*left, *right], "--include", include)
+        left = transforms.permute(chosen(left, include_a, exclude_a, rename_a), permute_a)
+        right = transforms.permute(chosen(right, include_b, exclude_b, rename_b), permute_b)
+        if not left and not right and (exclude or exclude_a or exclude_b):
+            raise ArgumentError("there is no tensor to compare: all of them are excluded")
+        report = _compare(left, right, tolerance, executor)
     if page:
         from tensorsmith.jobs.diff.page import render
 

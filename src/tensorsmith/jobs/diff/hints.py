@@ -5,28 +5,31 @@ from __future__ import annotations
 import math
 import re
 import shlex
+from bisect import bisect_left, insort
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import permutations
 
 from tensorsmith.core.comparison import EXACT, Tolerance, compare, compare_range
 from tensorsmith.core.executor import Executor
-from tensorsmith.core.tensor import Tensor, deferred_cast, materialized, widened
+from tensorsmith.core.tensor import Tensor, deferred_cast, widened
 from tensorsmith.dtype import DTYPES, DType
+from tensorsmith.jobs.diff.report import TensorDiff
 from tensorsmith.layout import Shape
 from tensorsmith.units import counted
 
 _NARROW = [DTYPES[name] for name in ("float8_e4m3fn", "float8_e5m2", "bfloat16", "float16", "float32")]
 _SAMPLE_SIDE = 8
 _MOST_PERMUTED_AXES = 4
-_MOST_CANDIDATES = 64  # tried for each tensor that has no partner
+_ROUNDING_ERROR = 0.1  # beyond this, as with a tensor that was zeroed, "rounded" would be true but misleading
+_MOST_CANDIDATES = 32  # tried for each tensor that has no partner
 
 
-def rounding_of(a: DType, b: DType) -> str | None:
-    """Which side, "A" or "B", has the dtype that the other could have been rounded to."""
-    if a == b or not (a.is_floating_point and b.is_floating_point) or a.block_size > 1:
-        return None
-    return "A" if a.itemsize < b.itemsize else "B"
+def rounded_sides(a: DType, b: DType) -> list[str]:
+    """The sides, "A" or "B", whose dtype the other could have been rounded to."""
+    if a == b or not (a.is_floating_point and b.is_floating_point):
+        return []
+    return [side for side, one, other in (("B", b, a), ("A", a, b)) if one.itemsize <= other.itemsize]
 
 
 def rounding_hint(side: str, dtype: DType) -> str:
@@ -53,7 +56,8 @@ class Explainer:
 
     def _rounds(self, a: Tensor, b: Tensor, side: str, dtype: DType, near: Shape | None = None) -> bool:
         original, rounded = (b, a) if side == "A" else (a, b)
-        return dtype.block_size == 1 and self._holds(deferred_cast(original, dtype, "saturate"), rounded, EXACT, near)
+        casts = (deferred_cast(original, dtype, overflow) for overflow in ("saturate", "ieee"))  # type: ignore[arg-type]
+        return dtype.block_size == 1 and any(self._holds(cast, rounded, EXACT, near) for cast in casts)
 
     def _alike(self, a: Tensor, b: Tensor, near: Shape | None = None) -> str | None:
         """ "" if they match, a clause if they do apart from a cast, and otherwise None."""
@@ -61,21 +65,22 @@ class Explainer:
             return None
         if self._holds(a, b, self._tolerance, near):
             return ""
-        side = rounding_of(a.dtype, b.dtype)
-        dtype = a.dtype if side == "A" else b.dtype
-        return f", and {rounding_hint(side, dtype)}" if side and self._rounds(a, b, side, dtype, near) else None
+        for side in rounded_sides(a.dtype, b.dtype):
+            if self._rounds(a, b, side, dtype := a.dtype if side == "A" else b.dtype, near):
+                return f", and {rounding_hint(side, dtype)}"
+        return None
 
-    def about_pair(self, a: Tensor, b: Tensor, worst: Shape | None) -> str | None:
-        """For two tensors of one name. `worst` is the index of their largest error, if their shapes are equal."""
-        return next(self._explanations(widened(a), widened(b), worst), None)
+    def about_pair(self, a: Tensor, b: Tensor, found: TensorDiff) -> str | None:
+        """For two tensors of one name that differ."""
+        return next(self._explanations(widened(a), widened(b), found.worst_index, found.relative_rmse or 0), None)
 
-    def _explanations(self, a: Tensor, b: Tensor, worst: Shape | None) -> Iterator[str]:
+    def _explanations(self, a: Tensor, b: Tensor, worst: Shape | None, relative_rmse: float) -> Iterator[str]:
         if a.ndim == b.ndim <= _MOST_PERMUTED_AXES:
             for order in list(permutations(range(a.ndim)))[1:]:
                 if (clause := self._alike(a.transpose(order), b, worst)) is not None:
                     axes = "" if a.ndim == 2 else f" by {list(order)}"
                     yield f"B is A transposed{axes}{clause}"
-        if a.shape == b.shape and a.is_floating_point and b.is_floating_point:
+        if a.shape == b.shape and a.is_floating_point and b.is_floating_point and relative_rmse < _ROUNDING_ERROR:
             # Stored wider than it was rounded, as after a round trip through bfloat16.
             for dtype in _NARROW:
                 for side, rounded in (("B", b), ("A", a)):
@@ -88,38 +93,60 @@ class Explainer:
         if a.shape != b.shape and a.size == b.size and (clause := self._alike(a.reshape(b.shape), b)) is not None:
             yield f"B is A reshaped{clause}"
 
-    def about_names(self, only_a: Mapping[str, Tensor], only_b: Mapping[str, Tensor]) -> list[str]:
+    def about_names(self, a: Mapping[str, Tensor], b: Mapping[str, Tensor]) -> list[str]:
         """For the tensors that are on one side only."""
-        only_a, only_b, hints = dict(only_a), dict(only_b), []
-        if prefixes := _likeliest_prefixes(only_a, only_b):
+        only_a, only_b = ({name: one[name] for name in one if name not in other} for one, other in ((a, b), (b, a)))
+        hints = []
+        if (prefixes := _likeliest_prefixes(only_a, only_b)) and _mends(a, b, *prefixes):
             old, new = prefixes
-            pairs = {name: new + name.removeprefix(old) for name in only_a if name.startswith(old)}
-            pairs = {a: b for a, b in pairs.items() if b in only_b and only_a[a].shape == only_b[b].shape}
-            matching = sum(self._alike(only_a.pop(a), only_b.pop(b)) is not None for a, b in pairs.items())
-            hints.append(
-                f"{_prefix_hint(old, new)} pairs {counted(len(pairs), 'tensor')}, {matching:,} with matching values"
-            )
+            partners = {name: new + name.removeprefix(old) for name in only_a if name.startswith(old)}
+            pairs = [(x, y) for x, y in partners.items() if y in only_b and a[x].shape == b[y].shape]
+            matching = [(x, y) for x, y in pairs if self._alike(a[x], b[y]) is not None]
+            for x, y in matching:
+                del only_a[x], only_b[y]
+            if matching or len(pairs) > 1:
+                hints.append(
+                    f"{_prefix_hint(old, new)} pairs {counted(len(pairs), 'tensor')}, {len(matching):,} with matching values"
+                )
         return [*hints, *self._renamed(only_a, only_b)]
 
     def _renamed(self, only_a: Mapping[str, Tensor], only_b: Mapping[str, Tensor]) -> Iterator[str]:
         shapes = {tensor.shape for tensor in only_a.values()} & {tensor.shape for tensor in only_b.values()}
-        candidates: dict[object, list[str]] = {}
+        candidates: dict[Shape, list[tuple[float, str]]] = {shape: [] for shape in shapes}
         for name, tensor in only_b.items():
-            if tensor.shape in shapes:
-                candidates.setdefault(_fingerprint(tensor), []).append(name)
+            if tensor.shape in shapes and (mark := _fingerprint(tensor)) is not None:
+                insort(candidates[tensor.shape], (mark, name))
         for name, tensor in only_a.items():
-            others = candidates.get(_fingerprint(tensor), []) if tensor.shape in shapes else []
-            for other in others[:_MOST_CANDIDATES]:
-                if (clause := self._alike(tensor, only_b[other])) is not None:
+            if tensor.shape not in shapes or (mark := _fingerprint(tensor)) is None:
+                continue
+            others = candidates[tensor.shape]
+            at = bisect_left(others, (mark, ""))
+            nearby = others[max(0, at - _MOST_CANDIDATES) : at + _MOST_CANDIDATES]
+            for _, other in sorted((abs(other[0] - mark), other) for other in nearby)[:_MOST_CANDIDATES]:
+                if (clause := self._alike(tensor, only_b[other[1]])) is not None:
                     others.remove(other)
-                    yield f"{name!r} in A is {other!r} in B, renamed{clause}"
+                    yield f"{name!r} in A is {other[1]!r} in B, renamed{clause}"
                     break
 
 
-def _fingerprint(tensor: Tensor) -> object:
-    """The signs of a few elements, which rounding doesn't change."""
-    few = materialized(deferred_cast(_sample(tensor), DTYPES["float64"], "saturate"))
-    return tensor.shape, tuple(value == value and math.copysign(1, value) < 0 for value in few.reshape(-1).tolist())
+def _fingerprint(tensor: Tensor) -> float | None:
+    """The sum of a few elements. None if they are all alike, since equal constants are no evidence."""
+    few = deferred_cast(_sample(tensor), DTYPES["float32"], "saturate").reshape(-1).tolist() if tensor.size else []
+    return sum(filter(math.isfinite, few)) if len(set(few)) > 1 or len(few) == 1 else None
+
+
+def _renaming(in_a: str, in_b: str) -> tuple[str, str, str]:
+    """(side, old prefix, new prefix). A prefix is removed, rather than added to the other side."""
+    return ("a", in_a, in_b) if in_a and not in_b else ("b", in_b, in_a)
+
+
+def _mends(a: Mapping[str, Tensor], b: Mapping[str, Tensor], in_a: str, in_b: str) -> bool:
+    """Whether the rule, applied to its whole side, makes no clash and parts no names that are paired now."""
+    side, old, new = _renaming(in_a, in_b)
+    names, others = (a, b) if side == "a" else (b, a)
+    moved = [name for name in names if name.startswith(old)]
+    staying = names.keys() - moved
+    return not any(name in others or new + name.removeprefix(old) in staying for name in moved)
 
 
 def _splits(name: str) -> Sequence[tuple[str, str]]:
@@ -146,7 +173,7 @@ def _likeliest_prefixes(only_a: Mapping[str, Tensor], only_b: Mapping[str, Tenso
 
 
 def _prefix_hint(in_a: str, in_b: str) -> str:
-    side, old, new = ("a", in_a, in_b) if in_a and not in_b else ("b", in_b, in_a)
+    side, old, new = _renaming(in_a, in_b)
     rule = shlex.quote(f"^{re.escape(old)}={new.replace(chr(92), chr(92) * 2)}")
     instead = f" where A's have {new!r}" if new else ""
     return f"{side.upper()}'s names have the prefix {old!r}{instead}: --rename-{side} {rule}"

@@ -84,6 +84,7 @@ def render(report: Diff) -> str:
         sections=_section("Hints", report.hints)
         + _section("Only in A", report.only_in_a)
         + _section("Only in B", report.only_in_b)
+        + _section("Left out", report.left_out)
         + _section("Metadata that differs", metadata, is_open=False),
         map=_map(report.tensors, scale),
         low=f"{10**scale.low:.2g}",

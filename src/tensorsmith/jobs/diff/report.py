@@ -27,6 +27,7 @@ class TensorDiff(NamedTuple):
     shape_a: Shape
     shape_b: Shape
     mismatches: int | None = None
+    first_mismatch: Shape | None = None
     max_abs: float | None = None  # infinite if a mismatch involves NaN or infinity
     worst_index: Shape | None = None
     max_rel: float | None = None
@@ -48,6 +49,7 @@ class TensorDiff(NamedTuple):
             "different" if found.mismatches else "close" if found.max_abs else "equal",
             *described,
             found.mismatches,
+            unravel(found.first_mismatch, a.shape) if found.mismatches else None,
             found.max_abs,
             unravel(found.max_abs_at, a.shape) if found.max_abs else None,
             found.max_rel,
@@ -107,6 +109,7 @@ class Diff:
     only_in_b: tuple[str, ...]
     metadata: Mapping[str, tuple[str | None, str | None]]  # the entries that differ
     hints: tuple[str, ...]  # about names
+    left_out: tuple[str, ...]  # what was not compared, in words
 
     @property
     def equal(self) -> bool:
@@ -144,6 +147,7 @@ class Diff:
             "only_in_a": list(self.only_in_a),
             "only_in_b": list(self.only_in_b),
             "hints": list(self.hints),
+            "left_out": list(self.left_out),
             "metadata": {key: {"a": a, "b": b} for key, (a, b) in self.metadata.items()},
             "tensors": [{key: _strict(value) for key, value in each._asdict().items()} for each in self.tensors],
         }
