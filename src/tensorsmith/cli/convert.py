@@ -35,6 +35,7 @@ def add_arguments(parser: Parser) -> None:
     parser.add_flag("--dedupe", "write tied tensors once, and record the other names in the metadata")
     parser.add_pairs("--metadata", "KEY=VALUE", "add a metadata entry")
     parser.add_argument("--format", metavar="F", help="the output format, if DST's extension doesn't tell")
+    parser.add_argument("--byte-order", type=str.lower, choices=("little", "big"), default="little", help="for HDF5")
     parser.add_argument(
         "--max-shard-size", metavar="SIZE", help="the most tensor data in a folder's file (default: 5GB)"
     )

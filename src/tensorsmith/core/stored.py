@@ -50,6 +50,16 @@ def stored_under(source: Source) -> Iterator[Stored]:
         yield from stored_under(inner)
 
 
+class ByteSwapped(Derived):
+    """For writing big-endian files. Its bytes are not values to compute with."""
+
+    __slots__ = ()
+
+    def read_runs(self, starts: Sequence[int], counts: Sequence[int], out: memoryview) -> None:
+        self.inner.read_runs(starts, counts, out)
+        kernels.swap_bytes(out, self.dtype)
+
+
 class SignFlipped(Derived):
     """Applies the conjugation or negation that PyTorch records as a flag beside unchanged data."""
 

@@ -5,34 +5,69 @@ Modules are imported one at a time, as they are tried, so a common file never pa
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Iterator
+from functools import cache
 from importlib import import_module
 from typing import NamedTuple
 
 from tensorsmith.core.checkpoint import Checkpoint
-from tensorsmith.errors import ArgumentError, UnknownFormatError
+from tensorsmith.errors import ArgumentError, TensorsmithError, UnknownFormatError
 from tensorsmith.formats.base import FilePlan, Input, parsing
 
 
 class Format(NamedTuple):
     name: str
-    module: str
-    extensions: tuple[str, ...] = ()  # that choose it for writing; none if it is only read
+    reader: str | None  # modules
+    writer: str | None = None
+    extensions: tuple[str, ...] = ()  # that choose it for writing
+
+    def plan(self, checkpoint: Checkpoint, *, big_endian: bool = False) -> FilePlan:
+        module = import_module(str(self.writer))
+        if big_endian and not hasattr(module, "plan_big_endian"):
+            raise ArgumentError(f"{self.name} is written little-endian only")
+        plan: FilePlan = (module.plan_big_endian if big_endian else module.plan)(checkpoint)
+        return plan
 
 
-FORMATS = (
-    Format("safetensors", "tensorsmith.formats.safetensors", (".safetensors", ".sft")),
-    Format("pytorch", "tensorsmith.formats.pytorch"),
-    Format("folder", "tensorsmith.formats.folder"),
+def _built_in(name: str, module: str, *extensions: str) -> Format:
+    return Format(name, path := f"{__name__}.{module}", path if extensions else None, extensions)
+
+
+# In the order in which they are tried: the commonest first, and those with the weakest signature last.
+BUILT_IN = (
+    _built_in("safetensors", "safetensors", ".safetensors", ".sft"),
+    _built_in("pytorch", "pytorch"),
+    _built_in("folder", "folder"),
+    Format("raw", None, f"{__name__}.raw", (".dat",)),
 )
+
+
+def every_format() -> Iterator[Format]:
+    """Other packages' formats come last, since looking for them is slow."""
+    yield from BUILT_IN
+    yield from _plug_ins()
+
+
+@cache
+def _plug_ins() -> list[Format]:
+    from importlib.metadata import entry_points
+
+    found = []
+    for entry in sorted(entry_points(group="tensorsmith.formats"), key=lambda entry: entry.name):
+        try:
+            module = import_module(entry.module)
+        except Exception as error:
+            raise TensorsmithError(f"the format {entry.name!r} of another package fails to load: {error!r}") from error
+        reader, writer = (entry.module if hasattr(module, function) else None for function in ("read", "plan"))
+        found.append(Format(entry.name, reader, writer, tuple(getattr(module, "EXTENSIONS", ()))))
+    return found
 
 
 def read(source: Input) -> Checkpoint:
     """Open a file or folder as whatever its content shows it to be."""
     with parsing(source.path):
-        for format in FORMATS:
-            module = import_module(format.module)
-            if module.sniff(source):
+        for format in every_format():
+            if format.reader and (module := import_module(format.reader)).sniff(source):
                 checkpoint: Checkpoint = module.read(source)
                 return checkpoint
         from tensorsmith.formats.unknown import diagnose
@@ -40,20 +75,17 @@ def read(source: Input) -> Checkpoint:
         raise UnknownFormatError(f"{source.path}: {diagnose(source)}")
 
 
-def find_writer(*, name: str | None, extension: str) -> Format | None:
-    writable = [format for format in FORMATS if format.extensions]
-    if name is None:
-        return next((format for format in writable if extension.lower() in format.extensions), None)
-    for format in writable:
-        if name.lower() == format.name or f".{name.lower().lstrip('.')}" in format.extensions:
+def writer_for_extension(extension: str) -> Format | None:
+    return next((format for format in every_format() if format.writer and extension.lower() in format.extensions), None)
+
+
+def writer_named(name: str) -> Format:
+    """By its name, or by one of its extensions."""
+    for format in every_format():
+        if format.writer and (name.lower() == format.name or f".{name.lower().lstrip('.')}" in format.extensions):
             return format
     raise ArgumentError(f"can't write the format {name!r}. The choices are {writer_choices()}.")
 
 
 def writer_choices() -> str:
-    return ", ".join(f"{format.name} ({format.extensions[0]})" for format in FORMATS if format.extensions)
-
-
-def planner(format: Format) -> Callable[[Checkpoint], FilePlan]:
-    plan: Callable[[Checkpoint], FilePlan] = import_module(format.module).plan
-    return plan
+    return ", ".join(" ".join((format.name, *format.extensions[:1])) for format in every_format() if format.writer)

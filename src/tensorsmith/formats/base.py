@@ -1,13 +1,15 @@
 """What a format module is given, and what it gives back.
 
 A module has `sniff(Input) -> bool` and `read(Input) -> Checkpoint`. One that can write also has
-`plan(Checkpoint) -> FilePlan`, which refuses whatever the format can't hold.
+`plan(Checkpoint) -> FilePlan`, which refuses whatever the format can't hold, and perhaps
+`plan_big_endian` with the same form.
 """
 
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import struct
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path, PureWindowsPath
@@ -38,6 +40,13 @@ class Input:
     def __init__(self, path: Path, scope: Scope) -> None:
         self.path = path
         self.scope = scope
+
+    @classmethod
+    def of(cls, storage: Storage, scope: Scope) -> Input:
+        """For bytes that are no file of their own: part of one, or in memory."""
+        source = cls(Path(storage.path), scope)
+        source.is_folder, source.storage = False, storage
+        return source
 
     @cached_property
     def is_folder(self) -> bool:
@@ -104,6 +113,9 @@ class FilePlan(NamedTuple):
     size: int
     literals: Sequence[tuple[int, bytes]]  # (offset, bytes)
     payloads: Sequence[tuple[int, Tensor]]  # (offset, tensor), written row-major and little-endian
+    notes: Sequence[str] = ()  # what the format has no place for, each as it follows "left out"
+    # More literals, made from the CRC-32 of each payload once those are written.
+    seal: Callable[[Sequence[int]], Iterable[tuple[int, bytes]]] | None = None
 
 
 @contextmanager
@@ -115,7 +127,7 @@ def parsing(where: object) -> Iterator[None]:
         raise FormatError(f"{where}: the file is damaged: {error}") from error
     except TensorsmithError:
         raise
-    except (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError) as error:
+    except (struct.error, ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError) as error:
         raise FormatError(f"{where}: the file is damaged or malformed ({error!r:.200})") from error
 
 
@@ -173,3 +185,18 @@ def require_dtypes(checkpoint: Checkpoint, format: str, dtypes: Iterable[str]) -
             f"{format} has no {kinds}, the dtype of {some_of(lacking)}. "
             f"Leave such tensors out with --exclude{', or cast them with --dtype' if can_cast else ''}."
         )
+
+
+def only_tensor(checkpoint: Checkpoint, format: str) -> Tensor:
+    if len(checkpoint) != 1:
+        raise ArgumentError(
+            f"{format} holds exactly one tensor, and there are {len(checkpoint):,}: {some_of(list(checkpoint))}. "
+            f"Choose one with --include."
+        )
+    return next(iter(checkpoint.values()))
+
+
+def metadata_left_out(checkpoint: Checkpoint, format: str) -> list[str]:
+    """The note for a format that has no place for metadata."""
+    keys = [key for key in checkpoint.metadata if key != "format"]
+    return [f"the metadata {some_of(keys)}, for which {format} has no place"] if keys else []

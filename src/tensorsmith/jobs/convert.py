@@ -61,6 +61,7 @@ def save(
     dedupe: bool = False,
     metadata: Mapping[str, object] | None = None,
     format: str | None = None,
+    byte_order: str = "little",
     max_shard_size: int | str | None = None,
     dry_run: bool = False,
     verify: bool = False,
@@ -75,7 +76,7 @@ def save(
     `verify` reads the output back, and compares it, before it is published.
     `progress` is called with the bytes done and the bytes in all.
     """
-    target, executor = Destination.parse(destination, format, max_shard_size), Executor(threads, progress)
+    target, executor = Destination.parse(destination, format, max_shard_size, byte_order), Executor(threads, progress)
     checkpoint = transforms.cast(as_checkpoint(tensors), dtype, overflow, keep_dtype)
     if dedupe:
         checkpoint = transforms.dedupe(checkpoint)
@@ -93,7 +94,7 @@ def save(
                 with checking_sums(checkpoint):
                     write_files(plan, executor)
                 if verify:
-                    read_back(plan, checkpoint, executor)
+                    read_back(plan, checkpoint, target.format, executor)
     files = {plan.publication.folder / name: file.size for name, file in plan.files.items()}
     return Conversion(
         files,
@@ -113,6 +114,7 @@ def convert(
     dedupe: bool = False,
     metadata: Mapping[str, object] | None = None,
     format: str | None = None,
+    byte_order: str = "little",
     max_shard_size: int | str | None = None,
     dry_run: bool = False,
     verify: bool = False,
@@ -135,6 +137,7 @@ def convert(
             dedupe=dedupe,
             metadata=metadata,
             format=format,
+            byte_order=byte_order,
             max_shard_size=max_shard_size,
             dry_run=dry_run,
             verify=verify,

@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from tensorsmith import formats
 from tensorsmith.core.checkpoint import Checkpoint
 from tensorsmith.core.executor import Executor
 from tensorsmith.core.scope import Scope
-from tensorsmith.core.tensor import chunk_of
+from tensorsmith.core.tensor import Tensor, chunk_of
 from tensorsmith.errors import ArgumentError
-from tensorsmith.formats.base import FilePlan, Input
+from tensorsmith.formats.base import FilePlan, Input, stored_tensor
 from tensorsmith.formats.folder import ConfigChanges, plan_folder
 from tensorsmith.jobs.integrity import require_same_bytes
 from tensorsmith.jobs.opening import PathLike, as_path, read_unchecked
@@ -25,31 +25,38 @@ from tensorsmith.units import parse_size
 _DEFAULT_SHARD_BYTES = 5 * 10**9
 _FILES_AT_ONCE = 16
 
+WriteAt: TypeAlias = Callable[[int, bytes | memoryview], None]
+
 
 class Destination(NamedTuple):
     path: Path
     format: formats.Format
     max_shard_size: int | None  # None for a single file
+    big_endian: bool = False
 
     @classmethod
-    def parse(cls, given: PathLike, format_name: str | None, max_shard_size: int | str | None) -> Destination:
-        path = as_path(given)
+    def parse(
+        cls, given: PathLike, format_name: str | None, max_shard_size: int | str | None, byte_order: str
+    ) -> Destination:
+        path, big_endian = as_path(given), byte_order == "big"
         if not os.fspath(given):
             raise ArgumentError("the destination is empty. Give a file name, or a folder with a final '/'.")
-        is_folder = os.fspath(given).endswith(("/", os.sep)) or os.path.isdir(path)
-        by_extension = formats.find_writer(name=None, extension=path.suffix)
-        if not is_folder and (max_shard_size is None or by_extension):
-            if max_shard_size is not None:
+        if byte_order not in ("little", "big"):
+            raise ArgumentError(f"the byte order is 'little' or 'big', not {byte_order!r}")
+        format = None if format_name is None else formats.writer_named(format_name)
+        if not (os.fspath(given).endswith(("/", os.sep)) or os.path.isdir(path)):
+            if max_shard_size is None:
+                if format := format or formats.writer_for_extension(path.suffix):
+                    return cls(path, format, None, big_endian)
+                raise ArgumentError(
+                    f"can't tell from its name which format {path} should have. End it with '/' for a model folder, "
+                    f"or use --format or an extension: {formats.writer_choices()}."
+                )
+            if formats.writer_for_extension(path.suffix):
                 raise ArgumentError(f"shards go in a folder, but {path} is one file. End the destination with '/'.")
-            if format := formats.find_writer(name=format_name, extension=path.suffix):
-                return cls(path, format, None)
-            raise ArgumentError(
-                f"can't tell from its name which format {path} should have. Use --format, or an extension of "
-                f"{formats.writer_choices()}, or end it with '/' for a model folder."
-            )
-        format = formats.find_writer(name=format_name or "safetensors", extension="")
-        if format is None or format.name != "safetensors":
-            raise ArgumentError(f"a model folder is written as safetensors, not as {format_name}")
+        format = format or formats.writer_named("safetensors")
+        if format.name != "safetensors" or big_endian:
+            raise ArgumentError("a model folder is written as little-endian safetensors only")
         shard_size = _DEFAULT_SHARD_BYTES if max_shard_size is None else parse_size(max_shard_size)
         if shard_size < 1:
             raise ArgumentError(f"the largest shard size must be positive, not {max_shard_size!r}")
@@ -77,8 +84,13 @@ def plan_output(
 ) -> Plan:
     """Make every check that needs no tensor's values. Files to be copied are opened in `scope`."""
     if destination.max_shard_size is None:
-        folder, obsolete, notes = destination.path.parent, list[str](), list[str]()
-        files = {destination.path.name: formats.planner(destination.format)(checkpoint)}
+        file = destination.format.plan(checkpoint, big_endian=destination.big_endian)
+        folder, files, obsolete, notes = (
+            destination.path.parent,
+            {destination.path.name: file},
+            list[str](),
+            list(file.notes),
+        )
     else:
         folder = destination.path
         files, obsolete, notes = plan_folder(checkpoint, Input(folder, scope), destination.max_shard_size, config)
@@ -98,29 +110,46 @@ def write_files(plan: Plan, executor: Executor) -> None:
 
 def _write_together(plan: Plan, names: list[str], executor: Executor) -> None:
     with ExitStack() as stack:
-        payloads = []
-        for name in names:
-            output = stack.enter_context(closing(plan.publication.create(name)))
-            for offset, data in plan.files[name].literals:
-                output.write_at(offset, data)
-            payloads += [(output, offset, tensor) for offset, tensor in plan.files[name].payloads]
-
-        def write(number: int, start: int, stop: int) -> None:
-            output, offset, tensor = payloads[number]
-            with chunk_of(tensor, start, stop) as chunk:
-                output.write_at(offset + tensor.dtype.nbytes(start), chunk)
-
-        executor.run([(tensor,) for _, _, tensor in payloads], write)
+        outputs = [stack.enter_context(closing(plan.publication.create(name))) for name in names]
+        fill([(plan.files[name], output.write_at) for name, output in zip(names, outputs, strict=True)], executor)
 
 
-def read_back(plan: Plan, checkpoint: Checkpoint, executor: Executor) -> None:
+def fill(files: Sequence[tuple[FilePlan, WriteAt]], executor: Executor) -> None:
+    """Carry out plans, each through a function that writes at an offset."""
+    from zlib_ng import zlib_ng
+
+    payloads = [(file, write_at, *payload) for file, write_at in files for payload in file.payloads]
+
+    def write(number: int, start: int, stop: int) -> tuple[int, int]:
+        file, write_at, offset, tensor = payloads[number]
+        with chunk_of(tensor, start, stop) as chunk:
+            write_at(offset + tensor.dtype.nbytes(start), chunk)
+            return zlib_ng.crc32(chunk) if file.seal else 0, len(chunk)
+
+    def join(first: tuple[int, int], second: tuple[int, int]) -> tuple[int, int]:
+        return zlib_ng.crc32_combine(first[0], *second), first[1] + second[1]
+
+    needs_sums = any(file.seal for file, _ in files)
+    sums = iter(executor.run([(payload[-1],) for payload in payloads], write, join if needs_sums else None))
+    for file, write_at in files:
+        crcs = [(next(sums) or (0, 0))[0] for _ in file.payloads]
+        for offset, data in (*file.literals, *(file.seal(crcs) if file.seal else ())):
+            write_at(offset, data)
+
+
+def read_back(plan: Plan, checkpoint: Checkpoint, format: formats.Format, executor: Executor) -> None:
     """Open the draft as any reader would, from the disk and not its cache, and compare every byte."""
     paths = [plan.publication.draft_path(name) for name in plan.files]
     with system.explaining("write in", plan.publication.folder):
         for path in paths:
             system.sync(path, drop_cache=True)
     with Scope() as scope:
-        found = read_unchecked(paths[-1], scope)
+        found: Mapping[str, Tensor]
+        if format.name == "raw":
+            storage = Input(paths[-1], scope).storage
+            found = {name: stored_tensor(storage, 0, each.dtype, each.shape) for name, each in checkpoint.items()}
+        elif len(found := read_unchecked(paths[-1], scope)) == len(checkpoint) == 1:  # perhaps without its name
+            found = dict(zip(checkpoint, found.values(), strict=True))
         pairs = ((tensor, found.get(name)) for name, tensor in checkpoint.items())
         require_same_bytes(pairs, plan.publication.folder / paths[-1].name, executor)
 
