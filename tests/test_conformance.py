@@ -113,3 +113,9 @@ def test_memory_is_bounded(path, format, peak_mebibytes):
     torch.save(torch.ones(8192).expand(6000, 8192), path.with_name("big.pt"))
     assert peak_mebibytes("convert", "big.pt", path) < 150
     assert peak_mebibytes("verify", path) < 150
+
+
+def test_encoding_in_memory_gives_the_file_s_bytes(path, format):
+    ts.save(state := {"w": random_array((3, 4))}, path)
+    assert ts.encode(state, format.name) == path.read_bytes()
+    assert_same(*ts.decode(path.read_bytes()).values(), state["w"])

@@ -3,34 +3,10 @@
 // N decoders and a few encoders each, not N * N loops.
 #pragma once
 
-#include <cstring>
-#include <type_traits>
-
-#ifdef __SSE2__
-#include <immintrin.h>
-#endif
-
-#include "../kernels.h"
-#include "scalar.h"
+#include "access.h"
+#include "gguf_blocks.h"
 
 namespace {
-
-// Elements in a batch: a multiple of every block size.
-constexpr size_t kBatch = 1024;
-
-TS_INLINE size_t smaller(size_t a, size_t b) { return a < b ? a : b; }
-
-// Data from a file may have any alignment.
-template <class Value>
-TS_INLINE Value load(const u8* data, size_t index = 0) {
-  Value value;
-  memcpy(&value, data + index * sizeof value, sizeof value);
-  return value;
-}
-template <class Value>
-TS_INLINE void store(u8* data, size_t index, Value value) {
-  memcpy(data + index * sizeof value, &value, sizeof value);
-}
 
 // A codec's decode() and encode() take at most a batch, as bytes. encode() returns whether
 // any value overflowed.
@@ -166,29 +142,42 @@ struct PackedFloat4 {
 };
 
 // The names are those of DType in Python.
-#define TS_FOR_EACH_TYPE(X)                          \
-  X(bool, Plain<Bool>)                               \
-  X(int8, SmallInteger<i8>)                          \
-  X(int16, SmallInteger<i16>)                        \
-  X(int32, Plain<Integer<i32, double>>)              \
-  X(int64, Plain<Integer<i64, i64>>)                 \
-  X(uint8, SmallInteger<u8>)                         \
-  X(uint16, SmallInteger<u16>)                       \
-  X(uint32, Plain<Integer<u32, double>>)             \
-  X(uint64, Plain<Integer<u64, u64>>)                \
-  X(float64, Plain<NativeFloat<double>>)             \
-  X(float32, Plain<NativeFloat<float>>)              \
-  X(float16, Half)                                   \
-  X(bfloat16, Narrow<BFloat16>)                      \
-  X(float8_e4m3fn, Quarter<Float8E4M3>)              \
-  X(float8_e4m3fnuz, Quarter<Float8E4M3Uz>)          \
-  X(float8_e5m2, Quarter<Float8E5M2>)                \
-  X(float8_e5m2fnuz, Quarter<Float8E5M2Uz>)          \
-  X(float8_e8m0fnu, Plain<Float8E8M0>)               \
-  X(float4_e2m1fn, PackedFloat4)                     \
-  X(complex32, Plain<ComplexOf<Float16>>)            \
-  X(complex64, Plain<ComplexOf<NativeFloat<float>>>) \
-  X(complex128, Plain<ComplexOf<NativeFloat<double>>>)
+#define TS_FOR_EACH_TYPE(X)                            \
+  X(bool, Plain<Bool>)                                 \
+  X(int8, SmallInteger<i8>)                            \
+  X(int16, SmallInteger<i16>)                          \
+  X(int32, Plain<Integer<i32, double>>)                \
+  X(int64, Plain<Integer<i64, i64>>)                   \
+  X(uint8, SmallInteger<u8>)                           \
+  X(uint16, SmallInteger<u16>)                         \
+  X(uint32, Plain<Integer<u32, double>>)               \
+  X(uint64, Plain<Integer<u64, u64>>)                  \
+  X(float64, Plain<NativeFloat<double>>)               \
+  X(float32, Plain<NativeFloat<float>>)                \
+  X(float16, Half)                                     \
+  X(bfloat16, Narrow<BFloat16>)                        \
+  X(float8_e4m3fn, Quarter<Float8E4M3>)                \
+  X(float8_e4m3fnuz, Quarter<Float8E4M3Uz>)            \
+  X(float8_e5m2, Quarter<Float8E5M2>)                  \
+  X(float8_e5m2fnuz, Quarter<Float8E5M2Uz>)            \
+  X(float8_e8m0fnu, Plain<Float8E8M0>)                 \
+  X(float4_e2m1fn, PackedFloat4)                       \
+  X(complex32, Plain<ComplexOf<Float16>>)              \
+  X(complex64, Plain<ComplexOf<NativeFloat<float>>>)   \
+  X(complex128, Plain<ComplexOf<NativeFloat<double>>>) \
+  X(q4_0, Q4_0)                                        \
+  X(q4_1, Q4_1)                                        \
+  X(q5_0, Q5_0)                                        \
+  X(q5_1, Q5_1)                                        \
+  X(q8_0, Q8_0)                                        \
+  X(q2_k, Q2_K)                                        \
+  X(q3_k, Q3_K)                                        \
+  X(q4_k, Q4_K)                                        \
+  X(q5_k, Q5_K)                                        \
+  X(q6_k, Q6_K)                                        \
+  X(iq4_nl, IQ4_NL)                                    \
+  X(iq4_xs, IQ4_XS)                                    \
+  X(mxfp4, MXFP4)
 
 #define TS_TYPE_INFO(name, ...) {#name, __VA_ARGS__::kBlockSize, __VA_ARGS__::kBlockBytes, __VA_ARGS__::kEncodable},
 constexpr tensorsmith::TypeInfo kTypes[] = {TS_FOR_EACH_TYPE(TS_TYPE_INFO)};

@@ -1,7 +1,7 @@
 // The strided copy. Axes are simplified first; what is left is a set of runs or of transposes.
 #pragma once
 
-#include "codecs.h"
+#include "access.h"
 
 namespace {
 

@@ -1,7 +1,7 @@
 // Corrections that stored words need after they are read: byte order, sign and scale.
 #pragma once
 
-#include "codecs.h"
+#include "access.h"
 
 namespace {
 

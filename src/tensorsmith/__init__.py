@@ -18,6 +18,9 @@ if _TYPE_CHECKING:
     from tensorsmith.jobs.convert import convert as convert
     from tensorsmith.jobs.convert import save as save
     from tensorsmith.jobs.diff import diff as diff
+    from tensorsmith.jobs.encoding import decode as decode
+    from tensorsmith.jobs.encoding import encode as encode
+    from tensorsmith.jobs.generate import generate as generate
     from tensorsmith.jobs.inspect import inspect as inspect
     from tensorsmith.jobs.opening import open as open
     from tensorsmith.jobs.show import show as show
@@ -29,20 +32,23 @@ __version__ = "0.1.0"
 _HOMES = {
     "Checkpoint": "core.checkpoint",
     "DType": "dtype",
+    "Manager": "manager",
+    "SparseTensor": "core.sparse",
     "Tensor": "core.tensor",
     "TensorsmithError": "errors",
     "asarray": "core.intake",
-    "Manager": "manager",
-    "SparseTensor": "core.sparse",
     "assert_close": "core.assertions",
     "concatenate": "core.boxed",
-    "diff": "jobs.diff",
-    "verify": "jobs.verify",
-    "show": "jobs.show",
     "convert": "jobs.convert",
+    "decode": "jobs.encoding",
+    "diff": "jobs.diff",
+    "encode": "jobs.encoding",
+    "generate": "jobs.generate",
     "inspect": "jobs.inspect",
     "open": "jobs.opening",
     "save": "jobs.convert",
+    "show": "jobs.show",
+    "verify": "jobs.verify",
 }
 __all__ = list(_HOMES)
 

@@ -86,6 +86,13 @@ _IN_NUMPY = {
         *(DType(f"complex{8 * width}", "complex", width) for width in (8, 16)),
     )
 }
+_GGUF_BLOCKS = {  # (elements, bytes)
+    "q4_0": (32, 18), "q4_1": (32, 20), "q5_0": (32, 22), "q5_1": (32, 24), "q8_0": (32, 34),
+    "q2_k": (256, 84), "q3_k": (256, 110), "q4_k": (256, 144), "q5_k": (256, 176), "q6_k": (256, 210),
+    "q8_k": (256, 292), "iq1_s": (256, 50), "iq1_m": (256, 56), "iq2_xxs": (256, 66), "iq2_xs": (256, 74),
+    "iq2_s": (256, 82), "iq3_xxs": (256, 98), "iq3_s": (256, 110), "iq4_nl": (32, 18), "iq4_xs": (256, 136),
+    "tq1_0": (256, 54), "tq2_0": (256, 66), "mxfp4": (32, 17), "nvfp4": (64, 36), "q1_0": (128, 18),
+}  # fmt: skip
 DTYPES = _IN_NUMPY | {
     dtype.name: dtype
     for dtype in (
@@ -95,6 +102,7 @@ DTYPES = _IN_NUMPY | {
         DType("float6_e3m2fn", "float", 3, block_size=4),
         DType("float4_e2m1fn", "float", 1, block_size=2),
         DType("complex32", "complex", 4),
+        *(DType(name, "quantized", nbytes, size) for name, (size, nbytes) in _GGUF_BLOCKS.items()),
     )
 }
 

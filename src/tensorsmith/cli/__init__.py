@@ -16,6 +16,7 @@ COMMANDS = {
     "convert": "Write a checkpoint in another format or dtype.",
     "diff": "Compare two checkpoints, and explain how they differ.",
     "verify": "Read a checkpoint through, and list its faults.",
+    "generate": "Write test tensors in any format.",
 }
 
 

@@ -1,48 +1,31 @@
 """`tensorsmith convert`"""
 
-import time
 from argparse import Namespace
 
 import tensorsmith as ts
-from tensorsmith.cli.options import Parser, keywords
-from tensorsmith.cli.progress import progress_bar
-from tensorsmith.cli.text import table
-from tensorsmith.jobs.convert import PlannedTensor
-from tensorsmith.text import printable
-from tensorsmith.units import counted, format_size
+from tensorsmith.cli.options import Parser
+from tensorsmith.cli.writing import add_destination, add_overflow, add_writing, run_writing
 
 
 def add_arguments(parser: Parser) -> None:
     parser.add_source(nargs="+")
-    parser.add_argument("destination", metavar="DST", help="a file, or with a final / a Hugging Face model folder")
+    add_destination(parser)
     parser.add_reading()
     parser.add_flag("--last-wins", "let a later SRC replace a tensor of an earlier one")
     parser.add_argument("--dtype", metavar="T", help="cast the floating-point tensors, to bfloat16 for example")
     parser.add_argument(
-        "--overflow",
-        type=str.lower,
-        choices=("error", "saturate", "ieee"),
-        default="error",
-        help="what to do with a value too large for --dtype: stop (default), clamp, or allow infinity",
+        "--quantize", metavar="q8_0|q4_0", help="for GGUF: quantise the matrices whose rows are whole blocks"
     )
     parser.add_argument(
         "--keep-dtype",
         metavar="GLOB",
         action="append",
         default=[],
-        help="exempt matching names from --dtype; repeatable",
+        help="exempt names from --dtype and --quantize; repeatable",
     )
+    add_overflow(parser)
     parser.add_flag("--dedupe", "write tied tensors once, and record the other names in the metadata")
-    parser.add_pairs("--metadata", "KEY=VALUE", "add a metadata entry")
-    parser.add_argument("--format", metavar="F", help="the output format, if DST's extension doesn't tell")
-    parser.add_argument("--byte-order", type=str.lower, choices=("little", "big"), default="little", help="for HDF5")
-    parser.add_argument(
-        "--max-shard-size", metavar="SIZE", help="the most tensor data in a folder's file (default: 5GB)"
-    )
-    parser.add_flag("--dry-run", "check and show the plan, but write nothing")
-    parser.add_flag("--verify", "read the output back, and compare it, before publishing it")
-    parser.add_flag("--force", "replace existing output")
-    parser.add_threads()
+    add_writing(parser)
     parser.add_examples(
         "model.pt model.safetensors --dtype bfloat16",
         "last.ckpt model.safetensors --root state_dict --exclude '*.ema.*'",
@@ -50,24 +33,5 @@ def add_arguments(parser: Parser) -> None:
     )
 
 
-def _plan_row(tensor: PlannedTensor) -> list[str]:
-    others = f" and {len(tensor.files) - 1} more" if len(tensor.files) > 1 else ""
-    described = [str(tensor.name), tensor.dtype, str(list(tensor.shape)), format_size(tensor.nbytes)]
-    return [*described, "".join(tensor.files[:1]) + others, ", ".join(tensor.steps) or "copied"]
-
-
 def run(options: Namespace) -> int:
-    started, options.metadata = time.monotonic(), dict(options.metadata)
-    with progress_bar("Converting") as progress:
-        result = ts.convert(**keywords(options), progress=progress)
-    files = f" in {len(result.files)} files" if len(result.files) > 1 else ""
-    what = f"{counted(len(result.tensors), 'tensor')} to {options.destination} ({format_size(result.nbytes)}{files})"
-    if options.dry_run:
-        print(
-            table([("name", "dtype", "shape", "size", "from", "steps"), *map(_plan_row, result.plan)], "<<<><<"),
-            end="\n\n",
-        )
-        print(table(([str(path), format_size(size)] for path, size in result.files.items()), "<>"))
-    summary = f"Would write {what}" if options.dry_run else f"Wrote {what} in {time.monotonic() - started:.2f} s"
-    print(printable(summary + (f"; left out {'; '.join(result.left_out)}" if result.left_out else "")))
-    return 0
+    return run_writing(ts.convert, options)

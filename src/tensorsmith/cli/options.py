@@ -10,6 +10,7 @@ from tensorsmith.errors import ArgumentError
 # The options of `tensorsmith.open`, in the order in which they apply. One without a metavar is a flag.
 READING = {
     "dequantize": ("", "decode quantised weights, to float32"),
+    "densify": ("", "allow sparse tensors to be written as dense ones"),
     "root": ("KEY", "take only this subtree, and drop its prefix"),
     "include": ("GLOB", "take only matching names; * crosses dots; repeatable"),
     "exclude": ("GLOB", "leave out matching names; repeatable"),

@@ -15,6 +15,19 @@ from tensorsmith.text import notebook_table
 from tensorsmith.units import counted, format_size
 
 
+class TypedText(str):
+    """Metadata that has a type in its file. As text, a long array is only a description of itself."""
+
+    is_abridged = False
+
+    def load(self) -> Any:
+        raise NotImplementedError
+
+    def replaced(self, text: str) -> str:
+        """A new value of the same type."""
+        raise NotImplementedError
+
+
 @dataclass(frozen=True)
 class Origin:
     """What a reader learnt about a checkpoint besides its tensors and metadata."""
@@ -86,6 +99,13 @@ class Checkpoint(Mapping[str, Tensor], Handle):
             if tensor.size:
                 groups.setdefault(tie_key(tensor), []).append(name)
         return [names for names in groups.values() if len(names) > 1]
+
+    def metadata_value(self, key: str) -> Any:
+        """A metadata entry with the type that it has in a GGUF file, reading a long array now. Otherwise its text."""
+        if key not in self.metadata:
+            raise MissingTensorError(f"{self.where}there is no metadata {key!r}.{suggestion(key, self.metadata)}")
+        value = self.metadata[key]
+        return value.load() if isinstance(value, TypedText) else value
 
     def __getitem__(self, name: str) -> Tensor:
         try:

@@ -77,7 +77,7 @@ def compare_chunks(
 ) -> Difference:
     """`start` is the position of their first elements."""
     mismatches, first, finite, max_abs, max_abs_at, max_rel, max_rel_at, *sums = kernels.compare(
-        a, dtype_a.name, b, dtype_b.name, tolerance.rtol, tolerance.atol, tolerance.equal_nan
+        a, dtype_a, b, dtype_b, tolerance.rtol, tolerance.atol, tolerance.equal_nan
     )
     return Difference(
         mismatches, start + first, finite, max_abs, start + max_abs_at, max_rel, start + max_rel_at, *sums

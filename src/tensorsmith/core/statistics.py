@@ -61,7 +61,7 @@ class Summary(NamedTuple):
 
 def summarize_range(tensor: Tensor, start: int, stop: int) -> Summary:
     with chunk_of(tensor, start, stop) as chunk:
-        finite, zeros, nans, infinities, low, high, mean, deviations = kernels.summarize(chunk, tensor.dtype.name)
+        finite, zeros, nans, infinities, low, high, mean, deviations = kernels.summarize(chunk, tensor.dtype)
     is_integer = tensor.dtype.kind in ("bool", "int", "uint")
     # Adding the parts as floats also turns -0.0 into 0.0, where builds could differ on which came first.
     least, most = (sum(map(int, parts)) if is_integer else sum(parts) for parts in (low, high))
@@ -83,6 +83,6 @@ def histogram(tensor: Tensor, summary: Summary, bins: int, executor: Executor) -
 
     def count(_: int, start: int, stop: int) -> list[int]:
         with chunk_of(tensor, start, stop) as chunk:
-            return kernels.histogram(chunk, tensor.dtype.name, float(summary.min), float(summary.max), bins)
+            return kernels.histogram(chunk, tensor.dtype, float(summary.min), float(summary.max), bins)
 
     return executor.run([(tensor,)], count, lambda a, b: list(map(operator.add, a, b)))[0] or [0] * bins

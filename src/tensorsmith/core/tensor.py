@@ -351,12 +351,8 @@ def deferred_cast(tensor: Tensor, dtype: DType, overflow: Overflow = "error") ->
             f"{label(tensor)} has {tensor.size:,} elements, but {dtype} packs them {dtype.block_size} to a block"
         )
     if dtype.block_size > 1:  # blocks are made of neighbours in the result, and count from its start
-        return Tensor(
-            Cast(_in_order(tensor), dtype, overflow, label(tensor)),
-            Layout.row_major(tensor.shape),
-            tensor.name,
-        )
-    return Tensor(Cast(tensor.source, dtype, overflow, label(tensor)), tensor.layout, tensor.name)
+        tensor = Tensor(_in_order(tensor), Layout.row_major(tensor.shape), tensor.name, tensor.history)
+    return Tensor(Cast(tensor.source, dtype, overflow, label(tensor)), tensor.layout, tensor.name, tensor.history)
 
 
 def widened(tensor: Tensor) -> Tensor:

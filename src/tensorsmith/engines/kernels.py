@@ -5,15 +5,16 @@ import os
 from tensorsmith import _native
 from tensorsmith.dtype import DType
 from tensorsmith.errors import ArgumentError
+from tensorsmith.extras import require
 from tensorsmith.layout import Layout
 
-compare = _native.compare
 copy_runs = _native.copy_runs
-histogram = _native.histogram
 same_bytes = _native.same_bytes
 scale = _native.scale
-summarize = _native.summarize
 instruction_set = _native.instruction_set
+
+# Rare types, some with large code books, for which the gguf package stands in.
+_DECODED_BY_GGUF = ("iq1_s", "iq1_m", "iq2_xxs", "iq2_xs", "iq2_s", "iq3_xxs", "iq3_s", "tq1_0", "tq2_0", "nvfp4")
 
 
 def _obey_environment() -> None:
@@ -30,16 +31,43 @@ _obey_environment()
 
 
 def can_decode(dtype: DType) -> bool:
-    return dtype.kind != "opaque" and _native.can_decode(dtype.name)
+    return dtype.kind != "opaque" and (_native.can_decode(dtype.name) or dtype.name in _DECODED_BY_GGUF)
 
 
 def can_encode(dtype: DType) -> bool:
     return dtype.kind != "opaque" and _native.can_encode(dtype.name)
 
 
+def _native_form(data: memoryview, dtype: DType) -> tuple[memoryview, str]:
+    if dtype.name not in _DECODED_BY_GGUF or not data:
+        return data, dtype.name if data else "float32"
+    import numpy
+
+    gguf = require("gguf", "gguf", f"decoding {dtype}")
+    with numpy.errstate(all="ignore"):
+        values = gguf.dequantize(numpy.frombuffer(data, numpy.uint8), gguf.GGMLQuantizationType[dtype.name.upper()])
+    return numpy.ascontiguousarray(values, numpy.float32).data.cast("B"), "float32"
+
+
+def compare(
+    a: memoryview, dtype_a: DType, b: memoryview, dtype_b: DType, rtol: float, atol: float, equal_nan: bool
+) -> tuple[int, int, int, float, int, float, int, float, float, float, float]:
+    return _native.compare(*_native_form(a, dtype_a), *_native_form(b, dtype_b), rtol, atol, equal_nan)
+
+
+def summarize(
+    data: memoryview, dtype: DType
+) -> tuple[int, int, int, int, tuple[float, float], tuple[float, float], float, float]:
+    return _native.summarize(*_native_form(data, dtype))
+
+
+def histogram(data: memoryview, dtype: DType, low: float, high: float, bins: int) -> list[int]:
+    return _native.histogram(*_native_form(data, dtype), low, high, bins)
+
+
 def cast(source: memoryview, source_dtype: DType, out: memoryview, dtype: DType, *, saturate: bool) -> int | None:
     """Cast every element, and return the position of the first that overflowed."""
-    position = _native.cast(source, source_dtype.name, out, dtype.name, saturate)
+    position = _native.cast(*_native_form(source, source_dtype), out, dtype.name, saturate)
     return None if position < 0 else position
 
 

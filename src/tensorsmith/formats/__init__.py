@@ -37,6 +37,7 @@ def _built_in(name: str, module: str, *extensions: str) -> Format:
 BUILT_IN = (
     _built_in("safetensors", "safetensors", ".safetensors", ".sft"),
     _built_in("pytorch", "pytorch"),
+    _built_in("gguf", "gguf", ".gguf"),
     _built_in("folder", "folder"),
     Format("raw", None, f"{__name__}.raw", (".dat",)),
 )

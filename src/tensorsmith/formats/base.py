@@ -40,12 +40,13 @@ class Input:
     def __init__(self, path: Path, scope: Scope) -> None:
         self.path = path
         self.scope = scope
+        self._has_folder = True
 
     @classmethod
-    def of(cls, storage: Storage, scope: Scope) -> Input:
+    def of(cls, storage: Storage, scope: Scope, *, has_folder: bool = True) -> Input:
         """For bytes that are no file of their own: part of one, or in memory."""
         source = cls(Path(storage.path), scope)
-        source.is_folder, source.storage = False, storage
+        source.is_folder, source.storage, source._has_folder = False, storage, has_folder
         return source
 
     @cached_property
@@ -89,7 +90,7 @@ class Input:
         they are the user's own, and the Hugging Face cache is made of them.
         """
         relative = PureWindowsPath(name)  # which knows both kinds of separator
-        if not relative.parts or relative.anchor or ".." in relative.parts or "\0" in name:
+        if not self._has_folder or not relative.parts or relative.anchor or ".." in relative.parts or "\0" in name:
             raise self.error(f"it refers to {name!r}, which is not a file inside the model's folder")
         return Input((self.path if self.is_folder else self.path.parent).joinpath(*relative.parts), self.scope)
 
@@ -180,10 +181,10 @@ def require_dtypes(checkpoint: Checkpoint, format: str, dtypes: Iterable[str]) -
     known = set(dtypes)
     if lacking := [name for name, tensor in checkpoint.items() if tensor.dtype.name not in known]:
         kinds = " or ".join(sorted({checkpoint[name].dtype.name for name in lacking}))
-        can_cast = all(checkpoint[name].is_floating_point for name in lacking)
+        remedies = {"float": ", or cast them with --dtype", "quantized": ", or decode them with --dequantize"}
+        remedy = remedies.get(checkpoint[lacking[0]].dtype.kind, "")
         raise ArgumentError(
-            f"{format} has no {kinds}, the dtype of {some_of(lacking)}. "
-            f"Leave such tensors out with --exclude{', or cast them with --dtype' if can_cast else ''}."
+            f"{format} has no {kinds}, the dtype of {some_of(lacking)}. Leave such tensors out with --exclude{remedy}."
         )
 
 

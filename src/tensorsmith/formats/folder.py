@@ -39,6 +39,7 @@ _WEIGHTS = re.compile(
 _INDEX = re.compile(r"\.index(\.\w+)?\.json$", re.IGNORECASE)
 _SHARD = re.compile(r"-\d{5}-of-(?!00001)\d{5,6}\b")
 _SHARD_NUMBERS = re.compile(r"-\d+-of-\d+")
+_LATER_GGUF_PART = re.compile(r"-(?!00001)\d{5}-of-\d{5}\.gguf$")  # the first part finds these
 _TRAINER_STATE = re.compile(r"(training_args|optimizer|scheduler|scaler|rng_state(_\d+)?)\.\w+")
 _MODEL_DTYPES = ("float16", "bfloat16", "float32", "float64")  # that transformers can build a model in
 _TEMPLATES_FOLDER = "additional_chat_templates"
@@ -72,6 +73,7 @@ def _entry_point(folder: Input) -> str:
             return name
     weights = [name for name in visible if _WEIGHTS.search(name) and not _TRAINER_STATE.fullmatch(name)]
     candidates = [name for name in visible if _INDEX.search(name)] or weights
+    candidates = [name for name in candidates if not _LATER_GGUF_PART.search(name)]
     if shards := [name for name in candidates if _SHARD.search(name) and not name.endswith(".gguf")]:
         raise folder.error(f"the folder has the shards {some_of(shards)}, but their .index.json file is missing")
     for stem in _KEPT_STEMS:

@@ -43,6 +43,8 @@ def _entry(name: str, tensor: Tensor) -> dict[str, Any]:
         "size": tensor.size,
         "nbytes": tensor.nbytes,
     }
+    if tensor.source.tag:
+        entry["stored_as"] = tensor.source.tag
     return entry | {"unreadable": problem} if (problem := tensor.source.problem) else entry
 
 

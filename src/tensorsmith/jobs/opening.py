@@ -53,6 +53,7 @@ class Reading(TypedDict, total=False):
     """The options of `open`, which every job that reads takes too."""
 
     dequantize: bool
+    densify: bool
     root: str | None
     include: Patterns
     exclude: Patterns
@@ -61,8 +62,11 @@ class Reading(TypedDict, total=False):
     last_wins: bool
 
 
-def decoded(checkpoint: Checkpoint, *, dequantize: bool) -> Checkpoint:
+def decoded(checkpoint: Checkpoint, *, dequantize: bool, densify: bool = False) -> Checkpoint:
     """This comes before selection, since a filter for a weight seldom matches its scales."""
+    for tensor in checkpoint.values() if densify else ():
+        if tensor.source.tag == "sparse":  # it reads as dense already; this allows writing it so
+            tensor.source.tag = None
     if dequantize or any(tensor.dtype.name.startswith("float8") for tensor in checkpoint.values()):
         from tensorsmith.jobs import dequantize as schemes
 
@@ -76,6 +80,7 @@ def prepared(
     scope: Scope,
     *,
     dequantize: bool = False,
+    densify: bool = False,
     root: str | None = None,
     include: Patterns = (),
     exclude: Patterns = (),
@@ -87,7 +92,9 @@ def prepared(
     paths = [sources] if isinstance(sources, str | os.PathLike) else list(sources)
     if not paths:
         raise ArgumentError("there is no source to read")
-    trees = [subtree(decoded(read_unchecked(path, scope), dequantize=dequantize), root) for path in paths]
+    trees = [
+        subtree(decoded(read_unchecked(path, scope), dequantize=dequantize, densify=densify), root) for path in paths
+    ]
     include, exclude, rename = as_list(include), as_list(exclude), transforms.as_rules(rename)
     require_matches(
         [name for tree in trees for name in tree], "--include", include, trees[0].where if len(trees) == 1 else ""
@@ -99,8 +106,9 @@ def prepared(
 def open(source: Sources, **options: Unpack[Reading]) -> Checkpoint:
     """Open a file, a folder or an index, or several as one, reading only metadata.
 
-    The options apply in this order. `dequantize` decodes quantised weights. `root` keeps one subtree
-    and drops its prefix. The globs `include` and `exclude` filter by name. `rename` takes rules like
+    The options apply in this order. `dequantize` and `densify` decode quantised and sparse tensors.
+    `root` keeps one subtree and drops its prefix.
+    The globs `include` and `exclude` filter by name. `rename` takes rules like
     "REGEX=NEW". With `last_wins`, a later source may replace a name. `permute` takes rules like "GLOB=1,0".
     """
     with closing_on_error(Scope()) as scope:

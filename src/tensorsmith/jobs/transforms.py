@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import TypeAlias
 
 from tensorsmith.core.cast import Overflow, as_overflow
-from tensorsmith.core.checkpoint import Checkpoint, tie_key
+from tensorsmith.core.checkpoint import Checkpoint, TypedText, tie_key
 from tensorsmith.core.tensor import Tensor, deferred_cast
 from tensorsmith.dtype import DTypeLike, as_dtype
 from tensorsmith.errors import ArgumentError, BoundsError, some_of
@@ -100,17 +100,27 @@ def merge(checkpoints: Sequence[Checkpoint], *, last_wins: bool) -> Checkpoint:
     return merged
 
 
-def cast(checkpoint: Checkpoint, dtype: DTypeLike | None, overflow: Overflow, keep: Patterns = ()) -> Checkpoint:
-    """Cast the floating-point tensors, apart from those that `keep` matches."""
+def cast(
+    checkpoint: Checkpoint,
+    dtype: DTypeLike | None,
+    overflow: Overflow,
+    keep: Patterns = (),
+    quantize: str | None = None,
+) -> Checkpoint:
+    """Quantise the floating-point matrices whose rows are whole blocks, and cast the other floats, but not `keep`."""
     overflow, keep = as_overflow(overflow), as_list(keep)
     require_matches(checkpoint, "--keep-dtype", keep, checkpoint.where)
-    if dtype is None:
+    if dtype is None and quantize is None:
         return checkpoint
-    target, is_kept, tensors = as_dtype(dtype), matcher(keep), dict(checkpoint.items())
-    if not target.is_floating_point:
-        raise ArgumentError(f"the dtype must be a floating-point one, not {target}: this casts, and doesn't quantise")
+    floats, blocks = (None if each is None else as_dtype(each) for each in (dtype, quantize))
+    if floats and not floats.is_floating_point:
+        raise ArgumentError(f"the dtype must be a floating-point one, not {floats}: this casts, and doesn't quantise")
+    if blocks and blocks.name not in ("q8_0", "q4_0"):
+        raise ArgumentError(f"tensorsmith quantises to q8_0 and q4_0 only, not to {blocks}")
+    is_kept, tensors = matcher(keep), dict(checkpoint.items())
     for name, tensor in checkpoint.items():
-        if tensor.is_floating_point and tensor.dtype.name != target.name and not (keep and is_kept(name)):
+        target = blocks if blocks and tensor.ndim > 1 and tensor.shape[-1] % blocks.block_size == 0 else floats
+        if target and tensor.is_floating_point and tensor.dtype.name != target.name and not (keep and is_kept(name)):
             if tensor.source.tag == "scaled":
                 raise ArgumentError(
                     f"{checkpoint.where}{name!r} is {tensor.dtype} with separate scales, so a plain cast would give "
@@ -118,6 +128,23 @@ def cast(checkpoint: Checkpoint, dtype: DTypeLike | None, overflow: Overflow, ke
                 )
             tensors[name] = after(tensor, f"cast from {tensor.dtype.name}", deferred_cast(tensor, target, overflow))
     return checkpoint.derive(tensors.items())
+
+
+def with_metadata(checkpoint: Checkpoint, added: Mapping[str, object], *, keeps_arrays: bool) -> Checkpoint:
+    """A typed value keeps its type when it is replaced. Long arrays go, unless the output `keeps_arrays`."""
+    metadata = dict(checkpoint.metadata)
+    for key, value in added.items():
+        old = metadata.get(str(key))
+        metadata[str(key)] = old.replaced(str(value)) if isinstance(old, TypedText) else str(value)
+    long = [
+        key
+        for key, value in metadata.items()
+        if isinstance(value, TypedText) and value.is_abridged and not keeps_arrays
+    ]
+    if not added and not long:
+        return checkpoint
+    notes = [f"the long metadata arrays {some_of(long)}"] if long else []
+    return checkpoint.derive(metadata={key: value for key, value in metadata.items() if key not in long}, notes=notes)
 
 
 def dedupe(checkpoint: Checkpoint) -> Checkpoint:

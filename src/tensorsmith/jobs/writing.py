@@ -13,11 +13,11 @@ from tensorsmith.core.checkpoint import Checkpoint
 from tensorsmith.core.executor import Executor
 from tensorsmith.core.scope import Scope
 from tensorsmith.core.tensor import Tensor, chunk_of
-from tensorsmith.errors import ArgumentError
+from tensorsmith.errors import ArgumentError, some_of
 from tensorsmith.formats.base import FilePlan, Input, stored_tensor
 from tensorsmith.formats.folder import ConfigChanges, plan_folder
 from tensorsmith.jobs.integrity import require_same_bytes
-from tensorsmith.jobs.opening import PathLike, as_path, read_unchecked
+from tensorsmith.jobs.opening import PathLike, as_path, read_unchecked, refuse_unreadable
 from tensorsmith.storage import system
 from tensorsmith.storage.publish import Publication
 from tensorsmith.units import parse_size
@@ -72,6 +72,16 @@ class Plan(NamedTuple):
     def nbytes(self) -> int:
         """What passes through the executor."""
         return sum(tensor.nbytes for file in self.files.values() for _, tensor in file.payloads)
+
+
+def refuse_unwritable(checkpoint: Checkpoint) -> None:
+    refuse_unreadable(checkpoint)
+    for tag, kind, flag in (("sparse", "sparse", "--densify"), ("quantized", "quantised", "--dequantize")):
+        if names := [name for name, tensor in checkpoint.items() if tensor.source.tag == tag]:
+            raise ArgumentError(
+                f"{checkpoint.where}the output can't hold {kind} tensors as they are: {some_of(names)}. "
+                f"Use {flag} to write their plain values, or --exclude."
+            )
 
 
 def plan_output(

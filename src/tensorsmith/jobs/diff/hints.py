@@ -56,7 +56,7 @@ class Explainer:
 
     def _rounds(self, a: Tensor, b: Tensor, side: str, dtype: DType, near: Shape | None = None) -> bool:
         original, rounded = (b, a) if side == "A" else (a, b)
-        casts = (deferred_cast(original, dtype, overflow) for overflow in ("saturate", "ieee"))  # type: ignore[arg-type]
+        casts = (deferred_cast(original, dtype, overflow) for overflow in ("saturate", "ieee"))
         return dtype.block_size == 1 and any(self._holds(cast, rounded, EXACT, near) for cast in casts)
 
     def _alike(self, a: Tensor, b: Tensor, near: Shape | None = None) -> str | None:
@@ -105,9 +105,8 @@ class Explainer:
             for x, y in matching:
                 del only_a[x], only_b[y]
             if matching or len(pairs) > 1:
-                hints.append(
-                    f"{_prefix_hint(old, new)} pairs {counted(len(pairs), 'tensor')}, {len(matching):,} with matching values"
-                )
+                outcome = f"pairs {counted(len(pairs), 'tensor')}, {len(matching):,} with matching values"
+                hints.append(f"{_prefix_hint(old, new)} {outcome}")
         return [*hints, *self._renamed(only_a, only_b)]
 
     def _renamed(self, only_a: Mapping[str, Tensor], only_b: Mapping[str, Tensor]) -> Iterator[str]:

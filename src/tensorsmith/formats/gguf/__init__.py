@@ -1,0 +1,156 @@
+"""GGUF: a magic, a version, two counts, typed metadata, tensor descriptions, and then aligned data.
+
+A description gives the innermost dimension first, so shapes are reversed. We read versions 2 and 3
+in either byte order, and write version 3, little-endian. Only the container is ours to write: names,
+architecture and tokenizer are not mapped for llama.cpp.
+"""
+
+from __future__ import annotations
+
+import re
+import struct
+from typing import NamedTuple
+
+from tensorsmith import limits
+from tensorsmith.core.checkpoint import Checkpoint
+from tensorsmith.core.source import Absent, Broken
+from tensorsmith.core.tensor import Tensor
+from tensorsmith.dtype import DTYPES, opaque
+from tensorsmith.errors import ArgumentError
+from tensorsmith.formats.base import FilePlan, Input, require_dtypes, stored_tensor
+from tensorsmith.formats.gguf.values import STRING, UINT32, Cursor, Value, string
+from tensorsmith.layout import Layout, as_shape
+
+_TYPES = {
+    0: "float32", 1: "float16", 2: "q4_0", 3: "q4_1", 6: "q5_0", 7: "q5_1", 8: "q8_0", 10: "q2_k", 11: "q3_k",
+    12: "q4_k", 13: "q5_k", 14: "q6_k", 15: "q8_k", 16: "iq2_xxs", 17: "iq2_xs", 18: "iq3_xxs", 19: "iq1_s",
+    20: "iq4_nl", 21: "iq3_s", 22: "iq2_s", 23: "iq4_xs", 24: "int8", 25: "int16", 26: "int32", 27: "int64",
+    28: "float64", 29: "iq1_m", 30: "bfloat16", 34: "tq1_0", 35: "tq2_0", 39: "mxfp4", 40: "nvfp4", 41: "q1_0",
+}  # fmt: skip
+_TYPE_NUMBERS = {name: number for number, name in _TYPES.items()}
+_ALIGNMENT, _DEFAULT_ALIGNMENT = "general.alignment", 32
+_SPLIT_NAME = re.compile(r"(.*)-\d{5}-of-(\d{5}\.gguf)", re.IGNORECASE)
+_MOST_AXES, _LONGEST_NAME = 4, 63  # ggml's limits
+
+
+class _File(NamedTuple):
+    tensors: list[tuple[str, Tensor]]
+    metadata: dict[str, Value]
+
+
+def sniff(source: Input) -> bool:
+    return source.head.startswith(b"GGUF")
+
+
+def read(source: Input) -> Checkpoint:
+    first = _read_file(source)
+    count, parts = int(first.metadata.get("split.count", 1)), [source]
+    if count > 1:
+        if not (name := _SPLIT_NAME.fullmatch(source.path.name)):
+            raise source.error(f"this is one of {count} parts, but its name doesn't end like -00001-of-{count:05}.gguf")
+        parts = [source.child(f"{name[1]}-{number:05}-of-{name[2]}") for number in range(1, min(count, 99999) + 1)]
+        if missing := next((part for part in parts if not part.exists), None):
+            raise source.error(f"the part {missing.path.name} is missing")
+    files = [first if part.path == source.path else _read_file(part) for part in parts]
+    tensors = [entry for file in files for entry in file.tensors]
+    if count > 1 and int(first.metadata.get("split.tensors.count", len(tensors))) != len(tensors):
+        raise source.error(f"its parts hold {len(tensors):,} tensors, not {first.metadata['split.tensors.count']}")
+    metadata = {key: value for file in files for key, value in file.metadata.items() if not key.startswith("split.")}
+    return source.checkpoint(tensors, metadata, "gguf", shards=tuple(part.path for part in parts))
+
+
+def _alignment(value: str | None) -> int:
+    alignment = int(value or _DEFAULT_ALIGNMENT)
+    if alignment.bit_count() != 1 or not 0 < alignment < 2**31:
+        raise ArgumentError(f"{_ALIGNMENT} must be a power of two, not {alignment}")
+    return alignment
+
+
+def _read_file(source: Input) -> _File:
+    if not sniff(source):
+        raise source.error("this part is not a GGUF file")
+    cursor = Cursor(source.storage, ">" if source.head[4:6] == b"\0\0" else "<", 4)
+    if (version := cursor.integer("I")) not in (2, 3):
+        raise source.error(f"this is GGUF version {version}, and only versions 2 and 3 are read")
+    tensor_count, value_count = cursor.numbers("Q", 2)
+    limits.ENTRIES.check(tensor_count + value_count, source.path)
+    metadata = {cursor.text(): Value.read(cursor, cursor.integer("I")) for _ in range(value_count)}
+    described = [
+        (
+            cursor.text(),
+            as_shape(cursor.numbers("Q", cursor.integer("I"))[::-1]),
+            cursor.integer("I"),
+            cursor.integer("Q"),
+        )
+        for _ in range(tensor_count)
+    ]
+    data_start = cursor.position + -cursor.position % _alignment(metadata.get(_ALIGNMENT))
+    tensors = []
+    for name, shape, number, offset in described:
+        dtype = DTYPES[_TYPES[number]] if number in _TYPES else opaque(f"ggml type {number}")
+        if dtype.kind == "opaque" or (dtype.kind == "quantized" and cursor.order == ">"):
+            tensor = Tensor(Absent(dtype, f"tensorsmith can't read {dtype} from this file"), Layout.row_major(shape))
+        elif (shape or (1,))[-1] % dtype.block_size:
+            tensor = Tensor(Broken(dtype, f"its rows end inside a block of {dtype}"), Layout.row_major(shape))
+        else:
+            start = 0 if 0 in shape else data_start + offset
+            tensor = stored_tensor(source.storage, start, dtype, shape, big_endian=cursor.order == ">")
+        tensors.append((name, tensor))
+    return _File(tensors, metadata)
+
+
+def _encoded(text: str) -> bytes:
+    try:
+        return text.encode()
+    except UnicodeEncodeError:
+        raise ArgumentError(f"GGUF holds only valid Unicode, and {text!r:.80} is not") from None
+
+
+def _metadata(checkpoint: Checkpoint, alignment: int) -> tuple[dict[str, bytes], list[str]]:
+    """The encoded values, and a note if one had to go."""
+    metadata, notes = {"general.architecture": "unknown", **checkpoint.metadata}, []
+    if _ALIGNMENT in metadata:
+        metadata[_ALIGNMENT] = Value.of(UINT32, alignment)
+    if any(tensor.dtype.kind == "quantized" for tensor in checkpoint.values()):
+        metadata.setdefault("general.quantization_version", Value.of(UINT32, 2))
+    if "general.file_type" in metadata and any(tensor.source.inputs for tensor in checkpoint.values()):
+        del metadata["general.file_type"]
+        notes.append("the metadata 'general.file_type', which described the old dtypes")
+    plain = struct.pack("<I", STRING)
+    values = {
+        key: each.encoded() if isinstance(each, Value) else plain + string(_encoded(each))
+        for key, each in metadata.items()
+    }
+    return values, notes
+
+
+def _description(name: str, tensor: Tensor, offset: int) -> bytes:
+    if len(encoded := _encoded(name)) > _LONGEST_NAME or b"\0" in encoded:
+        raise ArgumentError(f"a GGUF name has at most {_LONGEST_NAME} bytes and no NUL, unlike {name!r}. Use --rename.")
+    if tensor.ndim > _MOST_AXES or (tensor.shape or (1,))[-1] % tensor.dtype.block_size:
+        raise ArgumentError(
+            f"GGUF holds up to {_MOST_AXES} axes, with rows of whole blocks, "
+            f"and {name!r} is {tensor.dtype} {list(tensor.shape)}"
+        )
+    fields = (tensor.ndim, *tensor.shape[::-1], _TYPE_NUMBERS[tensor.dtype.name], offset)
+    return string(encoded) + struct.pack(f"<I{tensor.ndim}QIQ", *fields)
+
+
+def plan(checkpoint: Checkpoint) -> FilePlan:
+    require_dtypes(checkpoint, "GGUF", _TYPE_NUMBERS)
+    given = checkpoint.metadata.get(_ALIGNMENT)
+    if given is not None and not given.isdecimal():
+        raise ArgumentError(f"{_ALIGNMENT} must be a number, not {given!r}")
+    alignment = _alignment(given)
+    metadata, notes = _metadata(checkpoint, alignment)
+    parts = [b"GGUF", struct.pack("<IQQ", 3, len(checkpoint), len(metadata))]
+    parts += [string(_encoded(key)) + value for key, value in metadata.items()]
+    offsets, size = [], 0
+    for name, tensor in checkpoint.items():
+        parts.append(_description(name, tensor, size))
+        offsets.append(size)
+        size += tensor.nbytes + -tensor.nbytes % alignment
+    header = b"".join(parts)
+    start = len(header) + -len(header) % alignment
+    payloads = [(start + offset, tensor) for offset, tensor in zip(offsets, checkpoint.values(), strict=True)]
+    return FilePlan(start + size, [(0, header)], payloads, notes)

@@ -1,0 +1,148 @@
+"""GGUF's typed values. A string has a 64-bit length, and an array an element type and a 64-bit count."""
+
+from __future__ import annotations
+
+import json
+import struct
+from typing import Any
+
+from tensorsmith import limits
+from tensorsmith.core.checkpoint import TypedText
+from tensorsmith.errors import ArgumentError
+from tensorsmith.storage.base import InMemory, Storage
+from tensorsmith.units import KIB
+
+UINT32, BOOL, STRING, ARRAY = 4, 7, 8, 9
+_CODES = {0: "B", 1: "b", 2: "H", 3: "h", UINT32: "I", 5: "i", 6: "f", BOOL: "?", 10: "Q", 11: "q", 12: "d"}
+_LONGEST_SHOWN_ARRAY = 64
+_DEEPEST_ARRAY = 8
+_WINDOW_BYTES = 256 * KIB
+
+
+class Cursor:
+    """Reads a header in order, a window at a time. `order` is struct's "<" or ">"."""
+
+    def __init__(self, storage: Storage, order: str, position: int = 0) -> None:
+        self.storage, self.order, self.position = storage, order, position
+        self._window, self._window_start = b"", 0
+
+    def _reach(self, size: int) -> int:
+        """Make the window hold the next `size` bytes, and give their offset in it."""
+        if self.position + size > self._window_start + len(self._window):
+            self.storage.require(self.position, size)
+            limits.HEADER_BYTES.check(self.position + size, self.storage.path)
+            self._window_start = self.position
+            self._window = self.storage.read(
+                self.position, min(max(size, _WINDOW_BYTES), self.storage.size - self.position)
+            )
+        return self.position - self._window_start
+
+    def take(self, size: int) -> bytes:
+        at = self._reach(size)
+        self.position += size
+        return self._window[at : at + size]
+
+    def numbers(self, code: str, count: int = 1) -> tuple[Any, ...]:
+        data = self.take(count * struct.calcsize(code))
+        return struct.unpack(f"{self.order}{count}{code}", data)
+
+    def integer(self, code: str) -> int:
+        return int(self.numbers(code)[0])
+
+    def text(self) -> str:
+        return self.take(self.integer("Q")).decode(errors="backslashreplace")
+
+    def value(self, kind: int, depth: int = 0) -> Any:
+        if kind != ARRAY:
+            return self.text() if kind == STRING else self.numbers(_CODES[kind])[0]
+        kind, count = self._array_header(depth)
+        return (
+            list(self.numbers(_CODES[kind], count))
+            if kind in _CODES
+            else [self.value(kind, depth + 1) for _ in range(count)]
+        )
+
+    def _array_header(self, depth: int) -> tuple[int, int]:
+        if depth > _DEEPEST_ARRAY:
+            raise ValueError("arrays that are nested too deeply")
+        return self.integer("I"), self.integer("Q")
+
+    def skip(self, kind: int, count: int = 1, depth: int = 0) -> None:
+        if kind == ARRAY:
+            for _ in range(count):
+                self.skip(*self._array_header(depth), depth + 1)
+        elif kind == STRING:
+            self._skip_strings(count)
+        else:
+            self.position += count * struct.calcsize(_CODES[kind])
+        self.storage.require(0, self.position)
+
+    def _skip_strings(self, count: int) -> None:
+        """A vocabulary makes this the one hot loop of listing a file."""
+        length_at = struct.Struct(f"{self.order}Q").unpack_from
+        while count:
+            at = self._reach(8)
+            window, last = self._window, len(self._window) - 8
+            while count and at <= last:
+                at += 8 + length_at(window, at)[0]
+                count -= 1
+            self.position = self._window_start + at
+
+    def little_endian(self, kind: int) -> bytes:
+        """The next value's bytes, from a big-endian file."""
+        if kind == STRING:
+            return string(self.take(self.integer("Q")))
+        if kind != ARRAY:
+            return self.take(struct.calcsize(_CODES[kind]))[::-1]
+        kind, count = self._array_header(0)
+        return struct.pack("<IQ", kind, count) + b"".join(self.little_endian(kind) for _ in range(count))
+
+
+def string(data: bytes) -> bytes:
+    return struct.pack("<Q", len(data)) + data
+
+
+class Value(TypedText):
+    """A metadata value, with the place in its file that has its exact type and bytes."""
+
+    kind: int
+    _stored: Storage
+    _order: str
+
+    @classmethod
+    def read(cls, cursor: Cursor, kind: int) -> Value:
+        start = cursor.position
+        cursor.skip(kind)
+        stored = cursor.storage.window(start, cursor.position - start)
+        count = struct.unpack(f"{cursor.order}Q", stored.read(4, 8))[0] if kind == ARRAY else 0
+        if count > _LONGEST_SHOWN_ARRAY:
+            value = cls(f"[{count:,} values]")
+            value.is_abridged = True
+        else:
+            stored = InMemory(stored.path, stored.read(0, stored.size))
+            content = Cursor(stored, cursor.order).value(kind)
+            value = cls(content if kind == STRING else json.dumps(content, ensure_ascii=False))
+        value.kind, value._stored, value._order = kind, stored, cursor.order
+        return value
+
+    @classmethod
+    def of(cls, kind: int, content: Any) -> Value:
+        data = string(content.encode()) if kind == STRING else struct.pack(f"<{_CODES[kind]}", content)
+        return cls.read(Cursor(InMemory("metadata", data), "<"), kind)
+
+    def load(self) -> Any:
+        return Cursor(self._stored, self._order).value(self.kind)
+
+    def replaced(self, text: str) -> str:
+        try:
+            return text if self.kind == STRING else Value.of(self.kind, json.loads(text.lower()))
+        except (ValueError, KeyError, OverflowError, struct.error):
+            raise ArgumentError(f"{text!r} can't replace the GGUF value {str(self)!r}, whose type must stay") from None
+
+    def encoded(self) -> bytes:
+        """With its type, little-endian."""
+        is_little = self._order == "<"
+        data = (
+            self._stored.read(0, self._stored.size) if is_little else Cursor(self._stored, ">").little_endian(self.kind)
+        )
+        return struct.pack("<I", self.kind) + data

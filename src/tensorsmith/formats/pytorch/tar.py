@@ -1,0 +1,64 @@
+"""The tar container of PyTorch's first releases.
+
+`storages` has a count, then for each storage a pickle of (key, device, class), a 64-bit length and
+the data, then a list of views. `tensors` has a count, then for each tensor a pickle of (key, storage
+key, class), its rank, and 64-bit lengths, strides and offset. `pickle` refers to both by key.
+"""
+
+from __future__ import annotations
+
+import struct
+import tarfile
+from typing import Any
+
+from tensorsmith.errors import FormatError, UnknownFormatError
+from tensorsmith.formats.pytorch.containers import Saved
+from tensorsmith.formats.pytorch.storages import StorageView, TorchStorage
+from tensorsmith.formats.pytorch.unpickle import Global, Record, unpickle
+from tensorsmith.layout import as_shape
+from tensorsmith.storage.base import Storage
+
+
+def _members(file: Storage) -> list[Storage]:
+    try:
+        with tarfile.open(fileobj=file.as_file(), mode="r:") as archive:
+            members = [archive.getmember(name) for name in ("storages", "tensors", "pickle")]
+    except tarfile.TarError as error:
+        raise FormatError(f"{file.path}: the tar archive is truncated or damaged ({error})") from error
+    except KeyError:
+        raise UnknownFormatError(
+            f"{file.path}: this tar archive is not itself a checkpoint, or is incomplete. Unpack it first."
+        ) from None
+    return [file.window(member.offset_data, member.size) for member in members]
+
+
+def _storages(member: Storage) -> dict[int, StorageView]:
+    found: dict[int, StorageView] = {}
+    count, position, _ = unpickle(member)
+    for _number in range(count):
+        (key, _device, class_name), position, _ = unpickle(member, position)
+        storage = TorchStorage(str(key), class_name, int.from_bytes(member.read(position, 8), "little"))
+        storage.data = member.window(position + 8, storage.nbytes)
+        found[key], position = StorageView(storage, storage.dtype, 0, storage.size), position + 8 + storage.nbytes
+    for key, root, offset, size in unpickle(member, position).root:
+        found[key] = StorageView(found[root].whole, found[root].dtype, *as_shape([offset]), *as_shape([size]))
+    return found
+
+
+def load_tar(file: Storage) -> Saved:
+    storages_member, tensors_member, pickle_member = _members(file)
+    storages = _storages(storages_member)
+    objects: dict[int, Any] = dict(storages)
+    count, position, _ = unpickle(tensors_member)
+    for _number in range(count):
+        (key, storage, _class), position, _ = unpickle(tensors_member, position)
+        (rank,) = struct.unpack("<i4x", tensors_member.read(position, 8))
+        *axes, offset = struct.unpack(f"<{2 * rank + 1}q", tensors_member.read(position + 8, 16 * rank + 8))
+        shape, strides = (tuple(axes[:rank]), tuple(axes[rank:])) if rank else ((0,), (1,))  # there were no scalars
+        objects[key] = Record(Global("torch._utils._rebuild_tensor"), (storages[storage], offset, shape, strides))
+        position += 16 * rank + 16
+
+    def resolve(identifier: Any) -> Any:
+        return identifier[0] if isinstance(identifier, tuple) else objects[int(identifier)]  # a class and its source
+
+    return Saved(unpickle(pickle_member, 0, resolve), list({view.whole: None for view in storages.values()}), 0)
