@@ -23,6 +23,9 @@ class Format(NamedTuple):
 FORMATS = (
     Format("safetensors", "tensorsmith.formats.safetensors", (".safetensors", ".sft")),
     Format("pytorch", "tensorsmith.formats.pytorch"),
+    Format("dcp", "tensorsmith.formats.pytorch.distributed.dcp"),
+    Format("dtensor", "tensorsmith.formats.pytorch.distributed.ranks"),
+    Format("deepspeed", "tensorsmith.formats.pytorch.distributed.zero"),
     Format("folder", "tensorsmith.formats.folder"),
 )
 

@@ -17,10 +17,18 @@ from tensorsmith.units import counted, format_size
 # Protocols 2 to 5 announce themselves. Before those come the legacy magic number in decimal, an
 # empty dict or list that is memoised, and a class.
 _PICKLE_START = re.compile(rb"\x80[\x02-\x05]|L119547037146038801333356L|[}\]]q[\0\1]|\([dl]p[01]\n|c[\w.]+\n\w+\n[pq]")
+_DCP_INDEX = re.compile(rb"\x80.{2,12}torch\.distributed\.checkpoint\.metadata.{1,3}Metadata", re.DOTALL)
 _FRAMEWORKS = ("pt", "tf", "flax", "mlx")
 
 
+def is_dcp_file(source: Input) -> bool:
+    """The index or a data file of torch.distributed.checkpoint. Neither means anything without the other."""
+    return bool(_DCP_INDEX.match(source.head)) or (source.path.suffix == ".distcp" and not source.is_folder)
+
+
 def sniff(source: Input) -> bool:
+    if is_dcp_file(source):
+        return False
     if source.archive is not None:
         return pickle_member(source.archive) is not None
     return bool(_PICKLE_START.match(source.head))
@@ -29,17 +37,22 @@ def sniff(source: Input) -> bool:
 def read(source: Input) -> Checkpoint:
     saved = load_stream(source.storage) if source.archive is None else load_zip(source.archive)
     tensors, metadata, notes = flatten(saved.pickle.root, Rebuilder(str(source.path)))
-    if metadata.get("format", "pt") not in _FRAMEWORKS:  # transformers would refuse a file that carried it on
-        metadata["format.original"] = metadata.pop("format")
     return source.checkpoint(
         tensors,
-        metadata,
+        portable(metadata),
         "pytorch",
         framework="pt",
         metadata_in_tree=True,
         foreign_classes=tuple(sorted(map(str, filter(is_foreign, saved.pickle.globals)))),
         notes=(*notes, *_unaccounted(saved, [tensor for _, tensor in tensors])),
     )
+
+
+def portable(metadata: dict[str, str]) -> dict[str, str]:
+    """transformers would refuse a file that carried on a `format` of the user's own."""
+    if metadata.get("format", "pt") in _FRAMEWORKS:
+        return metadata
+    return {"format.original" if key == "format" else key: value for key, value in metadata.items()}
 
 
 def _unaccounted(saved: Saved, tensors: list[Tensor]) -> Iterator[str]:

@@ -26,6 +26,20 @@ class Annotated(NamedTuple):
     state: Any
 
 
+class RankPiece(Absent):
+    """A DTensor as one rank saved it. Its `state` has that rank's piece, which must not pass for the whole."""
+
+    __slots__ = ("state",)
+
+    def __init__(self, dtype: DType, state: Any) -> None:
+        super().__init__(
+            dtype,
+            "it is a DTensor, of which this file has only one rank's piece. Open the folder that holds "
+            "the files of all ranks, named model_world_size_<N>_rank_<R>.pt",
+        )
+        self.state = state
+
+
 class Rebuilder:
     def __init__(self, path: str) -> None:
         self.path = path
@@ -141,11 +155,25 @@ def _variable(rebuilder: Rebuilder, record: Record) -> Any:
 
 def _subclass(rebuilder: Rebuilder, record: Record) -> Any:
     """(rebuild function, class, that function's arguments, state)"""
-    function, _, arguments, state = record.arguments
+    function, subclass, arguments, state = record.arguments
+    if isinstance(subclass, Global) and subclass.startswith("torch.distributed."):
+        if subclass.endswith(".ShardedTensor"):
+            return _sharded_tensor(rebuilder, record)
+        if subclass.endswith(".DTensor"):
+            _, dtype, shape = arguments[:3]
+            return Tensor(RankPiece(torch_dtype(dtype), state), Layout.row_major(as_shape(rebuilder.integers(shape))))
     inner = rebuilder.meaning(Record(function, arguments))
     if isinstance(inner, Record):
         return Annotated(None, (dict(enumerate(arguments)), state))
     return _with_state(inner, state)
+
+
+def _sharded_tensor(rebuilder: Rebuilder, record: Record) -> Tensor:
+    problem = (
+        "it is one rank's part of an FSDP1 ShardedTensor, which tensorsmith doesn't merge. "
+        "Save the model with torch.distributed.checkpoint, or as a full state dict"
+    )
+    return Tensor(Absent(opaque("sharded"), problem), Layout((), ()))
 
 
 def _moved_from_host(rebuilder: Rebuilder, record: Record) -> Tensor:
@@ -213,6 +241,7 @@ _HANDLERS: dict[str, Callable[[Rebuilder, Any], Any]] = {
     "torch._utils._rebuild_sparse_csr_tensor": _not_dense("sparse"),
     "torch._utils._rebuild_qtensor": _not_dense("quantized"),
     "torch._utils._rebuild_nested_tensor": _not_dense("nested"),
+    "torch.distributed._shard.sharded_tensor.api.ShardedTensor": _sharded_tensor,
     "torch.nn.parameter.Parameter": _variable,
     "torch.autograd.variable.Variable": _variable,
     "torch.storage._load_from_bytes": lambda self, record: self.meaning(_nested_storage(self, record)),
@@ -240,7 +269,7 @@ for _module in ("numpy.core", "numpy._core"):
 for _class in ("PosixPath", "WindowsPath", "PurePosixPath", "PureWindowsPath"):
     _HANDLERS[f"pathlib.{_class}"] = _HANDLERS[f"pathlib._local.{_class}"] = _joined("/")
 
-_FAMILIAR = {name for name in _HANDLERS if not name.startswith("torch.fx.")} | {
+_FAMILIAR = {name for name in _HANDLERS if not name.startswith(("torch.fx.", "torch.distributed."))} | {
     "collections.OrderedDict",
     "numpy.dtype",
     "numpy.ndarray",

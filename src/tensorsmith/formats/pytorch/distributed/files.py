@@ -1,0 +1,63 @@
+"""What the readers share about a folder of ranks' files and the objects in them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from tensorsmith.errors import some_of
+from tensorsmith.formats.base import Input
+from tensorsmith.formats.pytorch.containers import load_stream, load_zip
+from tensorsmith.formats.pytorch.flatten import fields
+from tensorsmith.formats.pytorch.rebuild import is_foreign
+from tensorsmith.formats.pytorch.unpickle import Pickle, Record
+
+
+class Loader:
+    """Parses files, and remembers the classes that they name."""
+
+    def __init__(self) -> None:
+        self._foreign: set[str] = set()
+
+    def root(self, pickle: Pickle) -> Any:
+        self._foreign.update(map(str, filter(is_foreign, pickle.globals)))
+        return pickle.root
+
+    def load(self, file: Input) -> Any:
+        return self.root((load_stream(file.storage) if file.archive is None else load_zip(file.archive)).pickle)
+
+    @property
+    def foreign_classes(self) -> tuple[str, ...]:
+        return tuple(sorted(self._foreign))
+
+
+def attributes(value: Any) -> dict[Any, Any]:
+    """The fields of an object, or the items of a mapping."""
+    found = fields(value)
+    if found is None and isinstance(value, Record):
+        found = fields(value.state or {})
+    if found is None:
+        raise TypeError("something else where an object or a mapping should be")
+    return found
+
+
+def class_name(record: Record) -> str:
+    """Without the module, which differs between releases."""
+    named = record.arguments[0] if record.name in ("copyreg._reconstructor", "copyreg.__newobj__") else record.name
+    return str(named).rpartition(".")[2]
+
+
+def missing_ranks(files: Mapping[int, str]) -> str:
+    """The cause, given the name of each missing rank's file."""
+    ranks, names = list(files), some_of(list(files.values()))
+    if len(ranks) == 1:
+        return f"rank {ranks[0]} is missing (the file {names})"
+    listed = ", ".join(map(str, ranks[:8])) + (f" and {len(ranks) - 8:,} more" if len(ranks) > 8 else "")
+    return f"ranks {listed} are missing (the files {names})"
+
+
+def model_folder(folder: Input) -> Path | None:
+    """Where the config and the tokenizer are, if they were saved too."""
+    places: Iterable[Input] = (folder.child("huggingface"), folder)
+    return next((place.path for place in places if "config.json" in place.names), None)

@@ -1,0 +1,129 @@
+"""A state dict of DTensors for each rank, named as verl does: `model_world_size_<N>_rank_<R>.pt`.
+
+Only the placements say which pieces are replicas. Plain tensors are buffers, and are rank 0's.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass
+
+from tensorsmith import limits
+from tensorsmith.core.boxed import Piece
+from tensorsmith.core.checkpoint import Checkpoint, tie_key
+from tensorsmith.core.source import Absent, Broken
+from tensorsmith.core.tensor import Tensor
+from tensorsmith.errors import some_of
+from tensorsmith.formats.base import Input, parsing
+from tensorsmith.formats.pytorch import portable
+from tensorsmith.formats.pytorch.distributed.cover import assembled, broken, dtype_problem, refused
+from tensorsmith.formats.pytorch.distributed.files import Loader, missing_ranks, model_folder
+from tensorsmith.formats.pytorch.distributed.placements import placed
+from tensorsmith.formats.pytorch.flatten import flatten
+from tensorsmith.formats.pytorch.rebuild import RankPiece, Rebuilder
+from tensorsmith.layout import Layout, Shape
+
+_MODEL_FILE = re.compile(r"model_world_size_(\d+)_rank_(\d+)\.pt")
+_OTHER_STATE = re.compile(r"(optim|extra_state)_world_size_\d+_rank_\d+\.pt")
+
+
+@dataclass
+class _Entry:
+    """What the ranks have given so far under one name."""
+
+    first: Tensor  # without data, if it is a DTensor
+    pieces: dict[tuple[Shape, Shape], Piece] | None = None  # None for a plain tensor
+    failure: Absent | None = None
+
+
+def sniff(source: Input) -> bool:
+    return any(map(_MODEL_FILE.fullmatch, source.names))
+
+
+def _files(folder: Input) -> tuple[dict[int, str], dict[int, str]]:
+    """By rank, the files that are there and those that are not."""
+    matches = [match for match in map(_MODEL_FILE.fullmatch, folder.names) if match]
+    world, *others = sorted({int(match[1]) for match in matches})
+    if others:
+        raise folder.error(f"the folder mixes saves of {world} and {others[0]} ranks. Move each to its own folder.")
+    limits.ENTRIES.check(world, folder.path)
+    found = dict(sorted((int(match[2]), match[0]) for match in matches))
+    if max(found) >= world:
+        raise folder.error(f"{found[max(found)]} can't be one of {world} ranks. Move it out of the folder.")
+    return found, {rank: f"model_world_size_{world}_rank_{rank}.pt" for rank in range(world) if rank not in found}
+
+
+def read(source: Input) -> Checkpoint:
+    found, missing = _files(source)
+    loader, entries = Loader(), dict[str, _Entry]()
+    metadata, notes = dict[str, str](), dict[str, None]()
+    for rank, name in found.items():
+        with parsing(source.path / name):
+            rebuilder = Rebuilder(str(source.path / name))
+            content = flatten(loader.load(source.child(name)), rebuilder)
+            for key, tensor in source.checkpoint(content.tensors, {}, "dtensor").items():  # which marks clashes
+                _add(entries, key, tensor, rank, rebuilder)
+        metadata = content.metadata | metadata
+        notes |= dict.fromkeys(content.notes)
+    is_plain = all(entry.pieces is None and not entry.first.source.problem for entry in entries.values())
+    if is_plain and len(found) + len(missing) > 1:
+        raise source.error(
+            "the ranks' files hold no DTensors, so nothing says how their tensors fit together. "
+            "If each has the whole model, open one of them."
+        )
+    if missing:
+        notes[f"whatever only a missing rank has: {missing_ranks(missing)}"] = None
+    if others := [name for name in source.names if _OTHER_STATE.fullmatch(name)]:
+        notes[f"the training state in {some_of(others, 1)}"] = None
+    return source.checkpoint(
+        _merged(entries, missing),
+        portable(metadata),
+        "dtensor",
+        framework="pt",
+        folder=model_folder(source),
+        shards=tuple(source.path / name for name in (*found.values(), *others)),
+        metadata_in_tree=True,
+        foreign_classes=loader.foreign_classes,
+        notes=tuple(notes),
+    )
+
+
+def _add(entries: dict[str, _Entry], name: str, tensor: Tensor, rank: int, rebuilder: Rebuilder) -> None:
+    """Keeps nothing that refers to the rank's pickle."""
+    source = tensor.source
+    is_split = isinstance(source, RankPiece)
+    if name not in entries:
+        entries[name] = _Entry(refused(tensor.dtype, tensor.shape, ""), {}) if is_split else _Entry(tensor)
+    entry = entries[name]
+    first = entry.first
+    if (first.dtype, first.shape, entry.pieces is not None) != (tensor.dtype, tensor.shape, is_split):
+        problem = f"rank {rank} has it as another kind of tensor ({tensor.dtype} {tensor.shape}) than earlier ranks do"
+        entry.failure = entry.failure or Broken(first.dtype, problem)
+    elif isinstance(source, RankPiece) and entry.pieces is not None and not entry.failure:
+        unfit = dtype_problem(tensor.dtype)
+        pieces = Absent(tensor.dtype, unfit) if unfit else placed(tensor, source.state, rank, rebuilder)
+        if isinstance(pieces, Absent):
+            entry.failure = pieces
+            return
+        for piece in pieces:
+            if damage := piece.tensor.source.problem:
+                entry.failure = Broken(tensor.dtype, f"on rank {rank}, {damage}")
+            entry.pieces.setdefault((piece.corner, piece.tensor.shape), piece)
+
+
+def _merged(entries: dict[str, _Entry], missing: dict[int, str]) -> Iterator[tuple[str, Tensor]]:
+    why_short = missing_ranks(missing) if missing else "some ranks lack their piece"
+    tied: dict[Hashable, Tensor] = {}
+    for name, entry in entries.items():
+        dtype, shape = entry.first.dtype, entry.first.shape
+        if entry.failure:
+            yield name, Tensor(entry.failure, Layout.row_major(shape))
+        elif entry.pieces is None:
+            yield name, broken(dtype, shape, missing_ranks({0: missing[0]})) if 0 in missing else entry.first
+        else:
+            pieces = list(entry.pieces.values())
+            key = dtype, shape, tuple((corner, tie_key(tensor)) for corner, tensor in pieces)
+            if key not in tied:
+                tied[key] = assembled(dtype, shape, pieces, why_short)
+            yield name, tied[key]
