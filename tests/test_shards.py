@@ -1,0 +1,299 @@
+"""Sharded training checkpoints come out as the whole tensors, or are refused with the cause."""
+
+import os
+import pickle
+import resource
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import safetensors.torch
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from oracles import assert_holds, assert_same, torch_bytes
+
+import tensorsmith as ts
+from tensorsmith.core.boxed import Piece
+from tensorsmith.formats.pytorch.distributed import chunks
+from tensorsmith.formats.pytorch.distributed.cover import assembled
+
+
+@pytest.fixture(scope="session")
+def saved(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("shards")
+    command = [sys.executable, Path(__file__).with_name("write_shards.py"), folder]
+    environment = os.environ | {
+        "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+        "OMP_NUM_THREADS": "1",
+    }
+    ranks = [subprocess.Popen([*command, str(rank)], env=environment) for rank in range(4)]
+    try:
+        assert [rank.wait(180) for rank in ranks] == [0] * 4
+    finally:
+        for rank in ranks:
+            rank.kill()
+    return folder
+
+
+@pytest.fixture(scope="session")
+def whole(saved):
+    return torch.load(saved / "whole.pt")
+
+
+@pytest.fixture
+def copy(saved, tmp_path):
+    return lambda name: shutil.copytree(saved / name, tmp_path / name)
+
+
+def refuses(folder, pattern, **options):
+    with pytest.raises(ts.TensorsmithError, match=pattern):
+        ts.convert(folder, folder.parent / "refused.safetensors", **options)
+
+
+# torch.distributed.checkpoint
+
+
+@pytest.mark.usefixtures("tiny_chunks")
+@pytest.mark.parametrize(
+    "name", ["fsdp", "hsdp", "tp", "alone", "safetensors", "training", "tp/.metadata", "alone/__2.metadata"]
+)
+def test_dcp(saved, whole, name, tmp_path):
+    ts.convert(saved / f"dcp-{name}", tmp_path / "out.safetensors", root="model", verify=True)
+    assert_holds(tmp_path / "out.safetensors", whole["model"])
+
+
+def test_views_of_a_tensor_cut_along_two_axes(saved, whole):
+    with ts.open(saved / "dcp-loose", root="model") as checkpoint:
+        assert checkpoint.format == "dcp"
+        assert_same(checkpoint["twice"], whole["loose"]["twice"])
+        assert_same(checkpoint["cube"][1:, ::2].T, whole["loose"]["cube"][1:, ::2].permute(2, 1, 0))
+
+
+def test_other_values_are_metadata_or_the_tensors_they_hide(saved):
+    with ts.open(saved / "dcp-training") as checkpoint:
+        assert checkpoint.metadata == {"step": "3", "pair.1": "text"}
+        assert_same(checkpoint["pair.0"], torch.arange(3))
+        assert_same(checkpoint["turned"], torch.arange(6.0).reshape(2, 3).T)
+
+
+def test_only_selected_chunks_are_opened(saved, tmp_path, monkeypatch):
+    opened, load = [], chunks.Chunk._load
+    monkeypatch.setattr(chunks.Chunk, "_load", lambda self: opened.append(self._name) or load(self))
+    ts.inspect(saved / "dcp-training")
+    assert not opened
+    ts.convert(saved / "dcp-training", tmp_path / "out.safetensors", root="model")
+    assert {name.partition(".")[0] for name in opened} == {"model"}
+
+
+def test_a_damaged_chunk_fails_its_checksum(copy):
+    file = copy("dcp-training") / "__1_0.distcp"
+    file.write_bytes(file.read_bytes().replace(torch_bytes(torch.tensor([1234.5])), bytes(4), 1))
+    refuses(file.parent, r"__1_0.distcp.*CRC.*optimizer.moments")
+    assert [(each.kind, each.tensor) for each in ts.verify(file.parent).faults] == [("checksum", "optimizer.moments")]
+
+
+@pytest.mark.parametrize(
+    ("name", "file", "pattern"),
+    [
+        ("dcp-fsdp", "__2_0.distcp", "rank 2 is missing.*__2_0.distcp"),
+        ("dcp-fsdp", ".metadata", r"\.metadata is missing"),
+        ("dcp-alone", "__3.metadata", "rank 3 is missing"),
+        ("ranks-fsdp", "model_world_size_4_rank_3.pt", "rank 3 is missing"),
+    ],
+)
+def test_a_missing_file_is_named(copy, name, file, pattern):
+    folder = copy(name)
+    (folder / file).unlink()
+    refuses(folder, pattern)
+
+
+def test_dcp_refusals(copy):
+    folder = copy("dcp-fsdp")
+    refuses(folder / "__0_0.distcp", "Open its folder")
+    os.truncate(folder / "__1_0.distcp", 100)
+    refuses(folder, "__1_0.distcp is truncated")
+    metadata = pickle.loads((folder / ".metadata").read_bytes())
+    for place in metadata.storage_data.values():
+        place.transform_descriptors = ["stream.zstd/1"]
+    (folder / ".metadata").write_bytes(pickle.dumps(metadata))
+    refuses(folder, "zstd")
+
+
+@given(st.lists(st.tuples(*[st.sampled_from([(0, 1), (0, 2), (0, 3), (1, 2), (1, 3), (2, 3)])] * 2), max_size=4))
+def test_the_cover_check_agrees_with_counting(boxes):
+    counts, pieces, values = np.zeros((3, 3)), [], ts.asarray(np.ones((3, 3)))
+    for (top, bottom), (left, right) in boxes:
+        counts[top:bottom, left:right] += 1
+        pieces.append(Piece((top, left), values[top:bottom, left:right]))
+    assert (assembled(values.dtype, (3, 3), pieces).source.problem is None) == (counts == 1).all()
+
+
+def test_an_overlap_that_makes_up_for_a_gap_is_found():
+    values = ts.asarray(np.ones(2))
+    assert "overlap" in assembled(values.dtype, (4,), [Piece((0,), values), Piece((1,), values)]).source.problem
+
+
+# A file of DTensors for each rank
+
+
+@pytest.mark.usefixtures("tiny_chunks")
+@pytest.mark.parametrize("name", ["fsdp", "hsdp", "tp", "loose"])
+def test_rank_files(saved, whole, name):
+    assert_holds(saved / f"ranks-{name}", whole["loose" if name == "loose" else "model"])
+    assert ts.inspect(saved / f"ranks-{name}")["ties"] == ([] if name == "loose" else [["embed.weight", "head.weight"]])
+
+
+def test_a_replica_stands_in_for_a_missing_rank(copy, whole):
+    folder = copy("ranks-hsdp")
+    (folder / "model_world_size_4_rank_1.pt").unlink()
+    assert_holds(folder, whole["model"])
+    assert "rank 1 is missing" in ts.inspect(folder)["left_out"][0]
+
+
+def test_rank_file_refusals(saved, tmp_path):
+    refuses(saved / "ranks-partial", "'sum'.*Partial")
+    refuses(saved / "ranks-fsdp1", "'w'.*ShardedTensor")
+    refuses(saved / "ranks-fsdp/model_world_size_4_rank_0.pt", "DTensor.*Open the folder")
+    for rank in range(2):
+        torch.save({"w": torch.ones(2)}, tmp_path / f"model_world_size_2_rank_{rank}.pt")
+    refuses(tmp_path, "no DTensors")
+
+
+@pytest.mark.parametrize("place", [".", "huggingface"])
+def test_the_config_and_tokenizer_go_along(copy, tmp_path, place):
+    folder = copy("ranks-fsdp")
+    (folder / place).mkdir(exist_ok=True)
+    for name in ("config.json", "tokenizer.json"):
+        (folder / place / name).write_text("{}")
+    ts.convert(folder, f"{tmp_path}/out/")
+    assert sorted(os.listdir(tmp_path / "out")) == ["config.json", "model.safetensors", "tokenizer.json"]
+
+
+class Reduced:
+    def __init__(self, *recipe):
+        self.recipe = recipe
+
+    def __reduce__(self):
+        return self.recipe
+
+
+def old_dtensor(full, rank, world):
+    """With the mesh as a tensor of ranks, the way earlier releases pickled it."""
+    from torch.distributed.tensor import DeviceMesh, DTensor, Shard
+    from torch.distributed.tensor._dtensor_spec import DTensorSpec
+
+    mesh = Reduced(DeviceMesh, (), {"mesh": torch.arange(world, dtype=torch.int32), "device_type": "cpu"})
+    spec = Reduced(DTensorSpec, (), {"mesh": mesh, "placements": (Shard(0),)})
+    state = {"_local_tensor": full.chunk(world)[rank].clone(), "_spec": spec}
+    arguments = (DTensor, full.dtype, full.shape, full.stride(), 0, torch.strided, "cpu", False)
+    return Reduced(
+        torch._tensor._rebuild_from_type_v2, (torch._utils._rebuild_wrapper_subclass, DTensor, arguments, state)
+    )
+
+
+def test_hundreds_of_ranks_with_an_older_mesh_under_a_limit_of_open_files(cli, tmp_path):
+    full, world = torch.randn(600, 3), 300
+    (tmp_path / "many").mkdir()
+    for rank in range(world):
+        torch.save({"w": old_dtensor(full, rank, world)}, tmp_path / f"many/model_world_size_{world}_rank_{rank}.pt")
+    done = cli(
+        "convert", "many", "out.safetensors", preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
+    )
+    assert done.status == 0, done.err
+    assert_holds(tmp_path / "out.safetensors", {"w": full})
+
+
+# DeepSpeed ZeRO
+
+
+def shares(tensor, world, unit=1):
+    flat = tensor.flatten()
+    return torch.cat([flat, flat.new_zeros(-len(flat) % (unit * world))]).chunk(world)
+
+
+def write_zero(folder, stage, world=3):
+    """Gives the tensors that the folder stands for."""
+    generator = torch.Generator().manual_seed(stage)
+    groups = [
+        {name: torch.randn(shape, generator=generator) for name, shape in group.items()}
+        for group in ({"b": (7, 3), "a": (2,)}, {"scalar": (), "c": (4, 2)})
+    ]
+    masters, frozen = groups[0] | groups[1], torch.randn(5, 2, generator=generator).bfloat16()
+    buffers = {"mean": torch.tensor([0.5, 2]).bfloat16(), "count": torch.tensor(9)}
+    module = {name: tensor.bfloat16() for name, tensor in (masters | {"frozen": frozen}).items()}
+    module["tied"] = module["b"]
+    step = folder / "global_step4"
+    step.mkdir(parents=True)
+    (folder / "latest").write_text(step.name)
+    for rank in range(world):
+        model = {
+            "module": ({name: torch.empty(0) for name in module} if stage == 3 else module) | buffers,
+            "buffer_names": list(buffers),
+            "param_shapes": [{name: tensor.shape for name, tensor in group.items()} for group in groups],
+            "frozen_param_shapes": None if stage == 1 else {"frozen": frozen.shape},
+            "frozen_param_fragments": [None, {"frozen": frozen}, {"frozen": shares(frozen, world)[rank]}][stage - 1],
+            "shared_params": {"tied": "b"} if rank == 0 else {},
+        }
+        if stage == 3:
+            flat = [torch.cat([shares(tensor, world)[rank] for tensor in group.values()]) for group in groups]
+            state = {"partition_count": world, "fp32_flat_groups": flat}
+        else:
+            flat = [shares(torch.cat([each.flatten() for each in group.values()]), world, 2)[rank] for group in groups]
+            state = {"partition_count": [world] * 2, "single_partition_of_fp32_groups": flat}
+        optimizer = {"optimizer_state_dict": state | {"zero_stage": stage}}
+        torch.save(optimizer, step / f"bf16_zero_pp_rank_{rank}_mp_rank_00_optim_states.pt")
+        if stage == 3 or rank == 0:
+            torch.save(model, step / f"{f'zero_pp_rank_{rank}_' if stage == 3 else ''}mp_rank_00_model_states.pt")
+    return masters | buffers | {"tied": masters["b"], "frozen": frozen.float(), "mean": buffers["mean"].float()}
+
+
+@pytest.mark.parametrize("world", [1, 3, 11])
+@pytest.mark.parametrize("stage", [1, 2, 3])
+def test_zero(tmp_path, stage, world):
+    expected = write_zero(tmp_path, stage, world)
+    assert_holds(tmp_path, expected)
+    assert_holds(tmp_path / "global_step4", expected)
+    assert ts.inspect(tmp_path)["ties"] == [["b", "tied"]]
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+def test_zero_without_a_rank_still_gives_what_does_not_need_it(tmp_path, stage):
+    expected = write_zero(tmp_path / "run", stage)
+    (tmp_path / "run/global_step4/bf16_zero_pp_rank_1_mp_rank_00_optim_states.pt").unlink()
+    refuses(tmp_path / "run", "rank 1 is missing")
+    assert_holds(
+        tmp_path / "run", {name: expected[name] for name in ("scalar", "frozen")}, include=["scalar", "frozen"]
+    )
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_latest_as_windows_saves_it(tmp_path, encoding):
+    expected = write_zero(tmp_path, 2)
+    (tmp_path / "latest").write_bytes("global_step4\r\n".encode(encoding))
+    assert_holds(tmp_path, expected)
+
+
+@pytest.mark.parametrize(
+    ("file", "content", "pattern"),
+    [
+        ("latest", "../elsewhere", "not a file inside"),
+        ("latest", "global_step9", "global_step9.*missing"),
+        ("global_step4/mp_rank_01_model_states.pt", "", "tensor parallelism"),
+        ("global_step4/layer_01-model_00-model_states.pt", "", "pipeline parallelism"),
+        ("global_step4/layer_0_expert_1_mp_rank_00_model_states.pt", "", "expert parallelism"),
+    ],
+)
+def test_zero_refusals(tmp_path, file, content, pattern):
+    write_zero(tmp_path / "run", 2)
+    (tmp_path / "run" / file).write_text(content)
+    refuses(tmp_path / "run", pattern)
+
+
+def test_a_trainer_folder_opens_as_its_model(tmp_path):
+    write_zero(tmp_path, 3)
+    safetensors.torch.save_file({"w": torch.ones(2)}, tmp_path / "model.safetensors")
+    assert_holds(tmp_path, {"w": torch.ones(2)})
