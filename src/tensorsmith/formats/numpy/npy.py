@@ -1,0 +1,25 @@
+"""What `np.save` writes: a header, and one array that has no name."""
+
+from tensorsmith.core.checkpoint import Checkpoint
+from tensorsmith.formats.base import FilePlan, Input, metadata_left_out, only_tensor, require_dtypes
+from tensorsmith.formats.numpy.arrays import read_arrays
+from tensorsmith.formats.numpy.header import MAGIC, NUMPY_DTYPES, encode_header
+
+EXTENSIONS = (".npy",)
+
+
+def sniff(source: Input) -> bool:
+    return source.head.startswith(MAGIC)
+
+
+def read(source: Input) -> Checkpoint:
+    tensors, notes = read_arrays(source.storage, "tensor")
+    return source.checkpoint(tensors, {}, "npy", notes=tuple(notes))
+
+
+def plan(checkpoint: Checkpoint) -> FilePlan:
+    tensor = only_tensor(checkpoint, "an .npy file")
+    require_dtypes(checkpoint, "NumPy", NUMPY_DTYPES)
+    header = encode_header(tensor)
+    notes = metadata_left_out(checkpoint, "an .npy file")
+    return FilePlan(len(header) + tensor.nbytes, [(0, header)], [(len(header), tensor)], notes)
