@@ -2,10 +2,14 @@
 
 import json
 
+import gguf
 import models
+import numpy as np
 import safetensors.torch
 import torch
-from harness import Row, script, tensorsmith
+from harness import Row, call, script, tensorsmith
+
+import tensorsmith as ts
 
 TORCH_FP8 = """
 import sys, torch, safetensors.torch
@@ -34,3 +38,14 @@ def rows(folder):
     model, out = models.made(folder / "fp8", fp8_model), folder / "out.safetensors"
     ours = tensorsmith("convert", model, out, "--dequantize", "--dtype", "bfloat16", output=out)
     yield Row("500 MB of FP8 blocks to bfloat16", ours, {"torch": script(TORCH_FP8, model, out, output=out)}, 4)
+    for name in ("Q4_K", "Q6_K", "Q8_0"):
+        yield blocks_row(gguf.GGMLQuantizationType[name])
+
+
+def blocks_row(kind):
+    size, nbytes = gguf.GGML_QUANT_SIZES[kind]
+    # Bytes below 64 make every scale a finite number.
+    blocks = np.random.default_rng(0).integers(8, 64, size=(8192, 8192 // size * nbytes), dtype=np.uint8)
+    tensor = ts.asarray(blocks.tobytes(), kind.name, shape=(8192, 8192))
+    peers = {"gguf": call(lambda: gguf.dequantize(blocks, kind))}
+    return Row(f"{kind.name} to float32, in memory", call(lambda: tensor.astype("float32")), peers, 4)

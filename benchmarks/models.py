@@ -32,6 +32,10 @@ def column_major_pt(folder):
     return made(folder / "column-major.pt", lambda path: torch.save({"w": torch.randn(16384, 16384).T}, path))
 
 
+def row_major_pt(folder):
+    return made(folder / "row-major.pt", lambda path: torch.save({"w": torch.randn(16384, 16384)}, path))
+
+
 def many_tensors_pt(folder, count):
     def make(path):
         torch.save({f"experts.{n}.weight": torch.randn(16, 64) for n in range(count)}, path)

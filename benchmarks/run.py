@@ -5,13 +5,19 @@ import tempfile
 from pathlib import Path
 
 import comparing
+import consolidating
 import converting
+import dequantizing
+import formats
 import harness
 import in_memory
 
 SUITES = {
     "converting": converting.rows,
     "comparing": comparing.rows,
+    "consolidating": consolidating.rows,
+    "dequantizing": dequantizing.rows,
+    "formats": formats.rows,
     "in-memory": in_memory.rows,
     "casts": in_memory.other_casts,
 }

@@ -43,12 +43,20 @@ def _tensor_table(tensors: list[Entry], unfold: bool) -> str:
     if unfold or has_hashes or statistics:
         folds = [Fold(entry["name"], [position]) for position, entry in enumerate(tensors)]
     else:
-        folds = fold((entry["name"], (entry["dtype"], *entry["shape"], entry.get("unreadable"))) for entry in tensors)
+        folds = fold(
+            (entry["name"], (entry["dtype"], *entry["shape"], entry.get("unreadable"), entry.get("stored_as")))
+            for entry in tensors
+        )
     counts = ["count"] if len(folds) < len(tensors) else []
     rows = [["name", "dtype", "shape", *counts, "size", *statistics, "sha256" if has_hashes else ""]]
     for name, members in folds:
         entry = tensors[members[0]]
-        remarks = (entry.get("sha256"), entry.get("unreadable"), entry.get("overflows_float16") and "overflows float16")
+        remarks = (
+            entry.get("sha256"),
+            entry.get("unreadable"),
+            entry.get("stored_as"),
+            entry.get("overflows_float16") and "overflows float16",
+        )
         figures = [*(f"{len(members):,}" for _ in counts), format_size(entry["nbytes"] * len(members))]
         figures += [figure(entry.get(key)) for key in statistics]
         rows.append([name, entry["dtype"], str(entry["shape"]), *figures, "  ".join(filter(None, remarks))])

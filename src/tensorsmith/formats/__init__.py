@@ -11,7 +11,7 @@ from importlib import import_module
 from typing import NamedTuple
 
 from tensorsmith.core.checkpoint import Checkpoint
-from tensorsmith.errors import ArgumentError, TensorsmithError, UnknownFormatError
+from tensorsmith.errors import ArgumentError, TensorsmithError, UnknownFormatError, some_of
 from tensorsmith.formats.base import FilePlan, Input, parsing
 
 
@@ -36,9 +36,14 @@ def _built_in(name: str, module: str, *extensions: str) -> Format:
 # In the order in which they are tried: the commonest first, and those with the weakest signature last.
 BUILT_IN = (
     _built_in("safetensors", "safetensors", ".safetensors", ".sft"),
-    _built_in("pytorch", "pytorch"),
+    Format("pytorch", f"{__name__}.pytorch", f"{__name__}.pytorch.write", (".pt", ".pth", ".bin", ".ckpt")),
     _built_in("gguf", "gguf", ".gguf"),
+    _built_in("dcp", "pytorch.distributed.dcp"),
+    _built_in("dtensor", "pytorch.distributed.ranks"),
+    _built_in("deepspeed", "pytorch.distributed.zero"),
     _built_in("folder", "folder"),
+    _built_in("npy", "numpy.npy", ".npy"),
+    _built_in("npz", "numpy.npz", ".npz"),
     Format("raw", None, f"{__name__}.raw", (".dat",)),
 )
 
@@ -70,6 +75,10 @@ def read(source: Input) -> Checkpoint:
         for format in every_format():
             if format.reader and (module := import_module(format.reader)).sniff(source):
                 checkpoint: Checkpoint = module.read(source)
+                if source.archive is not None and source.archive.shadowed:
+                    return checkpoint.derive(
+                        notes=[f"earlier zip members also called {some_of(source.archive.shadowed)}"]
+                    )
                 return checkpoint
         from tensorsmith.formats.unknown import diagnose
 

@@ -27,8 +27,6 @@ def diagnose(source: Input) -> str:
     if source.archive is not None:
         members = some_of(list(source.archive.names))
         return f"this zip archive holds {members}, and is not itself a checkpoint. Unpack it first."
-    if head[257:262] == b"ustar":
-        return "this tar archive is not itself a checkpoint. Unpack it first."
     for magic, compressor in _COMPRESSORS.items():
         if head.startswith(magic):
             return f"the file is compressed with {compressor}. Unpack it first."

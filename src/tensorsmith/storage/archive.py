@@ -44,12 +44,17 @@ class Archive:
         self.storage = storage
         try:
             with zipfile.ZipFile(storage.as_file()) as archive:
-                self._members = {member.filename.replace("\\", "/"): member for member in archive.infolist()}
+                members = archive.infolist()
         except (zipfile.BadZipFile, NotImplementedError, UnicodeError) as error:
             raise FormatError(
                 f"{storage.path}: the zip is truncated or damaged: its directory, at the end of the file, "
                 f"is missing or unreadable. If it was downloaded, fetch it again."
             ) from error
+        self._members = {member.filename.replace("\\", "/"): member for member in members}
+        # Appending to a zip can repeat a name. The last one counts, as in NumPy.
+        self.shadowed = [
+            each.filename for each in members if self._members[each.filename.replace("\\", "/")] is not each
+        ]
 
     @property
     def names(self) -> KeysView[str]:

@@ -5,8 +5,6 @@ from tensorsmith.formats.base import FilePlan, Input, metadata_left_out, only_te
 from tensorsmith.formats.numpy.arrays import read_arrays
 from tensorsmith.formats.numpy.header import MAGIC, NUMPY_DTYPES, encode_header
 
-EXTENSIONS = (".npy",)
-
 
 def sniff(source: Input) -> bool:
     return source.head.startswith(MAGIC)

@@ -17,7 +17,6 @@ from tensorsmith.units import KIB
 if TYPE_CHECKING:
     from tensorsmith.storage.archive import Archive
 
-EXTENSIONS = (".npz",)
 
 _SUFFIX = ".npy"
 _EMPTY_ZIP = b"PK\5\6" + bytes(18)

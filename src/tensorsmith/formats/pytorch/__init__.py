@@ -26,17 +26,30 @@ def is_dcp_file(source: Input) -> bool:
     return bool(_DCP_INDEX.match(source.head)) or (source.path.suffix == ".distcp" and not source.is_folder)
 
 
+def _is_tar(source: Input) -> bool:
+    return source.head[257:262] == b"ustar" and not _PICKLE_START.match(source.head)
+
+
 def sniff(source: Input) -> bool:
     if is_dcp_file(source):
         return False
     if source.archive is not None:
         return pickle_member(source.archive) is not None
-    return bool(_PICKLE_START.match(source.head))
+    return bool(_PICKLE_START.match(source.head)) or _is_tar(source)
 
 
 def read(source: Input) -> Checkpoint:
-    saved = load_stream(source.storage) if source.archive is None else load_zip(source.archive)
-    tensors, metadata, notes = flatten(saved.pickle.root, Rebuilder(str(source.path)))
+    if source.archive is not None:
+        saved = load_zip(source.archive)
+    elif _is_tar(source):
+        from tensorsmith.formats.pytorch.tar import load_tar
+
+        saved = load_tar(source.storage)
+    else:
+        saved = load_stream(source.storage)
+    rebuilder = Rebuilder(str(source.path))
+    tensors, metadata, notes = flatten(saved.pickle.root, rebuilder)
+    tensors += flatten({f"CONSTANTS.c{n}": each for n, each in enumerate(saved.constants)}, rebuilder).tensors
     return source.checkpoint(
         tensors,
         portable(metadata),

@@ -1,13 +1,14 @@
 """The files that `torch.save` writes: a pickle, and the storages that it refers to.
 
 Zip: `<folder>/data.pkl`, each storage as `<folder>/data/<key>`, and perhaps `<folder>/byteorder`.
+TorchScript adds `constants.pkl` and `constants/<key>` in the same form, and code, which we ignore.
 Legacy: five pickles (magic number, version, system, the object, storage keys), then for each key an
 element count and the data, which is little-endian whatever the writing machine was.
 """
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tensorsmith.errors import FormatError
 from tensorsmith.formats.pytorch.storages import StorageTable, TorchStorage
@@ -26,6 +27,7 @@ class Saved(NamedTuple):
     pickle: Pickle
     storages: list[TorchStorage]
     other_bytes: int  # in the file but not of this object, as when several were saved one after another
+    constants: tuple[Any, ...] = ()  # of TorchScript's code, which has the weights there if it was frozen or traced
 
 
 def pickle_member(archive: Archive) -> str | None:
@@ -48,16 +50,23 @@ def load_zip(archive: Archive) -> Saved:
         order = marker.read(0, min(marker.size, 16))
     if order not in (b"little", b"big"):
         raise FormatError(f"{archive.storage.path}: the byte order {order!r} is unknown")
-    table = StorageTable(archive.storage.path)
-    content = archive.open(member)
+    pickle, storages = _load_member(archive, f"{folder}data", big_endian=order == b"big")
+    if f"{folder}constants.pkl" not in archive.names:
+        return Saved(pickle, storages, archive.start)
+    constants, more = _load_member(archive, f"{folder}constants", big_endian=order == b"big")
+    return Saved(pickle, storages + more, archive.start, constants.root)
+
+
+def _load_member(archive: Archive, stem: str, *, big_endian: bool) -> tuple[Pickle, list[TorchStorage]]:
+    table, content = StorageTable(archive.storage.path), archive.open(f"{stem}.pkl")
     if content.checked and content.size <= _CHECKED_AT_OPEN:
         content.checked.check()
     pickle = unpickle(content, 0, table.resolve)
     for key, storage in table.by_key.items():
-        storage.big_endian = order == b"big"
-        if (name := f"{folder}data/{key}") in archive.names:
+        storage.big_endian = big_endian
+        if (name := f"{stem}/{key}") in archive.names:
             storage.data = archive.open(name)
-    return Saved(pickle, list(table.by_key.values()), archive.start)
+    return pickle, list(table.by_key.values())
 
 
 def load_stream(file: Storage) -> Saved:

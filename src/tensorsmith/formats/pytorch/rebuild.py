@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import struct
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -191,9 +192,38 @@ def _wrapper(rebuilder: Rebuilder, record: Record) -> Annotated:
     return Annotated(None, None)
 
 
-def _not_dense(kind: str) -> Callable[[Rebuilder, Record], Tensor]:
-    problem = f"it is a {kind} tensor, which tensorsmith doesn't decode"
-    return lambda rebuilder, record: Tensor(Absent(opaque(kind), problem), Layout((), ()))
+def _nested_tensor(rebuilder: Rebuilder, record: Record) -> Tensor:
+    return Tensor(Absent(opaque("nested"), "it is a nested tensor, which has no single shape"), Layout((), ()))
+
+
+def _sparse(rebuilder: Rebuilder, record: Record) -> Tensor:
+    """(layout, (indexes..., values, shape[, is coalesced]))"""
+    from tensorsmith.formats.pytorch import compact
+
+    layout, parts = record.arguments
+    layout = (layout.arguments[0] if isinstance(layout, Record) else layout).removeprefix("torch.")
+    count = 2 if layout == "sparse_coo" else 3
+    *indexes, values = map(rebuilder.tensor, parts[:count])
+    return compact.sparse(layout, indexes, values, as_shape(rebuilder.integers(parts[count])), rebuilder.path)
+
+
+def _quantized(rebuilder: Rebuilder, record: Record) -> Tensor:
+    """(storage, offset, shape, strides, (scheme, scales, zero points[, axis]), requires_grad, hooks)"""
+    from tensorsmith.formats.pytorch import compact
+
+    storage, offset, shape, strides, (_, scales, zero_points, *axis) = record.arguments[:5]
+    if isinstance(storage, StorageView) and "x" in storage.whole.class_name:  # QUInt4x2 and QUInt2x4
+        return compact.undecoded("packed quantised", DTYPES["float32"], as_shape(rebuilder.integers(shape)))
+
+    def factors(value: Any) -> Tensor:
+        if isinstance(value := rebuilder.meaning(value), Tensor):
+            return value
+        numbers = value if isinstance(value, list | tuple) else [value]
+        data = InMemory(rebuilder.path, struct.pack(f"<{len(numbers)}d", *numbers))
+        return stored_tensor(data, 0, DTYPES["float64"], (len(numbers),))
+
+    codes = rebuilder.view(storage, offset, shape, strides)
+    return compact.quantized(codes, factors(scales), factors(zero_points), axis[0] if axis else None)
 
 
 def _first_argument(rebuilder: Rebuilder, record: Record) -> Any:
@@ -237,10 +267,10 @@ _HANDLERS: dict[str, Callable[[Rebuilder, Any], Any]] = {
     "torch._utils._rebuild_device_tensor_from_numpy": _moved_from_host,
     "torch._utils._rebuild_device_tensor_from_cpu_tensor": _moved_from_host,
     "torch._utils._rebuild_xla_tensor": _moved_from_host,
-    "torch._utils._rebuild_sparse_tensor": _not_dense("sparse"),
-    "torch._utils._rebuild_sparse_csr_tensor": _not_dense("sparse"),
-    "torch._utils._rebuild_qtensor": _not_dense("quantized"),
-    "torch._utils._rebuild_nested_tensor": _not_dense("nested"),
+    "torch._utils._rebuild_sparse_tensor": _sparse,
+    "torch._utils._rebuild_sparse_csr_tensor": _sparse,
+    "torch._utils._rebuild_qtensor": _quantized,
+    "torch._utils._rebuild_nested_tensor": _nested_tensor,
     "torch.distributed._shard.sharded_tensor.api.ShardedTensor": _sharded_tensor,
     "torch.nn.parameter.Parameter": _variable,
     "torch.autograd.variable.Variable": _variable,
@@ -258,6 +288,8 @@ _HANDLERS: dict[str, Callable[[Rebuilder, Any], Any]] = {
     "builtins.bytearray": _bytes,
     "_codecs.encode": _bytes,
 }
+for _function in ("restore_type_tag", "build_intlist", "build_doublelist", "build_boollist", "build_tensorlist"):
+    _HANDLERS[f"torch.jit._pickle.{_function}"] = _first_argument
 for _prefix in CLASS_PREFIXES:
     _HANDLERS[f"torch.{_prefix}Tensor"] = _HANDLERS[f"torch.cuda.{_prefix}Tensor"] = _typed_tensor
 for _module in ("torch._tensor", "torch.tensor"):

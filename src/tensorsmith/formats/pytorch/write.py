@@ -19,8 +19,6 @@ from tensorsmith.formats.pytorch.storages import CLASS_PREFIXES
 from tensorsmith.layout import Layout, Shape
 from tensorsmith.storage.zip_layout import ZipLayout
 
-EXTENSIONS = (".pt", ".pth", ".bin", ".ckpt")
-
 _FOLDER = "archive"  # torch uses the file's name, but the bytes shouldn't depend on that
 _STORAGE_CLASSES = {dtype: f"{prefix}Storage" for prefix, dtype in CLASS_PREFIXES.items()}
 # Newer dtypes have no storage class. Their tensors name the dtype, over a storage of bytes.

@@ -33,8 +33,7 @@ class DataFile:
     def from_blob(self, offset: int, name: str, corner: Shape) -> Tensor:
         """In the safetensors mode, all of a file's tensors are in one blob that runs to its end."""
         if offset not in self._blobs:
-            blob = Input(self._file.path, self._file.scope)
-            blob.storage = self.storage.window(offset, self.storage.size - offset)
+            blob = Input.of(self.storage.window(offset, self.storage.size - offset), self._file.scope)
             if not safetensors.sniff(blob):
                 raise blob.error(f"the file is damaged: there is no zip or safetensors data at byte {offset:,}")
             content = safetensors.read(blob)
