@@ -29,3 +29,5 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
 endif()
 
 install(TARGETS _native LIBRARY DESTINATION tensorsmith)
+# The CUDA engine compiles the same conversions at run time.
+install(FILES native/kernels/scalar.h DESTINATION tensorsmith)

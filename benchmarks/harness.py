@@ -81,7 +81,7 @@ HEADER = """\
 
 
 def _shown(seconds, mebibytes):
-    duration = f"{seconds:.2f} s" if seconds >= 0.3 else f"{seconds * 1000:.0f} ms"
+    duration = f"{seconds:.2f} s" if seconds >= 0.3 else f"{seconds * 1000:.3g} ms"
     return duration if mebibytes is None else f"{duration}, {mebibytes:,.0f} MiB"
 
 

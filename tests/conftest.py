@@ -1,11 +1,14 @@
 import json
+import os
 import subprocess
 import sys
 from dataclasses import dataclass
 
 import pytest
+import simulated_cupy
 from hypothesis import HealthCheck, settings
 
+import tensorsmith as ts
 from tensorsmith import _native
 from tensorsmith.core import executor, gather, source
 
@@ -34,6 +37,31 @@ def tiny_chunks(monkeypatch):
     monkeypatch.setattr(executor, "_TASK_BYTES", 512)
     monkeypatch.setattr(gather, "_STAGING_BYTES", 512)
     monkeypatch.setattr(gather, "_GAP_BYTES", 16)
+
+
+@pytest.fixture(params=["cpu", "cuda:0"])
+def device(request):
+    """TENSORSMITH_SIMULATE_CUDA=1 runs the GPU's tests on a stand-in for CuPy, which checks our logic but no GPU."""
+    if request.param != "cpu" and os.environ.get("TENSORSMITH_SIMULATE_CUDA"):
+        request.getfixturevalue("simulated_cuda")
+    try:
+        ts.Manager(device=request.param).close()
+    except ts.TensorsmithError as error:
+        pytest.skip(str(error))
+    return request.param
+
+
+@pytest.fixture
+def simulated_cuda(monkeypatch, tmp_path_factory):
+    from tensorsmith.engines import cuda
+
+    for name, module in simulated_cupy.modules(tmp_path_factory.getbasetemp()).items():
+        monkeypatch.setitem(sys.modules, name, module)
+    for cached in (cuda.default_engine, cuda._kernel):
+        cached.cache_clear()
+    yield sys.modules["cupy"]
+    for cached in (cuda.default_engine, cuda._kernel):
+        cached.cache_clear()
 
 
 @dataclass

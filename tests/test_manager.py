@@ -20,8 +20,8 @@ import tensorsmith as ts
 
 
 @pytest.fixture
-def manager():
-    with ts.Manager() as manager:
+def manager(device):
+    with ts.Manager(device=device) as manager:
         yield manager
 
 
@@ -74,8 +74,8 @@ def test_loans_unwind_one_level_at_a_time(manager):
     assert not tensor.memory.is_open
 
 
-def test_a_limit_covers_descendants_and_refuses_before_allocating():
-    with ts.Manager(limit="1KiB") as root:
+def test_a_limit_covers_descendants_and_refuses_before_allocating(device):
+    with ts.Manager(device=device, limit="1KiB") as root:
         child = root.child().child()
         tensor = child.allocate(1000)
         for action in (lambda: child.allocate(25), lambda: root.normal(2**50), tensor.copy):
@@ -98,7 +98,8 @@ def test_debug_dump_shows_the_tree(manager):
     ]
 
 
-def test_the_engine(manager):
+def test_the_engine():
+    manager = ts.Manager()
     assert (manager.engine.name, manager.engine.version, manager.engine.devices) == ("numpy", np.__version__, ("cpu",))
     with pytest.raises(ts.TensorsmithError, match="'tpu'"):
         manager.child(device="tpu")
@@ -121,7 +122,9 @@ def test_threads_keep_the_books_straight(manager):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-def test_memory_really_goes_back(manager):
+def test_memory_really_goes_back():
+    manager = ts.Manager()
+
     def resident_mebibytes():
         return int(Path("/proc/self/statm").read_text().split()[1]) / 256
 
@@ -230,7 +233,8 @@ def test_a_mistake_is_a_value_error_and_leaks_nothing(manager, action):
     assert manager.live_bytes == 0
 
 
-def test_from_pointer(manager):
+def test_from_pointer():
+    manager = ts.Manager()
     memory = (ctypes.c_int16 * 4)(1, 2, 3, 4)
     tensor = manager.from_pointer(ctypes.addressof(memory) + 6, 2, "int16", strides=[-2], keep_alive=memory)
     tensor[1] = 9
@@ -250,8 +254,8 @@ def test_load(manager, tmp_path):
 
 def test_invoke(manager):
     a = ts.asarray(array := random_array((3, 3), "float64"))
-    assert_same(manager.invoke("matmul", [a, a.T]), array @ array.T)
-    assert_same(manager.invoke("sum", a, axis=0), array.sum(0))
+    ts.assert_close(manager.invoke("matmul", [a, a.T]), array @ array.T, rtol=1e-12)
+    ts.assert_close(manager.invoke("sum", a, axis=0), array.sum(0), rtol=1e-12)
     assert_same(manager.invoke("concatenate", [a, a], axis=1), np.hstack([array, array]))
     q, r = manager.invoke("linalg.qr", [a])
     ts.assert_close(manager.invoke("dot", [q, r]), a)
@@ -300,7 +304,7 @@ def test_invoke_writes_to_out_as_numpy_does(manager):
         7,
         7,
     ]
-    assert manager.invoke("flip", [[1, 2, 3]], out=out).tolist() == [3, 2, 1]
+    assert manager.invoke("flip", [ts.asarray([1, 2, 3])], out=out).tolist() == [3, 2, 1]
 
 
 def test_what_a_descendant_holds_can_be_kept_and_loans_may_close_in_any_order(manager):

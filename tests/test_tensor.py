@@ -16,13 +16,21 @@ import tensorsmith as ts
 from tensorsmith.storage.local import LocalFile
 
 
+@pytest.fixture
+def in_memory(device):
+    return lambda *given: ts.asarray(*given).to(device).copy()
+
+
 @pytest.fixture(params=["memory", "stored"])
-def make(request, tmp_path):
+def make(request, tmp_path, device, in_memory):
+    if request.param == "stored" and device != "cpu":
+        pytest.skip("a stored tensor is on no GPU")
+
     def stored(array):
         ts.save({"w": array}, tmp_path / "a.safetensors", force=True)
         return ts.open(tmp_path / "a.safetensors")["w"]
 
-    return stored if request.param == "stored" else lambda array: ts.asarray(array.copy())
+    return stored if request.param == "stored" else in_memory
 
 
 @pytest.fixture
@@ -85,10 +93,11 @@ def test_reshape_is_a_view_whenever_numpy_makes_one(data):
     )
 
 
-def test_properties(make):
+def test_properties(make, device):
     tensor = make(np.zeros((4, 5), np.float16))
     assert (tensor.ndim, tensor.size, tensor.nbytes, tensor.itemsize, len(tensor)) == (2, 20, 40, 2, 4)
-    assert (tensor.dtype, tensor.dtype.typestr, tensor.device, tensor.stream) == ("float16", "<f2", "cpu", None)
+    assert (tensor.dtype, tensor.dtype.typestr, tensor.device) == ("float16", "<f2", device)
+    assert (tensor.stream is None) == (device == "cpu")
     assert (tensor.is_contiguous, tensor.T.is_contiguous, tensor.T.strides) == (True, False, (1, 5))
     assert (tensor.memory is None) == (tensor.data_ptr is None) == (tensor.location is not None)
 
@@ -162,8 +171,8 @@ def test_closing_a_checkpoint_spares_what_was_read(tmp_path):
 
 
 @given(data=st.data())
-def test_assignment_agrees_with_numpy(data):
-    tensor = ts.asarray((array := random_array((4, 4, 3))).copy())
+def test_assignment_agrees_with_numpy(in_memory, data):
+    tensor = in_memory(array := random_array((4, 4, 3)))
     index = data.draw(npst.basic_indices(array.shape))
     if data.draw(st.booleans()):
         tensor[index], array[index] = tensor.transpose(1, 0, 2)[index], array.transpose(1, 0, 2)[index].copy()
@@ -172,8 +181,8 @@ def test_assignment_agrees_with_numpy(data):
     assert_same(tensor, array)
 
 
-def test_a_failed_assignment_changes_nothing():
-    tensor = ts.asarray([1, 2], "int8")
+def test_a_failed_assignment_changes_nothing(in_memory):
+    tensor = in_memory([1, 2], "int8")
     with pytest.raises(OverflowError):
         tensor[:] = [3, 300]
     with pytest.raises(ValueError, match="read-only"):
@@ -183,8 +192,8 @@ def test_a_failed_assignment_changes_nothing():
     assert tensor.tolist() == [1, 2]
 
 
-def test_assign_copies_values_and_swap_exchanges_handles():
-    a, b = ts.asarray([1, 2]), ts.asarray([3, 4])
+def test_assign_copies_values_and_swap_exchanges_handles(in_memory):
+    a, b = in_memory([1, 2]), in_memory([3, 4])
     view = a[1:]
     a.assign(b)
     b[1] = 5

@@ -44,6 +44,23 @@ constexpr i32 kFloatInfinity = 0x7F800000;
 TS_INLINE i32 magnitude_bits(float value) { return bit_cast<i32>(value) & 0x7FFFFFFF; }
 TS_INLINE u32 sign_bit(float value) { return bit_cast<u32>(value) >> 31; }
 
+TS_INLINE double magnitude_of(double value) { return bit_cast<double>(bit_cast<u64>(value) << 1 >> 1); }
+
+// A plain conversion. A CPU keeps the top of a NaN's payload, and a GPU is made to do the same.
+template <class To, class From>
+TS_INLINE To converted(From value) {
+#ifdef __CUDA_ARCH__
+  if constexpr (From(0.5) != 0 && sizeof(From) == 8 && sizeof(To) == 4) {
+    const u64 bits = bit_cast<u64>(value);
+    if (value != value) return bit_cast<float>(u32(bits >> 63 << 31) | 0x7FC00000 | (u32(bits >> 29) & 0x3FFFFF));
+  } else if constexpr (From(0.5) != 0 && sizeof(From) == 4 && sizeof(To) == 8) {
+    const u64 bits = bit_cast<u32>(value);
+    if (value != value) return bit_cast<double>(bits >> 31 << 63 | 0x7FF8ull << 48 | (bits & 0x3FFFFF) << 29);
+  }
+#endif
+  return To(value);
+}
+
 // Rounding to odd truncates, then sets the last bit if anything was lost. Rounding that result
 // to nearest at two or more bits fewer gives what a single rounding would have given.
 TS_INLINE double to_odd_double(u64 value) {
@@ -55,9 +72,9 @@ TS_INLINE double to_odd_double(i64 value) {
 }
 TS_INLINE float to_odd_float(float value) { return value; }
 TS_INLINE float to_odd_float(double value) {
-  const float nearest = float(value);
+  const float nearest = converted<float>(value);
   const double back = nearest;
-  const u32 rounded_away = __builtin_fabs(back) > __builtin_fabs(value);
+  const u32 rounded_away = magnitude_of(back) > magnitude_of(value);
   const u32 inexact = (back < value) | (back > value);
   return bit_cast<float>((bit_cast<u32>(nearest) - rounded_away) | inexact);
 }
@@ -197,10 +214,10 @@ struct NativeFloat {
 
   template <class Value>
   static TS_INLINE Native encode(Value value, bool saturate, u32& overflow) {
-    const Native rounded = Native(value);
+    const Native rounded = converted<Native>(value);
     if constexpr (sizeof(Native) < sizeof(Value) && Value(0.5) != 0) {
       const bool too_large =
-          (magnitude_bits(rounded) == kFloatInfinity) & (__builtin_fabs(value) < __builtin_inf());
+          (magnitude_bits(rounded) == kFloatInfinity) & (magnitude_of(value) <= 1.7976931348623157e308);
       overflow |= too_large;
       return bit_cast<float>(bit_cast<u32>(rounded) - u32(too_large & saturate));
     }
@@ -260,7 +277,9 @@ struct ComplexOf {
   using Stored = Pair<typename Part::Stored>;
   using Wide = Complex;
 
-  static TS_INLINE Complex decode(Stored stored) { return {Part::decode(stored.real), Part::decode(stored.imag)}; }
+  static TS_INLINE Complex decode(Stored stored) {
+    return {converted<double>(Part::decode(stored.real)), converted<double>(Part::decode(stored.imag))};
+  }
 
   template <class Value>
   static TS_INLINE Stored encode(Value value, bool saturate, u32& overflow) {

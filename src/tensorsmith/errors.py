@@ -50,6 +50,10 @@ class ExchangeError(ArgumentError, BufferError):
     """Memory that can't be shared with another library in the way that was asked for."""
 
 
+class DeviceError(TensorsmithError, RuntimeError):
+    """A GPU, or its driver or compiler, that is missing."""
+
+
 class MismatchError(TensorsmithError, AssertionError):
     """Tensors that were asserted to be close, and are not."""
 

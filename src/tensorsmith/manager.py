@@ -45,9 +45,19 @@ class Manager(Scope):
     Default dtypes are NumPy's.
     """
 
-    def __init__(self, *, device: str = "cpu", limit: int | str | None = None) -> None:
+    def __init__(self, *, device: str | Engine = "cpu", limit: int | str | None = None) -> None:
         super().__init__(None if limit is None else parse_size(limit))
-        self._engine = engine_for(device)
+        # A child on its parent's device shares the parent's queue, so tensors can move between them unsynchronised.
+        self._owns_engine = not isinstance(device, Engine)
+        self._engine = device if isinstance(device, Engine) else engine_for(device).fork()
+
+    def close(self) -> None:
+        """Close all holdings, the newest first. A failure is raised only after the rest are closed."""
+        try:
+            super().close()
+        finally:
+            if self._owns_engine:
+                self._engine.trim()
 
     # The tree
 
@@ -65,7 +75,8 @@ class Manager(Scope):
 
     def child(self, *, device: str | None = None, limit: int | str | None = None) -> Manager:
         """A manager that closes with this one, if not before."""
-        return self.attach(Manager(device=device or self.device, limit=limit))
+        is_here = device is None or engine_for(device, self._engine) is self._engine
+        return self.attach(Manager(device=self._engine if is_here else str(device), limit=limit))
 
     def keep(self, resource: Resource) -> Resource:
         """Move a resource to the parent, so that it outlives this manager. A root manager sets it free."""
@@ -111,7 +122,7 @@ class Manager(Scope):
     ) -> Tensor:
         """As `tensorsmith.asarray`, but owned here. A Tensor is copied, and so keeps its own owner."""
         self._require_open()
-        _, tensor = intake.deferred_array(data, dtype, shape, overflow)
+        _, tensor = intake.deferred_array(data, dtype, shape, overflow, self._engine)
         if isinstance(data, Tensor) or tensor.memory is None or tensor.memory.engine is not self._engine:
             return materialized(tensor, self._engine, self)
         return self.attach(tensor)
@@ -137,7 +148,7 @@ class Manager(Scope):
         if not isinstance(address, int) or not 0 <= address < 2**64 or (address == 0 and layout.size):
             raise ArgumentError(f"{address} is not an address")
         memory = dlpack.Foreign(keep_alive, address, self._engine.dlpack_device, dtype, layout, readonly)
-        return self.attach(intake.adopt(memory))
+        return self.attach(intake.adopt(memory, self._engine))
 
     def load(
         self,

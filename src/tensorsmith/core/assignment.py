@@ -23,7 +23,7 @@ def write(target: Tensor, value: object) -> None:
     buffer, dtype = target.memory, target.dtype
     if buffer is None or is_readonly(target):
         raise ArgumentError(f"{label(target)} is read-only. Write to a copy() of it.")
-    _, source = deferred_array(value, None if dtype.block_size > 1 else dtype)
+    _, source = deferred_array(value, None if dtype.block_size > 1 else dtype, preferred=buffer.engine)
     while source.ndim > target.ndim and source.shape[0] == 1:
         source = source[0]
     if dtype.block_size > 1:  # blocks form only once the values have their places

@@ -5,9 +5,12 @@ from __future__ import annotations
 from collections.abc import Hashable, Sequence
 from typing import Literal, get_args
 
+from tensorsmith.core.memory import Memory
 from tensorsmith.core.source import Derived, Source
 from tensorsmith.dtype import DTYPES, DType
 from tensorsmith.engines import kernels
+from tensorsmith.engines.base import Block, Engine
+from tensorsmith.engines.cpu import CPU
 from tensorsmith.engines.scratch import Scratch
 from tensorsmith.errors import ArgumentError, CastOverflowError
 from tensorsmith.layout import Layout
@@ -85,11 +88,33 @@ class Cast(Derived):
             self.inner.gather(layout, raw)
             self._cast(raw, out)
 
-    def _cast(self, raw: memoryview, out: memoryview, raw_dtype: DType | None = None) -> None:
+    def _is_done_by(self, engine: Engine) -> bool:
+        """Packed types are cast on the host, where their blocks can be split."""
+        return self.dtype.block_size == self.inner.dtype.block_size == 1 and engine.can_cast(
+            self.inner.dtype, self.dtype
+        )
+
+    def lies_on(self, engine: Engine) -> bool:
+        return self._is_done_by(engine) and self.inner.lies_on(engine)
+
+    def send(self, layout: Layout, start: int, stop: int, engine: Engine, out: Block) -> None:
+        inner, nbytes = self.inner, self.inner.dtype.nbytes
+        if not self._is_done_by(engine):
+            super().send(layout, start, stop, engine, out)
+        elif isinstance(inner, Memory) and inner.lies_on(engine) and layout.is_contiguous:
+            self._cast(
+                inner.buffer.block[nbytes(layout.offset + start) : nbytes(layout.offset + stop)], out, engine=engine
+            )
+        else:
+            with engine.scratch(nbytes(stop - start)) as raw:
+                inner.send(layout, start, stop, engine, raw)
+                self._cast(raw, out, engine=engine)
+
+    def _cast(self, raw: Block, out: Block, raw_dtype: DType | None = None, engine: Engine = CPU) -> None:
         raw_dtype = raw_dtype or self.inner.dtype
-        position = kernels.cast(raw, raw_dtype, out, self.dtype, saturate=self._overflow == "saturate")
-        if position is not None and self._overflow == "error":
-            block = raw[raw_dtype.nbytes(position) :][: raw_dtype.block_bytes]
+        if (position := engine.cast(raw, raw_dtype, out, self.dtype, self._overflow)) is not None:
+            with engine.landing(block := memoryview(bytearray(raw_dtype.block_bytes))) as landing:
+                engine.copy_runs(raw, [raw_dtype.nbytes(position)], [len(block)], landing)
             value = values_of(block, raw_dtype)[position % raw_dtype.block_size]
             shown = f"{value:.9g}" if isinstance(value, float) else value
             raise CastOverflowError(

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any
 from tensorsmith.core.memory import Buffer, Memory
 from tensorsmith.core.tensor import Tensor, deferred_cast, label, materialized, require_readable
 from tensorsmith.dtype import DTYPES
-from tensorsmith.engines import dlpack
+from tensorsmith.engines import DLPACK_CUDA, dlpack
+from tensorsmith.engines.base import Engine
 from tensorsmith.engines.cpu import CPU
 from tensorsmith.errors import ExchangeError
 from tensorsmith.layout import Layout
@@ -56,6 +57,17 @@ def to_numpy(tensor: Tensor, copy: bool | None = None) -> NDArray[Any]:
     return array
 
 
+def to_array(tensor: Tensor, engine: Engine, copy: bool | None = None) -> Any:
+    """An array of the engine's library. A tensor elsewhere is copied there, unless `copy` is False."""
+    if engine is CPU:
+        return to_numpy(tensor, copy)
+    if (buffer := shareable(tensor)) is not None and buffer.engine is engine:
+        return engine.array(buffer.block, tensor.dtype, tensor.layout)
+    if copy is False:
+        raise _refuse_copy(tensor)
+    return to_array(materialized(tensor, engine), engine)
+
+
 def to_memoryview(tensor: Tensor) -> memoryview:
     if tensor.dtype.typestr[1] == "V":
         raise ExchangeError(f"the buffer protocol has no {tensor.dtype}. Use DLPack, numpy() or tobytes().")
@@ -63,9 +75,27 @@ def to_memoryview(tensor: Tensor) -> memoryview:
     return to_numpy(tensor, copy=False if tensor.memory else None).data
 
 
-def to_dlpack(tensor: Tensor, device: tuple[int, int] | None, *, versioned: bool, copy: bool | None) -> object:
+def cuda_array_interface(tensor: Tensor) -> dict[str, Any]:
+    """Version 3. The consumer waits on the stream that is given."""
+    if tensor.__dlpack_device__()[0] != DLPACK_CUDA or tensor.dtype.typestr[1] == "V":
+        raise AttributeError("only a tensor on a GPU, of a dtype that NumPy has, has __cuda_array_interface__")
+    return {
+        "version": 3,
+        "shape": tensor.shape,
+        "typestr": tensor.dtype.typestr,
+        "data": (tensor.data_ptr if tensor.size else 0, is_readonly(tensor)),
+        "strides": None if tensor.is_contiguous else tuple(stride * tensor.itemsize for stride in tensor.strides),
+        "stream": tensor.stream,
+    }
+
+
+def to_dlpack(
+    tensor: Tensor, device: tuple[int, int] | None, stream: int | None, *, versioned: bool, copy: bool | None
+) -> object:
     if device is not None and tuple(device) != tensor.__dlpack_device__():
-        raise ExchangeError(f"{label(tensor)} is on {tensor.device}, not on the DLPack device {device}")
+        if copy is False or tuple(device) != CPU.dlpack_device:
+            raise ExchangeError(f"{label(tensor)} is on {tensor.device}, not on the DLPack device {device}")
+        tensor = materialized(tensor)
     block_size = tensor.dtype.block_size
     if block_size > 1 and (not tensor.shape or tensor.shape[-1] % block_size):
         raise ExchangeError(
@@ -88,6 +118,7 @@ def to_dlpack(tensor: Tensor, device: tuple[int, int] | None, *, versioned: bool
         shape = (*shape[:-1], shape[-1] // block_size)
         strides, offset = (*(stride // block_size for stride in strides[:-1]), 1), offset // block_size
     engine, block = buffer.engine, buffer.block
+    engine.hand_over(stream)
     memory = dlpack.Foreign(
         block,
         engine.address(block),

@@ -10,16 +10,17 @@ from tensorsmith import views
 from tensorsmith.core.cast import Overflow, as_overflow
 from tensorsmith.core.memory import Buffer, Memory
 from tensorsmith.core.tensor import Tensor, deferred_cast, deferred_reshape, materialized, unpaired
-from tensorsmith.dtype import DTYPES, DType, DTypeLike, as_dtype
-from tensorsmith.engines import dlpack, engine_for
+from tensorsmith.dtype import DTYPES, DType, DTypeLike, as_dtype, from_typestr
+from tensorsmith.engines import DLPACK_CUDA, dlpack, engine_for
+from tensorsmith.engines.base import Engine
 from tensorsmith.engines.cpu import CPU
 from tensorsmith.errors import ArgumentError, CastOverflowError, ExchangeError
-from tensorsmith.layout import Layout, ShapeLike
+from tensorsmith.layout import Layout, ShapeLike, as_shape
 
 
-def adopt(memory: dlpack.Foreign) -> Tensor:
+def adopt(memory: dlpack.Foreign, preferred: Engine = CPU) -> Tensor:
     """A tensor on someone else's memory. Its buffer is exactly what the layout reaches."""
-    engine, width, span = engine_for(memory.device), memory.dtype.block_bytes, memory.layout.span
+    engine, width, span = engine_for(memory.device, preferred), memory.dtype.block_bytes, memory.layout.span
     start, nbytes = memory.address + span.start * width, len(span) * width
     block = engine.adopt(start, nbytes, memory.keep_alive, readonly=memory.readonly)
     source = Memory(Buffer(engine, block, nbytes, readonly=memory.readonly), memory.dtype)
@@ -40,18 +41,36 @@ def _from_numpy(array: Any) -> Tensor:
     return adopt(dlpack.Foreign(array, array.ctypes.data, CPU.dlpack_device, dtype, layout, not array.flags.writeable))
 
 
-def _from_dlpack(array: Any) -> Tensor:
+def _from_dlpack(array: Any, preferred: Engine) -> Tensor:
     torch = sys.modules.get("torch")
     if torch and isinstance(array, torch.Tensor):  # DLPack has no place for autograd or for sign flags
         array = array.detach().resolve_conj().resolve_neg()
     try:
+        engine = engine_for(tuple(array.__dlpack_device__()), preferred)
+        ordering = {} if engine.stream is None else {"stream": engine.stream}  # which the producer makes wait for it
         try:
-            capsule = array.__dlpack__(max_version=(1, 1))
+            capsule = array.__dlpack__(max_version=(1, 1), **ordering)
         except TypeError:  # a producer from before versions
-            capsule = array.__dlpack__()
+            capsule = array.__dlpack__(**ordering)
     except (BufferError, RuntimeError, ValueError) as error:
         raise ExchangeError(f"the {type(array).__name__} can't be shared: {error}") from error
-    return adopt(dlpack.from_capsule(capsule))
+    return adopt(dlpack.from_capsule(capsule), engine)
+
+
+def _from_cuda_array_interface(array: Any, preferred: Engine) -> Tensor:
+    from tensorsmith.engines.cuda import wait_for_producer
+
+    described = array.__cuda_array_interface__
+    dtype, (address, readonly) = from_typestr(described["typestr"]), described["data"]
+    layout, strides = Layout.row_major(as_shape(described["shape"])), described.get("strides")
+    if dtype.kind == "opaque" or described["typestr"].startswith(">") or described.get("mask") is not None:
+        raise ExchangeError(f"an array of {described['typestr']!r}, or one with a mask, can't be shared")
+    if strides is not None:
+        if any(stride % dtype.block_bytes for stride in strides):
+            raise ExchangeError(f"the strides {strides} are not whole elements of {dtype}")
+        layout = Layout(layout.shape, tuple(stride // dtype.block_bytes for stride in strides))
+    device = (DLPACK_CUDA, wait_for_producer(address, described.get("stream")))
+    return adopt(dlpack.Foreign(array, address, device, dtype, layout, readonly), preferred)
 
 
 def _from_bytes(data: memoryview, dtype: DType) -> Tensor:
@@ -86,7 +105,7 @@ def _from_values(values: object, dtype: DType | None) -> Tensor:
     return _from_numpy(array)
 
 
-def _tensor_of(data: object, dtype: DType | None) -> Tensor:
+def _tensor_of(data: object, dtype: DType | None, preferred: Engine) -> Tensor:
     numpy = sys.modules.get("numpy")
     if isinstance(data, Tensor):
         return data
@@ -97,17 +116,26 @@ def _tensor_of(data: object, dtype: DType | None) -> Tensor:
     if isinstance(data, bytes | bytearray) or (isinstance(data, memoryview) and data.format == "B" and data.ndim == 1):
         return _from_bytes(memoryview(data), dtype or DTYPES["uint8"])
     if hasattr(data, "__dlpack__") and not (numpy and isinstance(data, numpy.ndarray)):
-        return _from_dlpack(data)
+        return _from_dlpack(data, preferred)
+    if hasattr(data, "__cuda_array_interface__"):
+        return _from_cuda_array_interface(data, preferred)
     return _from_values(data, dtype)
 
 
 def deferred_array(
-    data: object, dtype: DTypeLike | None, shape: ShapeLike | None = None, overflow: Overflow = "error"
+    data: object,
+    dtype: DTypeLike | None,
+    shape: ShapeLike | None = None,
+    overflow: Overflow = "error",
+    preferred: Engine = CPU,
 ) -> tuple[Tensor, Tensor]:
-    """What `data` is as a tensor, and the same with the dtype and shape applied but nothing computed."""
+    """What `data` is as a tensor, and the same with the dtype and shape applied but nothing computed.
+
+    An array on the device of the `preferred` engine is given to that engine.
+    """
     overflow = as_overflow(overflow)
     wanted = None if dtype is None else as_dtype(dtype)
-    given = result = _tensor_of(data, wanted)
+    given = result = _tensor_of(data, wanted, preferred)
     if wanted is not None:
         result = deferred_cast(result, wanted, overflow)
     if shape is not None:

@@ -29,12 +29,12 @@ class Buffer(Charged):
         self._block = block
 
     @classmethod
-    def allocate(cls, engine: Engine, nbytes: int, owner: Scope | None = None) -> Buffer:
+    def allocate(cls, engine: Engine, nbytes: int, owner: Scope | None = None, *, zeroed: bool = True) -> Buffer:
         buffer = cls(engine, None, nbytes)
         if owner is not None:
             owner.attach(buffer)  # first, so that a limit refuses before anything is allocated
         with closing_on_error(buffer):
-            buffer._block = engine.allocate(nbytes)
+            buffer._block = engine.allocate(nbytes, zeroed=zeroed)
         if owner is not None and not owner.is_open:  # another thread closed it meanwhile
             buffer.close()
         return buffer
@@ -81,13 +81,33 @@ class Memory(Source):
         self.readonly = readonly or buffer.readonly
 
     def read_runs(self, starts: Sequence[int], counts: Sequence[int], out: memoryview) -> None:
-        offsets, sizes = self.dtype.each_nbytes(starts), self.dtype.each_nbytes(counts)
-        self.buffer.engine.read_runs(self.buffer.block, offsets, sizes, out)
+        with self.buffer.engine.landing(out) as block:
+            self.copy_runs(starts, counts, block)
 
     def gather(self, layout: Layout, out: memoryview) -> None:
+        with self.buffer.engine.landing(out) as block:
+            self._copy(layout, block)
+
+    def copy_runs(self, starts: Sequence[int], counts: Sequence[int], out: Block) -> None:
+        """Into a block of this memory's own engine."""
+        self.buffer.engine.copy_runs(
+            self.buffer.block, self.dtype.each_nbytes(starts), self.dtype.each_nbytes(counts), out
+        )
+
+    def _copy(self, layout: Layout, out: Block) -> None:
         blocks = layout.in_blocks(self.dtype.block_size)
         assert blocks is not None, "a tensor's view never splits a block"
-        self.buffer.engine.gather(self.buffer.block, blocks, self.dtype.block_bytes, out)
+        self.buffer.engine.copy(self.buffer.block, blocks, out, Layout.row_major(blocks.shape), self.dtype.block_bytes)
+
+    def lies_on(self, engine: Engine) -> bool:
+        return engine is self.buffer.engine
+
+    def send(self, layout: Layout, start: int, stop: int, engine: Engine, out: Block) -> None:
+        if not self.lies_on(engine):
+            super().send(layout, start, stop, engine, out)
+            return
+        for box, part in self._boxes(layout, start, stop, out):
+            self._copy(box, part)
 
     def resident(self) -> memoryview | None:
         return self.buffer.engine.host_view(self.buffer.block)

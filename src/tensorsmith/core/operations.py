@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from tensorsmith.core.export import is_readonly
-from tensorsmith.core.intake import asarray
+from tensorsmith.core.export import is_readonly, to_array
+from tensorsmith.core.intake import deferred_array
 from tensorsmith.core.tensor import Tensor, materialized
 from tensorsmith.dtype import DType
 from tensorsmith.engines.base import Engine
@@ -16,13 +16,13 @@ from tensorsmith.errors import ArgumentError, BoundsError, MemoryLimitError, Ten
 _JOINING = frozenset({"concatenate", "concat", "stack", "hstack", "vstack", "dstack", "column_stack"})
 
 
-def _as_arrays(value: object) -> Any:
+def _as_arrays(value: object, engine: Engine) -> Any:
     if isinstance(value, Tensor):
-        return value.numpy()
+        return to_array(value, engine)
     if isinstance(value, DType):
         return value.numpy()
     if isinstance(value, list | tuple):
-        return (tuple if isinstance(value, tuple) else list)(map(_as_arrays, value))
+        return (tuple if isinstance(value, tuple) else list)(_as_arrays(part, engine) for part in value)
     return value
 
 
@@ -31,7 +31,8 @@ def _call(engine: Engine, name: str, arguments: list[Any], keywords: Mapping[str
     if name in _JOINING and not (len(arguments) == 1 and isinstance(arguments[0], list | tuple)):
         arguments = [arguments]
     try:
-        return operation(*arguments, **keywords)
+        with engine.current():
+            return operation(*arguments, **keywords)
     except TensorsmithError:
         raise
     except (ValueError, TypeError, IndexError, ArithmeticError, MemoryError) as error:
@@ -49,14 +50,18 @@ def run(
     engine: Engine, name: str, inputs: Sequence[object], parameters: Mapping[str, object]
 ) -> Tensor | tuple[Tensor, ...]:
     """The results have no owner, and share memory with nothing."""
-    arguments, keywords = _as_arrays(list(inputs)), {key: _as_arrays(value) for key, value in parameters.items()}
+    arguments, keywords = (
+        _as_arrays(list(inputs), engine),
+        {key: _as_arrays(value, engine) for key, value in parameters.items()},
+    )
     results = _call(engine, name, arguments, keywords)
 
     def own(result: Any) -> Tensor:
-        tensor = asarray(result)
+        with engine.current():
+            tensor, _ = deferred_array(result, None, preferred=engine)
         is_given = any(result is argument for argument in (*arguments, *keywords.values()))
         is_view = getattr(result, "base", None) is not None or is_readonly(tensor)
-        return materialized(tensor, engine) if is_given or is_view else tensor
+        return materialized(tensor, engine) if is_given or is_view or tensor.device != engine.device else tensor
 
     if results is None:  # it worked in place
         return ()
@@ -70,10 +75,15 @@ def run_into(
     targets: list[Any] = list(out) if isinstance(out, list | tuple) else [out]
     if not all(isinstance(target, Tensor) and not is_readonly(target) for target in targets):
         raise ArgumentError("out must be a writable tensor, or a sequence of them")
-    arrays = tuple(target.__array__(copy=False) for target in targets)
-    keywords = {key: _as_arrays(value) for key, value in parameters.items()}
+    arrays = tuple(to_array(target, engine, copy=False) for target in targets)
+    keywords = {key: _as_arrays(value, engine) for key, value in parameters.items()}
     try:
-        _call(engine, name, _as_arrays(list(inputs)), {**keywords, "out": arrays[0] if len(arrays) == 1 else arrays})
+        _call(
+            engine,
+            name,
+            _as_arrays(list(inputs), engine),
+            {**keywords, "out": arrays[0] if len(arrays) == 1 else arrays},
+        )
         return
     except ArgumentError as error:
         if "keyword argument 'out'" not in str(error):

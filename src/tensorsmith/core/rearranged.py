@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import accumulate
 
+from tensorsmith.core.memory import Memory
 from tensorsmith.core.source import Derived, Source
+from tensorsmith.engines.base import Block, Engine
 from tensorsmith.layout import Layout
 
 
@@ -21,7 +23,8 @@ class Rearranged(Derived):
         self._starts, self._counts = starts, counts
         self._ends = list(accumulate(counts))
 
-    def read_runs(self, starts: Sequence[int], counts: Sequence[int], out: memoryview) -> None:
+    def _inner_runs(self, starts: Sequence[int], counts: Sequence[int]) -> tuple[list[int], list[int]]:
+        """As row-major positions of the view."""
         inner_starts: list[int] = []
         inner_counts: list[int] = []
         for start, count in zip(starts, counts, strict=True):
@@ -34,13 +37,35 @@ class Rearranged(Derived):
             inner_starts[at] += skipped
             inner_counts[at] -= skipped
             inner_counts[-1] -= self._ends[last] - (start + count)
-        if self._view.is_contiguous:
-            self.inner.read_runs([self._view.offset + start for start in inner_starts], inner_counts, out)
-            return
-        for start, count in zip(inner_starts, inner_counts, strict=True):
+        return inner_starts, inner_counts
+
+    def _parts(self, starts: list[int], counts: list[int], out: Block) -> Iterator[tuple[int, int, Block]]:
+        for start, count in zip(starts, counts, strict=True):
             nbytes = self.dtype.nbytes(count)
-            self.inner.read_range(self._view, start, start + count, out[:nbytes])
+            yield start, start + count, out[:nbytes]
             out = out[nbytes:]
+
+    def read_runs(self, starts: Sequence[int], counts: Sequence[int], out: memoryview) -> None:
+        starts, counts = self._inner_runs(starts, counts)
+        if self._view.is_contiguous:
+            self.inner.read_runs([self._view.offset + start for start in starts], counts, out)
+            return
+        for start, stop, part in self._parts(starts, counts, out):
+            self.inner.read_range(self._view, start, stop, part)
+
+    def lies_on(self, engine: Engine) -> bool:
+        return self.inner.lies_on(engine)
+
+    def send(self, layout: Layout, start: int, stop: int, engine: Engine, out: Block) -> None:
+        if not (layout.is_contiguous and self.lies_on(engine)):
+            super().send(layout, start, stop, engine, out)
+            return
+        starts, counts = self._inner_runs([layout.offset + start], [stop - start])
+        if isinstance(self.inner, Memory) and self._view.is_contiguous:
+            self.inner.copy_runs([self._view.offset + each for each in starts], counts, out)
+            return
+        for first, end, part in self._parts(starts, counts, out):
+            self.inner.send(self._view, first, end, engine, part)
 
     @property
     def footprint(self) -> float:

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Literal, NamedTuple
 
 from tensorsmith.core.gather import gather_in_runs
 from tensorsmith.dtype import DType
+from tensorsmith.engines.base import Block, Engine
 from tensorsmith.errors import ClosedError, FormatError
 from tensorsmith.layout import Layout, boxes_of_range
 from tensorsmith.units import MIB
@@ -58,12 +59,25 @@ class Source(ABC):
         if layout.is_contiguous:
             self.read_runs((layout.offset + start,), (stop - start,), out)
             return
+        for box, part in self._boxes(layout, start, stop, out):
+            self.gather(box, part)
+
+    def _boxes(self, layout: Layout, start: int, stop: int, out: Block) -> Iterator[tuple[Layout, Block]]:
         merged = layout.merged()
         for corner, extent in boxes_of_range(merged.shape, start, stop):
             box = merged.box(corner, extent)
             nbytes = self.dtype.nbytes(box.size)
-            self.gather(box, out[:nbytes])
+            yield box, out[:nbytes]
             out = out[nbytes:]
+
+    def send(self, layout: Layout, start: int, stop: int, engine: Engine, out: Block) -> None:
+        """As `read_range`, into an engine's memory. A source that can do better than the host's detour does."""
+        with engine.staged(out) as host:
+            self.read_range(layout, start, stop, host)
+
+    def lies_on(self, engine: Engine) -> bool:
+        """Whether `send` to this engine leaves the host out altogether."""
+        return False
 
     def resident(self) -> memoryview | None:
         """All the elements, if they are in host memory already."""

@@ -1,4 +1,4 @@
-"""Sparse tensors: CSR matrices, whole rows, and coordinates. The work is done by the engine's array library."""
+"""Sparse tensors: CSR matrices, whole rows, and coordinates. The parts live on a device; NumPy works on them."""
 
 from __future__ import annotations
 
@@ -142,11 +142,13 @@ class SparseTensor(Handle):
     def to_dense(self) -> Tensor:
         import numpy
 
-        coordinates, layout = self._coordinates(), Layout.row_major(self.shape)
+        coordinates, values, layout = self._coordinates(), self.data.numpy(), Layout.row_major(self.shape)
         buffer = Buffer.allocate(self._engine, self.dtype.nbytes(layout.size), self._owner)
-        dense = Tensor(Memory(buffer, self.dtype), layout)
-        numpy.add.at(dense.numpy(), coordinates, self.data.numpy())
-        return dense
+        with closing_on_error(buffer), self._engine.staged(buffer.block) as host:
+            dense = numpy.frombuffer(host, self.dtype.numpy()).reshape(self.shape)
+            dense[...] = 0
+            numpy.add.at(dense, coordinates, values)
+        return Tensor(Memory(buffer, self.dtype), layout)
 
     def copy_rows(self, ranges: Iterable[Sequence[SupportsIndex]]) -> SparseTensor:
         """The half-open (start, stop) ranges of rows, in the order given, in the same format."""

@@ -15,7 +15,7 @@ from tensorsmith.core.rearranged import Rearranged
 from tensorsmith.core.scope import Closeable, Handle, Scope, closing_on_error
 from tensorsmith.core.source import Closed, Location, Source
 from tensorsmith.dtype import DTYPES, DType, DTypeLike, as_dtype
-from tensorsmith.engines import kernels
+from tensorsmith.engines import engine_for, kernels
 from tensorsmith.engines.base import Engine
 from tensorsmith.engines.cpu import CPU
 from tensorsmith.engines.dlpack import BufferExporter
@@ -165,6 +165,12 @@ class Tensor(BufferExporter, Handle):
         """A row-major copy in memory. This is how a stored tensor is read."""
         return self._computed(self) if self.memory else materialized(self)
 
+    def to(self, device: str) -> Tensor:
+        """The tensor in a device's memory: itself if it is there, and otherwise a copy with the same owner."""
+        owner = self.memory.owner if self.memory else None
+        engine = engine_for(device, getattr(owner, "engine", CPU))
+        return self if self.memory and self.device == engine.device else materialized(self, engine, owner)
+
     def astype(self, dtype: DTypeLike, *, overflow: Overflow = "error", copy: bool = True) -> Tensor:
         """Round to nearest, ties to even. With `copy=False`, a tensor of that dtype already is shared."""
         cast = deferred_cast(self, as_dtype(dtype), as_overflow(overflow))
@@ -299,7 +305,13 @@ class Tensor(BufferExporter, Handle):
         dl_device: tuple[int, int] | None = None,
         copy: bool | None = None,
     ) -> object:
-        return core.export.to_dlpack(self, dl_device, versioned=bool(max_version and max_version[0] >= 1), copy=copy)
+        return core.export.to_dlpack(
+            self, dl_device, stream, versioned=bool(max_version and max_version[0] >= 1), copy=copy
+        )
+
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]:
+        return core.export.cuda_array_interface(self)
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return (self.memory.engine if self.memory else CPU).dlpack_device
@@ -379,14 +391,19 @@ def materialized_together(tensors: Sequence[Tensor], engine: Engine, owner: Scop
 
     def fill(number: int, start: int, stop: int) -> None:
         tensor, nbytes = tensors[number], tensors[number].dtype.nbytes
-        with engine.staged(buffers[number].block, nbytes(start), nbytes(stop - start)) as out:
-            tensor.source.read_range(tensor.layout, start, stop, out)
+        tensor.source.send(tensor.layout, start, stop, engine, buffers[number].block[nbytes(start) : nbytes(stop)])
 
     with ExitStack() as stack:
         for tensor in tensors:
             require_readable(tensor)
-            buffers.append(stack.enter_context(closing_on_error(Buffer.allocate(engine, tensor.nbytes, owner))))
-        Executor().run([(tensor,) for tensor in tensors], fill)
+            buffers.append(
+                stack.enter_context(closing_on_error(Buffer.allocate(engine, tensor.nbytes, owner, zeroed=False)))
+            )
+        if engine.is_parallel and all(tensor.source.lies_on(engine) for tensor in tensors):
+            for number, tensor in enumerate(tensors):
+                fill(number, 0, tensor.size)
+        else:
+            Executor().run([(tensor,) for tensor in tensors], fill)
     return [
         Tensor(Memory(buffer, tensor.dtype), Layout.row_major(tensor.shape), tensor.name)
         for tensor, buffer in zip(tensors, buffers, strict=True)

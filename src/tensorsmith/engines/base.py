@@ -4,24 +4,30 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeAlias
 
 from tensorsmith.dtype import DType
 from tensorsmith.layout import Layout
 
-# An engine's own handle on a run of its memory, which lives as long as the handle. On the CPU it is
-# a memoryview of bytes.
+# An engine's own handle on a run of its memory, which lives as long as the handle. It has a length in
+# bytes, and can be sliced. On the CPU it is a memoryview.
 Block: TypeAlias = Any
 
 
 class Engine(ABC):
-    """One device. Users see `name`, `version`, `device`, `devices` and `instruction_set`."""
+    """One device, and one queue of work on it.
+
+    Users see `name`, `version`, `device`, `devices` and `instruction_set`. A method that gives bytes to
+    the host waits for them; the others may return while their work is still queued.
+    """
 
     name: str
     device: str
     dlpack_device: tuple[int, int]
-    stream: int | None = None  # the queue that work is ordered on, where the device has one
+    stream: int | None = None  # the queue's handle, where the device has one
+    # Whether one call keeps the whole device busy, so that cutting work into chunks would only slow it.
+    is_parallel = False
 
     def __repr__(self) -> str:
         return f"<Engine {self.name} {self.version} on {self.device} ({self.instruction_set})>"
@@ -38,9 +44,30 @@ class Engine(ABC):
     @abstractmethod
     def instruction_set(self) -> str: ...
 
+    # Queues. The defaults are for a device that has none.
+
+    def fork(self) -> Engine:
+        """The same device with a queue and a memory pool of its own."""
+        return self
+
+    def trim(self) -> None:  # noqa: B027
+        """Wait for the queue, and give unused memory back to the system."""
+
+    def hand_over(self, stream: int | None) -> None:  # noqa: B027
+        """Make a DLPack consumer's stream wait for the work that is queued here."""
+
+    def current(self) -> AbstractContextManager[object]:
+        """A context in which the array library uses this queue and pool."""
+        return nullcontext()
+
+    # Memory
+
     @abstractmethod
-    def allocate(self, nbytes: int) -> Block:
-        """Zeroed memory, aligned to 64 bytes."""
+    def allocate(self, nbytes: int, *, zeroed: bool = True) -> Block:
+        """Aligned to 64 bytes."""
+
+    @abstractmethod
+    def scratch(self, nbytes: int) -> AbstractContextManager[Block]: ...
 
     @abstractmethod
     def adopt(self, address: int, nbytes: int, keep_alive: object, *, readonly: bool) -> Block:
@@ -54,20 +81,31 @@ class Engine(ABC):
         """The bytes, if the host can address them."""
 
     @abstractmethod
-    def staged(self, block: Block, offset: int, nbytes: int) -> AbstractContextManager[memoryview]:
-        """Host bytes to fill, which are in the block once the context ends."""
+    def staged(self, block: Block) -> AbstractContextManager[memoryview]:
+        """Host bytes to fill, which go to the block when the context ends."""
 
     @abstractmethod
-    def read_runs(self, block: Block, offsets: Sequence[int], sizes: Sequence[int], out: memoryview) -> None:
-        """Copy runs of bytes to the host, end to end."""
+    def landing(self, out: memoryview) -> AbstractContextManager[Block]:
+        """A block to fill, whose bytes are in `out` when the context has ended."""
+
+    # Kernels
 
     @abstractmethod
-    def gather(self, block: Block, layout: Layout, item_bytes: int, out: memoryview) -> None:
-        """Copy a view to the host, in row-major order."""
+    def copy_runs(self, source: Block, offsets: Sequence[int], sizes: Sequence[int], target: Block) -> None:
+        """Copy runs of bytes, end to end."""
 
     @abstractmethod
     def copy(self, source: Block, layout: Layout, target: Block, target_layout: Layout, item_bytes: int) -> None:
         """Copy between two views of one shape that don't overlap."""
+
+    @abstractmethod
+    def can_cast(self, source: DType, target: DType) -> bool: ...
+
+    @abstractmethod
+    def cast(self, source: Block, source_dtype: DType, target: Block, dtype: DType, overflow: str) -> int | None:
+        """If `overflow` is "error", returns the position of the first value that overflowed."""
+
+    # The array library
 
     @abstractmethod
     def array(self, block: Block, dtype: DType, layout: Layout) -> Any:

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from types import ModuleType
 from typing import Any
 
 from tensorsmith import _native
 from tensorsmith.dtype import DType
 from tensorsmith.engines import kernels
 from tensorsmith.engines.base import Engine
-from tensorsmith.errors import ArgumentError, MemoryLimitError, suggestion
+from tensorsmith.engines.library import find_operation
+from tensorsmith.engines.scratch import Scratch
+from tensorsmith.errors import MemoryLimitError
 from tensorsmith.layout import Layout
 from tensorsmith.storage import system
 from tensorsmith.units import KIB, MIB, format_size
@@ -21,17 +21,6 @@ _ALIGNMENT = 64
 # From here up, memory comes straight from the system, and so goes back to it when it is freed.
 _PAGED_FROM = 128 * KIB
 _HUGE_PAGES_FROM = 4 * MIB
-_OPERATION_FAMILIES = ("linalg", "fft")
-# Functions that touch files, settings or the terminal instead of arrays.
-_NOT_OPERATIONS = re.compile(
-    r"(load|save|show_|set_?(print|err|bufsize)|get_?(print|err|bufsize|include)|printoptions|info$|test$"
-    r"|(gen)?from(txt|file|regex|buffer))"
-)
-
-
-def _is_operation(module: ModuleType, name: str) -> bool:
-    function = vars(module).get(name) if name in module.__all__ else None
-    return callable(function) and not isinstance(function, type) and not _NOT_OPERATIONS.match(name)
 
 
 class CpuEngine(Engine):
@@ -53,7 +42,7 @@ class CpuEngine(Engine):
     def instruction_set(self) -> str:
         return kernels.instruction_set()
 
-    def allocate(self, nbytes: int) -> memoryview:
+    def allocate(self, nbytes: int, *, zeroed: bool = True) -> memoryview:
         if nbytes < _PAGED_FROM:
             padded = memoryview(bytearray(nbytes + _ALIGNMENT))
             return padded[-self.address(padded) % _ALIGNMENT :][:nbytes]
@@ -71,14 +60,26 @@ class CpuEngine(Engine):
     def host_view(self, block: memoryview) -> memoryview:
         return block
 
-    def staged(self, block: memoryview, offset: int, nbytes: int) -> AbstractContextManager[memoryview]:
-        return nullcontext(block[offset : offset + nbytes])
+    def scratch(self, nbytes: int) -> AbstractContextManager[memoryview]:
+        return Scratch(nbytes)
 
-    def read_runs(self, block: memoryview, offsets: Sequence[int], sizes: Sequence[int], out: memoryview) -> None:
-        kernels.copy_runs(block, offsets, sizes, out)
+    def staged(self, block: memoryview) -> AbstractContextManager[memoryview]:
+        return nullcontext(block)
 
-    def gather(self, block: memoryview, layout: Layout, item_bytes: int, out: memoryview) -> None:
-        kernels.copy(block, layout, out, Layout.row_major(layout.shape), item_bytes)
+    def landing(self, out: memoryview) -> AbstractContextManager[memoryview]:
+        return nullcontext(out)
+
+    def can_cast(self, source: DType, target: DType) -> bool:
+        return kernels.can_decode(source) and kernels.can_encode(target)
+
+    def cast(
+        self, source: memoryview, source_dtype: DType, target: memoryview, dtype: DType, overflow: str
+    ) -> int | None:
+        position = kernels.cast(source, source_dtype, target, dtype, saturate=overflow == "saturate")
+        return position if overflow == "error" else None
+
+    def copy_runs(self, source: memoryview, offsets: Sequence[int], sizes: Sequence[int], target: memoryview) -> None:
+        kernels.copy_runs(source, offsets, sizes, target)
 
     def copy(
         self, source: memoryview, layout: Layout, target: memoryview, target_layout: Layout, item_bytes: int
@@ -99,14 +100,7 @@ class CpuEngine(Engine):
     def operation(self, name: str) -> Callable[..., Any]:
         import numpy
 
-        family, _, last = name.rpartition(".")
-        module = getattr(numpy, family) if family in _OPERATION_FAMILIES else None if family else numpy
-        if module and _is_operation(module, last):
-            function: Callable[..., Any] = getattr(module, last)
-            return function
-        known = [known for known in numpy.__all__ if _is_operation(numpy, known)]
-        known += [f"{family}.{known}" for family in _OPERATION_FAMILIES for known in getattr(numpy, family).__all__]
-        raise ArgumentError(f"NumPy has no operation {name!r}.{suggestion(name, known)}")
+        return find_operation(numpy, name)
 
 
 CPU = CpuEngine()
