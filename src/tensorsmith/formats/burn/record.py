@@ -1,0 +1,57 @@
+"""Burn's records: a tree of modules as MessagePack or JSON, perhaps gzipped. Bincode is only recognised."""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+from tensorsmith import limits
+from tensorsmith.core.checkpoint import Checkpoint
+from tensorsmith.formats.base import Input, parse_json
+from tensorsmith.formats.burn import gzipped, messagepack, tree
+from tensorsmith.units import format_size
+
+# A safetensors index starts with "metadata" too, so the key "float" must be in it.
+_JSON = re.compile(rb'\s*\{\s*("StateNamed"\s*:|"metadata"\s*:\s*\{[^{}]*"float"\s*:)')
+_MESSAGEPACK = re.compile(rb"[\x82\x83]\xa8metadata.\xa5float", re.DOTALL)
+_BINCODE = re.compile(rb"(\x03f32|\x03f64|\x13half::binary16::f16|\x12half::bfloat::bf16)(\x03[fiu]\d\d|\x02[iu]8)")
+_BINCODE_LONG_LENGTH = 0xFB
+
+
+def sniff(source: Input) -> bool:
+    head = gzipped.head(source)
+    return any(pattern.match(head) for pattern in (_JSON, _MESSAGEPACK, _BINCODE))
+
+
+def read(source: Input) -> Checkpoint:
+    root, trailing = _parse(source)
+    if "StateNamed" in root:
+        root = {"metadata": {}, "item": tree.from_state(root)}
+    if "item" not in root:
+        raise source.error("this Burn record is damaged: it has no 'item'. If it was downloaded, fetch it again.")
+    walk = tree.Walk(str(source.path), root["metadata"])
+    walk.visit(root.pop("item"))
+    walk.visit(root)
+    notes = (*walk.notes, *([f"{format_size(trailing)} after the record"] if trailing else []))
+    return source.checkpoint(walk.tensors, walk.metadata, "burn", metadata_in_tree=True, notes=notes)
+
+
+def _parse(source: Input) -> tuple[Any, int]:
+    head = gzipped.head(source)
+    if _BINCODE.match(head):
+        raise source.error(
+            f"this is a Burn record in bincode{_bincode_details(head)}, which has no names or structure, so only "
+            f"its own model can read it. Load it in Burn, and save it as .bpk or .mpk."
+        )
+    if _MESSAGEPACK.match(head):
+        return messagepack.parse(gzipped.content(source))
+    storage = gzipped.content(source, limits.HEADER_BYTES)
+    return parse_json(storage.read(0, storage.size), source.path), 0
+
+
+def _bincode_details(head: bytes) -> str:
+    fields: list[str] = []
+    while len(fields) < 5 and head and head[0] < min(_BINCODE_LONG_LENGTH, len(head)):
+        fields.append(head[1 : 1 + head[0]].decode(errors="replace"))
+        head = head[1 + head[0] :]
+    return f" (version {fields[3]!r}, {fields[4]!r})" if len(fields) == 5 else ""
