@@ -1,0 +1,81 @@
+"""h5py itself, its errors, and a file that it has open. Only a file known to be HDF5 leads here."""
+
+from __future__ import annotations
+
+import weakref
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from tensorsmith import extras
+from tensorsmith.errors import ClosedError, FormatError, TensorsmithError
+from tensorsmith.formats.base import Input
+from tensorsmith.formats.hdf5.heaps import HeapChecking
+from tensorsmith.storage.base import Storage
+from tensorsmith.units import MIB
+
+h5py = extras.require("h5py", "hdf5", "Reading or writing HDF5")
+
+# h5py has no class of its own. It raises SystemError when a file object fails under it.
+H5PY_ERRORS = (OSError, RuntimeError, LookupError, ValueError, TypeError, ArithmeticError, MemoryError, SystemError)
+
+_CACHE_BYTES = 24 * MIB  # reading by rows comes back to each chunk in a band of them
+_CACHE_SLOTS = 10_007
+# A dataset's cache lasts while it is open. One list serves all files, so its memory is bounded.
+_open_datasets: deque[tuple[object, bytes, Any]] = deque(maxlen=2)
+
+
+@contextmanager
+def explaining(where: object, subject: str = "the file") -> Iterator[None]:
+    try:
+        yield
+    except TensorsmithError:
+        raise
+    except H5PY_ERRORS as error:
+        state = "truncated" if "truncated" in str(error) else "damaged"
+        raise FormatError(
+            f"{where}: {subject} is {state}. HDF5 says: {error!s:.300}. If it was downloaded, fetch it again."
+        ) from error
+
+
+def decode(text: bytes) -> str:
+    return text.decode(errors="backslashreplace")
+
+
+class File:
+    """It closes with the checkpoint."""
+
+    def __init__(self, source: Input, storage: Storage) -> None:
+        self.source = source
+        self.storage = storage
+        self._bytes = HeapChecking(storage)
+        with explaining(storage.path):
+            self._file = h5py.File(self._bytes, "r")
+            self._bytes.length_bytes = self._file.id.get_create_plist().get_sizes()[1]
+        # Left open at exit, HDF5 would call the file object of an interpreter that is gone.
+        self._close = weakref.finalize(self, self._file.close)
+        source.scope.attach(self)
+
+    def close(self) -> None:
+        self._close()
+
+    def finish_listing(self) -> None:
+        self._bytes.is_checking = False
+
+    def root(self) -> Any:
+        return h5py.h5g.open(self._file.id, b"/")
+
+    def dataset(self, path: bytes, chunk_bytes: int) -> Any:
+        """`path` has hard links only."""
+        if not self._close.alive:
+            raise ClosedError(f"{self.storage.path} is closed. Read its tensors, or copy() them, before closing it.")
+        for owner, known, dataset in tuple(_open_datasets):
+            if owner is self._close and known == path:
+                return dataset
+        access = h5py.h5p.create(h5py.h5p.DATASET_ACCESS)
+        # A chunk that didn't fit would be inflated again for each read.
+        access.set_chunk_cache(_CACHE_SLOTS, max(_CACHE_BYTES, chunk_bytes), 1.0)
+        dataset = h5py.h5d.open(self._file.id, path, access)
+        _open_datasets.append((self._close, path, dataset))
+        return dataset

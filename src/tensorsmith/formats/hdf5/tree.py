@@ -1,0 +1,157 @@
+"""Naming every dataset and attribute of a file.
+
+h5py is only ever asked to open one hard link. Given a longer path or any other link, it would follow
+external links wherever they lead.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy
+
+from tensorsmith import limits
+from tensorsmith.core.source import Absent, Broken
+from tensorsmith.core.tensor import Tensor
+from tensorsmith.dtype import opaque
+from tensorsmith.errors import FormatError, StorageError, some_of
+from tensorsmith.formats.base import Input
+from tensorsmith.formats.hdf5.datasets import as_tensor
+from tensorsmith.formats.hdf5.library import H5PY_ERRORS, File, decode, explaining, h5py
+from tensorsmith.layout import Layout
+from tensorsmith.storage.base import Storage
+
+_MOST_HOPS = 16  # HDF5's own limit
+
+
+class _Node(NamedTuple):
+    file: File
+    id: Any
+
+    @property
+    def identity(self) -> tuple[File, int]:
+        return self.file, h5py.h5o.get_info(self.id).addr
+
+
+class _DeadEnd(Exception):
+    def __init__(self, problem: str, kind: type[Absent]) -> None:
+        self.tensor = Tensor(kind(opaque("link"), problem), Layout.row_major(()))
+
+
+def _link_names(group: Any) -> list[bytes]:
+    names: list[bytes] = []
+    is_tracked = group.get_create_plist().get_link_creation_order() & h5py.h5p.CRT_ORDER_TRACKED
+    group.links.iterate(names.append, idx_type=h5py.h5.INDEX_CRT_ORDER if is_tracked else h5py.h5.INDEX_NAME)
+    return names
+
+
+def _plain(value: object) -> object:
+    if isinstance(value, numpy.ndarray | numpy.generic):
+        value = value.tolist()
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if isinstance(value, str):  # h5py turns what isn't UTF-8 into surrogates, which no writer accepts
+        value = value.encode(errors="surrogateescape")
+    return decode(value) if isinstance(value, bytes) else value
+
+
+class Tree:
+    def __init__(self, source: Input, storage: Storage) -> None:
+        self.tensors: list[tuple[str, Tensor]] = []
+        self.metadata: dict[str, str] = {}
+        self.notes: list[str] = []
+        self._path = source.path
+        self._entries = 0
+        self._cycles: list[str] = []
+        self._odd_attributes: list[str] = []
+        self._datasets: dict[tuple[File, int], Tensor] = {}
+        file = File(source, storage)
+        self._files = {os.path.normpath(source.path): file}
+        with explaining(source.path):
+            self._visit(_Node(file, file.root()), "", ())
+        for each in self._files.values():
+            each.finish_listing()
+        if self._cycles:
+            self.notes.append(f"the links {some_of(self._cycles)}, which lead back to a group that holds them")
+        if self._odd_attributes:
+            self.notes.append(
+                f"the attributes {some_of(self._odd_attributes)}, which are damaged or can't be put as text"
+            )
+
+    def _visit(self, node: _Node, name: str, ancestors: tuple[tuple[File, int], ...]) -> None:
+        self._entries += 1
+        limits.ENTRIES.check(self._entries, self._path)
+        limits.NESTING.check(len(ancestors), self._path)
+        if (identity := node.identity) in ancestors:
+            self._cycles.append(name)
+            return
+        prefix = f"{name}/" if name else ""
+        attributes = self._attributes(node, prefix)
+        if isinstance(node.id, h5py.h5d.DatasetID):
+            if identity not in self._datasets:
+                self._datasets[identity] = as_tensor(node.file, node.id, attributes.get("dtype"))
+            self.tensors.append((name, tensor := self._datasets[identity]))
+            if tensor.dtype == "bfloat16" == attributes.get("dtype"):
+                del attributes["dtype"]
+        self.metadata.update((prefix + key, text) for key, text in attributes.items())
+        for link in _link_names(node.id) if isinstance(node.id, h5py.h5g.GroupID) else ():
+            try:
+                child = self._follow(node, link, iter(range(_MOST_HOPS)))
+            except _DeadEnd as end:
+                self.tensors.append((prefix + decode(link), end.tensor))
+            else:
+                self._visit(child, prefix + decode(link), (*ancestors, identity))
+
+    def _attributes(self, node: _Node, prefix: str) -> dict[str, str]:
+        found = {}
+        for key in (attributes := h5py.HLObject(node.id).attrs) if h5py.h5a.get_num_attrs(node.id) else ():
+            try:
+                limits.HEADER_BYTES.check(h5py.h5a.get_info(attributes.get_id(key)).data_size, self._path)
+                value = _plain(attributes[key])
+                found[str(_plain(key))] = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+            except H5PY_ERRORS:
+                self._odd_attributes.append(f"{prefix}{_plain(key)}")
+        return found
+
+    def _follow(self, group: _Node, link: bytes, hops: Iterator[int]) -> _Node:
+        if b"/" in link:
+            raise FormatError(f"{self._path}: the file is damaged: the link {decode(link)!r} has a '/' in its name")
+        kind = group.id.links.get_info(link).type
+        if kind == h5py.h5l.TYPE_HARD:
+            return _Node(group.file, h5py.h5o.open(group.id, link))
+        if next(hops, None) is None:
+            raise _DeadEnd(f"it is a link that leads in a circle, or through more than {_MOST_HOPS} others", Absent)
+        if kind == h5py.h5l.TYPE_SOFT:
+            path = group.id.links.get_val(link)
+            start = _Node(group.file, group.file.root()) if path.startswith(b"/") else group
+            if (target := self._resolve(start, path, hops)) is None:
+                raise _DeadEnd(f"it is a link to {decode(path)!r}, which doesn't exist", Absent)
+            return target
+        if kind != h5py.h5l.TYPE_EXTERNAL:
+            raise _DeadEnd("it is a kind of link that only the program which wrote it can follow", Absent)
+        file_name, path = group.id.links.get_val(link)
+        file = self._beside(group.file, os.fsdecode(file_name))
+        if (target := self._resolve(_Node(file, file.root()), path, hops)) is None:
+            raise _DeadEnd(f"it is an external link to {decode(path)!r}, which {file.storage.path} lacks", Broken)
+        return target
+
+    def _resolve(self, node: _Node, path: bytes, hops: Iterator[int]) -> _Node | None:
+        for link in path.split(b"/"):
+            if link not in (b"", b"."):
+                if not isinstance(node.id, h5py.h5g.GroupID) or not node.id.links.exists(link):
+                    return None
+                node = self._follow(node, link, hops)
+        return node
+
+    def _beside(self, file: File, name: str) -> File:
+        try:
+            other = file.source.child(name)
+            if (key := os.path.normpath(other.path)) not in self._files:
+                self._files[key] = File(other, other.storage)
+        except (FormatError, StorageError) as error:
+            cause = str(error).removeprefix(f"{self._path}: ").rstrip(".")
+            raise _DeadEnd(f"it is an external link, and {cause}", Broken) from error
+        return self._files[key]
