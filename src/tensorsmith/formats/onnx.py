@@ -1,0 +1,143 @@
+"""ONNX: one protobuf message, whose graphs hold tensors as initializers and as Constant nodes.
+
+A tensor keeps its own name. Only where graphs share a name do the inner ones get a prefix, made of
+the output of the node that holds the graph and of its attribute: `y/then_branch/weight`.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+
+from tensorsmith import limits
+from tensorsmith.core.checkpoint import Checkpoint
+from tensorsmith.core.tensor import Tensor
+from tensorsmith.errors import FormatError, some_of
+from tensorsmith.formats.base import Input
+from tensorsmith.formats.onnx_tensors import Tensors, pairs
+from tensorsmith.formats.protobuf import BYTES, VARINT, Field, Wire
+
+# The fields of ModelProto.
+_IR_VERSION, _PRODUCER, _PRODUCER_VERSION, _GRAPH, _OPSETS, _PROPERTIES, _TRAINING, _FUNCTIONS = (
+    1,
+    2,
+    3,
+    7,
+    8,
+    14,
+    20,
+    25,
+)
+_MODEL_WIRES = {1: VARINT, 5: VARINT} | dict.fromkeys((2, 3, 4, 6, 7, 8, 14, 20, 25, 26), BYTES)
+# Those of GraphProto, which are all text or messages.
+_NODE, _INITIALIZER, _SPARSE_INITIALIZER = 1, 5, 15
+_GRAPH_FIELDS = (1, 2, 5, 10, 11, 12, 13, 14, 15, 16)
+# A Constant's attributes that aren't tensors: (field of AttributeProto, dtype).
+_LISTED = {
+    "value_float": (2, "float32"),
+    "value_int": (3, "int64"),
+    "value_string": (4, "string"),
+    "value_floats": (7, "float32"),
+    "value_ints": (8, "int64"),
+    "value_strings": (9, "string"),
+}
+_MOST_FIELDS_BEFORE_GRAPH = 256
+
+
+def sniff(source: Input) -> bool:
+    """There is no signature. A version must come first, and then only a model's fields until a graph starts."""
+    head = source.head
+    if len(head) < 2 or head[0] != _IR_VERSION << 3 or not 0 < head[1] < 64:
+        return False
+    wire, position, size = Wire(source.storage), 2, source.storage.size
+    # All there is to go by if the file ends before its graph.
+    is_likely = source.path.suffix.lower() == ".onnx"
+    for _ in range(_MOST_FIELDS_BEFORE_GRAPH):
+        try:
+            field = wire.field(position)
+            if _MODEL_WIRES.get(field.number) != field.wire:
+                return False
+            if field.number == _GRAPH:
+                first = wire.field(position := field.start)
+                return first.number in _GRAPH_FIELDS and first.wire == BYTES and first.stop <= field.stop
+        except FormatError:
+            return is_likely and size - position < 8
+        if field.number == _PRODUCER:
+            producer = head[field.start : field.stop].decode("latin-1")
+            is_likely |= len(producer) > 3 and producer.isascii() and producer.isprintable()
+        position = field.stop
+    return False
+
+
+def read(source: Input) -> Checkpoint:
+    wire = Wire(source.storage)
+    versions, producer, producer_version, graphs, opsets, properties, training, functions = wire.grouped(
+        wire.whole, _IR_VERSION, _PRODUCER, _PRODUCER_VERSION, _GRAPH, _OPSETS, _PROPERTIES, _TRAINING, _FUNCTIONS
+    )
+    # A cut between two fields leaves a valid message. Operator sets follow the graph, and version 3 requires them.
+    if not graphs or (not opsets and versions[-1].value >= 3):
+        raise source.error(
+            f"the file is truncated: the ONNX model has no {'operator set' if graphs else 'graph'}. "
+            f"If it was downloaded, fetch it again."
+        )
+    walk = _Walk(source, wire)
+    for graph in graphs:
+        walk.graph(graph, ())
+    for number, message in enumerate(training):
+        for role, found in zip(("initialization", "algorithm"), wire.grouped(message, 1, 2), strict=True):
+            for graph in found:
+                walk.graph(graph, (f"training_{number}/{role}",))
+    for function in functions:
+        nodes, *naming = wire.grouped(function, 7, 10, 1, 13)  # then its domain, name and overload
+        for node in nodes:
+            walk.node(node, (".".join(filter(None, (wire.text(*part) for part in naming))),))
+
+    uses = Counter(name for _, name, _ in walk.found)
+    tensors = [("/".join((*scope, name)) if uses[name] > 1 else name, tensor) for scope, name, tensor in walk.found]
+    made_by = {"producer_name": wire.text(*producer), "producer_version": wire.text(*producer_version)}
+    metadata = {key: text for key, text in made_by.items() if text} | pairs(wire, properties)
+    notes = (f"the tensors that are attributes of {some_of(list(walk.passed))} nodes",) if walk.passed else ()
+    return source.checkpoint(tensors, metadata, "onnx", notes=notes)
+
+
+class _Walk:
+    def __init__(self, source: Input, wire: Wire) -> None:
+        self.found: list[tuple[tuple[str, ...], str, Tensor]] = []  # (scope, name, tensor)
+        self.passed: dict[str, None] = {}  # operators
+        self._path, self._wire, self._tensors = source.path, wire, Tensors(source, wire)
+
+    def _add(self, scope: tuple[str, ...], named: tuple[str, Tensor]) -> None:
+        self.found.append((scope, *named))
+        limits.ENTRIES.check(len(self.found), self._path)
+
+    def graph(self, graph: Field, scope: tuple[str, ...]) -> None:
+        limits.NESTING.check(len(scope), self._path)
+        for field in self._wire.fields(graph):
+            if field.number == _NODE:
+                self.node(field, scope)
+            elif field.number == _INITIALIZER:
+                self._add(scope, self._tensors.dense(field))
+            elif field.number == _SPARSE_INITIALIZER:
+                self._add(scope, self._tensors.sparse(field))
+
+    def node(self, node: Field, scope: tuple[str, ...]) -> None:
+        wire = self._wire
+        outputs, operators, attributes, domains = wire.grouped(node, 2, 4, 5, 7)
+        if not attributes:
+            return
+        output, operator = next(filter(None, map(wire.text, outputs)), ""), wire.text(*operators)
+        is_constant = operator == "Constant" and wire.text(*domains) in ("", "ai.onnx")
+        for attribute in attributes:
+            names, dense, graph, several, graphs, sparse, references = wire.grouped(attribute, 1, 5, 6, 10, 11, 22, 21)
+            name = wire.text(*names)
+            for number, inner in enumerate(graph + graphs):
+                self.graph(inner, (*scope, f"{output}/{name}/{number}" if graphs else f"{output}/{name}"))
+            if not is_constant:
+                if (dense or several or sparse) and operator != "ConstantOfShape":  # whose tensor is one fill value
+                    self.passed[operator] = None
+            elif dense:
+                self._add(scope, self._tensors.dense(dense[-1], output))
+            elif sparse:
+                self._add(scope, self._tensors.sparse(sparse[-1], output))
+            elif name in _LISTED and not wire.text(*references):  # with a reference, a function's caller has the value
+                is_scalar = not name.endswith("s")
+                self._add(scope, self._tensors.listed(attribute, output, *_LISTED[name], is_scalar=is_scalar))

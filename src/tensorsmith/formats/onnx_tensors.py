@@ -1,0 +1,160 @@
+"""Where the values of one ONNX tensor lie: in raw bytes, in a field of numbers, or in another file."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from itertools import islice
+
+from tensorsmith.core.source import Absent, Broken
+from tensorsmith.core.stored import Stored
+from tensorsmith.core.tensor import Tensor
+from tensorsmith.dtype import DTYPES, DType, opaque
+from tensorsmith.errors import FormatError, StorageError
+from tensorsmith.formats.base import Input, stored_tensor
+from tensorsmith.formats.protobuf import BYTES, FIXED32, FIXED64, VARINT, WIDTHS, Field, Repeated, Run, Wire, add_run
+from tensorsmith.layout import MAX_RANK, Layout, as_shape
+from tensorsmith.storage.base import Storage
+
+# The fields of TensorProto.
+_DIMS, _DATA_TYPE, _SEGMENT, _NAME, _RAW, _EXTERNAL, _LOCATION = 1, 2, 3, 8, 9, 13, 14
+_FLOATS, _INT32S, _INT64S, _DOUBLES, _UINT64S = 4, 5, 7, 10, 11
+_WIRES = {_FLOATS: FIXED32, _INT32S: VARINT, _INT64S: VARINT, _DOUBLES: FIXED64, _UINT64S: VARINT}
+_FIELD_OF = {
+    **dict.fromkeys(("float32", "complex64"), _FLOATS),
+    **dict.fromkeys(("float64", "complex128"), _DOUBLES),
+    **dict.fromkeys(("uint32", "uint64"), _UINT64S),
+    "int64": _INT64S,
+}
+_DTYPE_NAMES = {
+    **dict(enumerate(("undefined", "float32", "uint8", "int8", "uint16", "int16", "int32", "int64", "string"))),
+    **dict(enumerate(("bool", "float16", "float64", "uint32", "uint64", "complex64", "complex128", "bfloat16"), 9)),
+    **dict(enumerate(("float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz", "uint4", "int4"), 17)),
+    **dict(enumerate(("float4_e2m1fn", "float8_e8m0fnu", "uint2", "int2", "float6_e2m3fn", "float6_e3m2fn"), 23)),
+}
+
+
+class _Numbers(Storage):
+    """The bytes that a field of numbers would be as raw data. Counting them must wait: it reads them all."""
+
+    def __init__(self, name: str, numbers: Repeated, dtype: DType, size: int) -> None:
+        super().__init__(numbers.path, dtype.nbytes(size))
+        self._name, self._numbers, self._block = name, numbers, dtype.block_bytes
+        self._is_six_bit = dtype.name.startswith("float6_")
+        self._per_block = 4 if self._is_six_bit else 2 if dtype.kind == "complex" else 1
+
+    def read_runs(self, offsets: Sequence[int], sizes: Sequence[int], out: memoryview) -> None:
+        import numpy
+
+        if (found := self._numbers.count()) != (needed := self.size // self._block * self._per_block):
+            raise FormatError(
+                f"{self.path}: the file is damaged: {self._name!r} needs {needed:,} numbers, but has {found:,}. "
+                f"To go on without it, use --exclude."
+            )
+        word = f"<u{max(1, self._block // self._per_block)}"
+        for offset, size in zip(offsets, sizes, strict=True):
+            first, count = offset // self._block * self._per_block, size // self._block * self._per_block
+            parts = (part.astype(word).tobytes() for part in self._numbers.read(first, first + count))
+            data = b"".join(parts)
+            if self._is_six_bit:
+                bits = numpy.unpackbits(numpy.frombuffer(data, "u1")[:, None], axis=1, count=6, bitorder="little")
+                data = numpy.packbits(bits, bitorder="little").tobytes()
+            out[:size], out = data, out[size:]
+
+
+def pairs(wire: Wire, entries: Iterable[Field]) -> dict[str, str]:
+    return {wire.text(*key): wire.text(*value) for key, value in (wire.grouped(entry, 1, 2) for entry in entries)}
+
+
+def not_numeric(kind: str, layout: Layout) -> Tensor:
+    return Tensor(Absent(opaque(kind), f"its type is {kind}, for which tensorsmith has no dtype"), layout)
+
+
+def _misfit(dtype: DType, layout: Layout, given: int) -> Tensor:
+    problem = f"its shape and dtype need {dtype.nbytes(layout.size):,} bytes, but the file gives it {given:,}"
+    return Tensor(Broken(dtype, problem), layout)
+
+
+class Tensors:
+    """Each method takes a message, and gives a name and a tensor."""
+
+    def __init__(self, source: Input, wire: Wire) -> None:
+        self._source, self._wire = source, wire
+        self._side_files: dict[str, Storage] = {}
+        self._shared: dict[tuple[str, int, DType, Layout], Tensor] = {}
+
+    def _layout(self, dims: Iterable[Field]) -> Layout:
+        lengths = (length for field in dims for length in self._wire.integers(field))
+        return Layout.row_major(as_shape(tuple(islice(lengths, MAX_RANK + 1))))
+
+    def dense(self, message: Field, name: str = "") -> tuple[str, Tensor]:
+        fields, runs = defaultdict[int, list[Field]](list), defaultdict[int, list[Run]](list)
+        for field in self._wire.fields(message):
+            if field.number in _WIRES and field.wire in (BYTES, _WIRES[field.number]):
+                add_run(runs[field.number], field)
+            elif field.number in (_DIMS, _DATA_TYPE, _SEGMENT, _NAME, _RAW, _EXTERNAL, _LOCATION):
+                fields[field.number].append(field)
+        name, layout = name or self._wire.text(*fields[_NAME]), self._layout(fields[_DIMS])
+        code, is_external = (fields[number][-1].value if fields[number] else 0 for number in (_DATA_TYPE, _LOCATION))
+        if (kind := _DTYPE_NAMES.get(code, f"onnx_type_{code}")) not in DTYPES:
+            return name, not_numeric(kind, layout)
+        dtype = DTYPES[kind]
+        if fields[_SEGMENT]:
+            return name, Tensor(Absent(dtype, "it is one segment of a tensor, and those aren't joined"), layout)
+        if layout.size % dtype.block_size:  # ONNX pads the last block, so the file isn't at fault
+            return name, Tensor(Absent(dtype, f"its shape {layout.shape} ends inside a block of {dtype}"), layout)
+        if is_external:
+            return name, self._external(pairs(self._wire, fields[_EXTERNAL]), dtype, layout)
+        if fields[_RAW]:
+            return name, self._in_place(fields[_RAW][-1].start, fields[_RAW][-1].stop, dtype, layout)
+        number = _FIELD_OF.get(kind, _INT32S)
+        return name, self._numbers(name, runs[number], _WIRES[number], dtype, layout)
+
+    def sparse(self, message: Field, name: str = "") -> tuple[str, Tensor]:
+        values, dims = self._wire.grouped(message, 1, 3)
+        name, held = self.dense(values[-1], name)
+        absent = Absent(held.dtype, "it is a sparse ONNX tensor, and those are listed but not read")
+        return name, Tensor(absent, self._layout(dims))
+
+    def listed(self, attribute: Field, name: str, number: int, kind: str, *, is_scalar: bool) -> tuple[str, Tensor]:
+        """For a constant whose values are the attribute's own field `number`."""
+        fields = (field for field in self._wire.fields(attribute) if field.number == number)
+        if kind not in DTYPES:
+            return name, not_numeric(kind, Layout.row_major(() if is_scalar else (sum(1 for _ in fields),)))
+        runs, wire = list[Run](), _WIRES[_FIELD_OF[kind]]
+        for field in fields:
+            add_run(runs, field)
+        shape = () if is_scalar else (Repeated(self._source.storage, runs, wire).count(),)
+        return name, self._numbers(name, runs, wire, DTYPES[kind], Layout.row_major(shape))
+
+    def _in_place(self, start: int, stop: int, dtype: DType, layout: Layout) -> Tensor:
+        if stop - start != dtype.nbytes(layout.size):
+            return _misfit(dtype, layout, stop - start)
+        return stored_tensor(self._source.storage, start, dtype, layout.shape)
+
+    def _numbers(self, name: str, runs: list[Run], wire: int, dtype: DType, layout: Layout) -> Tensor:
+        if not runs:
+            return self._in_place(0, 0, dtype, layout)
+        if wire in WIDTHS and len(runs) == 1 and runs[0].packed:
+            return self._in_place(runs[0].start, runs[0].stop, dtype, layout)
+        given = sum(stop - start for start, stop, _ in runs)
+        if not 0 < layout.size // dtype.block_size <= given:  # a number takes a byte at least
+            return _misfit(dtype, layout, given)
+        numbers = _Numbers(name, Repeated(self._source.storage, runs, wire), dtype, layout.size)
+        return Tensor(Stored(numbers, dtype), layout)
+
+    def _external(self, where: dict[str, str], dtype: DType, layout: Layout) -> Tensor:
+        location, offset = where.get("location", ""), int(where.get("offset") or 0)
+        if where.get("length") and int(where["length"]) != dtype.nbytes(layout.size):
+            return _misfit(dtype, layout, int(where["length"]))
+        try:
+            if location not in self._side_files:
+                if not (file := self._source.child(location)).exists:
+                    raise FormatError(f"{location!r} is missing. Put that file beside the model")
+                self._side_files[location] = file.storage
+            self._side_files[location].require(offset, dtype.nbytes(layout.size))
+        except (FormatError, StorageError) as error:
+            cause = str(error).removeprefix(f"{self._source.path}: ").rstrip(".")
+            return Tensor(Broken(dtype, f"its data is external, and {cause}"), layout)
+        tensor = stored_tensor(self._side_files[location], offset, dtype, layout.shape)
+        return self._shared.setdefault((location, offset, dtype, layout), tensor)
