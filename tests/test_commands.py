@@ -165,3 +165,27 @@ def test_memory_is_constant_for_a_column_major_tensor(peak_mebibytes, tmp_path):
     torch.save(torch.ones(8192, 8192).T, tmp_path / "a.pt")
     assert peak_mebibytes("convert", "a.pt", "b.safetensors", "--dtype", "bf16", "--threads", "64") < 150
     assert peak_mebibytes("inspect", "a.pt", "--hash") < 150
+
+
+def test_another_package_can_add_a_format(cli, state, tmp_path):
+    (tmp_path / "toy-1.dist-info").mkdir()
+    (tmp_path / "toy-1.dist-info/METADATA").write_text("Name: toy\nVersion: 1\n")
+    (tmp_path / "toy-1.dist-info/entry_points.txt").write_text("[tensorsmith.formats]\ntoy = toy\n")
+    (tmp_path / "toy.py").write_text("""
+from tensorsmith.dtype import DTYPES
+from tensorsmith.formats.base import FilePlan, only_tensor, stored_tensor
+
+EXTENSIONS = (".toy",)
+
+def sniff(source):
+    return source.head.startswith(b"TOY!")
+
+def read(source):
+    tensor = stored_tensor(source.storage, 4, DTYPES["int64"], source.storage.size // 8)
+    return source.checkpoint([("ids", tensor)], {}, "toy")
+
+def plan(checkpoint):
+    return FilePlan(4 + checkpoint.nbytes, [(0, b"TOY!")], [(4, only_tensor(checkpoint, "toy"))])
+""")
+    assert cli("convert", "a.pt", "b.toy", "--include", "*.ids", "--verify").status == 0
+    assert cli("inspect", "b.toy", "--json", "--stats").json["tensors"][0]["max"] == 2

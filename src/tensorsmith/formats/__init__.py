@@ -44,6 +44,11 @@ BUILT_IN = (
     _built_in("folder", "folder"),
     _built_in("npy", "numpy.npy", ".npy"),
     _built_in("npz", "numpy.npz", ".npz"),
+    _built_in("hdf5", "hdf5", ".h5", ".hdf5"),
+    _built_in("ndlist", "djl", ".ndlist"),
+    _built_in("burnpack", "burn.pack", ".bpk"),
+    _built_in("burn", "burn.record"),
+    _built_in("onnx", "onnx"),
     Format("raw", None, f"{__name__}.raw", (".dat",)),
 )
 

@@ -20,8 +20,6 @@ from tensorsmith.formats.base import FilePlan, Input, metadata_left_out, require
 from tensorsmith.layout import MAX_RANK, Layout, Shape, as_shape
 from tensorsmith.units import KIB, format_size
 
-EXTENSIONS = (".ndlist",)
-
 _RECORD = b"\0\4NDAR"
 _MODEL = b"DJL@"
 _MXNET = b"\x12\x01" + bytes(14)

@@ -20,8 +20,6 @@ from tensorsmith.layout import as_shape
 from tensorsmith.storage.base import Storage
 from tensorsmith.units import GIB, MIB, format_size
 
-EXTENSIONS = (".bpk",)
-
 _MAGIC = b"NRUB"
 _VERSION = 1
 _PREAMBLE = struct.Struct("<4sHI")

@@ -6,7 +6,6 @@ from tensorsmith.core.checkpoint import Checkpoint
 from tensorsmith.errors import some_of
 from tensorsmith.formats.base import FilePlan, Input
 
-EXTENSIONS = (".h5", ".hdf5")
 _SIGNATURE = b"\x89HDF\r\n\x1a\n"
 _KERAS_WEIGHTS = "model.weights.h5"
 _SMALLEST_USER_BLOCK = 512
