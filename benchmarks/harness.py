@@ -1,6 +1,7 @@
 """Times contenders side by side. Rounds are interleaved, so that drift touches all of them alike."""
 
 import os
+import shutil
 import statistics
 import subprocess
 import sys
@@ -29,9 +30,12 @@ class Command:
     output: Path | None = None
     status: int = 0
 
+    def _remove_output(self):
+        if self.output and self.output.exists():
+            (shutil.rmtree if self.output.is_dir() else os.unlink)(self.output)
+
     def __call__(self):
-        if self.output:
-            self.output.unlink(missing_ok=True)
+        self._remove_output()
         os.sync()
         # Installed packages have their bytecode cached; let an editable checkout have that too.
         environment = {key: value for key, value in os.environ.items() if key != "PYTHONDONTWRITEBYTECODE"}
@@ -40,8 +44,7 @@ class Command:
         seconds, mebibytes, status = done.stdout.split()
         if int(status) != self.status:
             raise RuntimeError(f"{self.arguments} exited with {status}:\n{done.stderr}")
-        if self.output:
-            self.output.unlink()
+        self._remove_output()
         return float(seconds), float(mebibytes)
 
 

@@ -11,6 +11,7 @@ import dequantizing
 import formats
 import harness
 import in_memory
+import remote
 
 SUITES = {
     "converting": converting.rows,
@@ -18,6 +19,7 @@ SUITES = {
     "consolidating": consolidating.rows,
     "dequantizing": dequantizing.rows,
     "formats": formats.rows,
+    "remote": remote.rows,
     "in-memory": in_memory.rows,
     "casts": in_memory.other_casts,
 }

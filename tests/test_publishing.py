@@ -129,7 +129,7 @@ def test_a_signal_leaves_the_old_file_and_no_litter(tmp_path, number):
     ]
     restore = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)  # noqa: E731 - a background job ignores it
     with subprocess.Popen(command, cwd=tmp_path, stderr=subprocess.PIPE, preexec_fn=restore) as process:
-        while process.poll() is None and not list(tmp_path.glob(".*/*/*")):
+        while process.poll() is None and not list(tmp_path.glob(".*/partial-*")):
             time.sleep(0.002)
         process.send_signal(number)
         assert (process.stderr.read(), process.wait()) == (b"", 130)

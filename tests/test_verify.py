@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import tensorsmith as ts
-from tensorsmith.storage import publish
+from tensorsmith.storage import system
 from tensorsmith.storage.local import LocalFile
 
 
@@ -74,9 +74,9 @@ def test_damage_is_a_fault_and_a_wrong_file_is_an_error(cli, tmp_path):
 @pytest.mark.parametrize("shard_size", [None, 8])
 def test_reading_back_catches_a_bad_write(tmp_path, monkeypatch, shard_size):
     state, output = {"a": [1.0], "b": [np.nan]}, tmp_path / ("out" if shard_size else "out.safetensors")
-    write_at = publish.OutputFile.write_at
+    write_at = system.write_at
     with monkeypatch.context() as patch:
-        patch.setattr(publish.OutputFile, "write_at", lambda self, at, data: len(data) == 8 or write_at(self, at, data))
+        patch.setattr(system, "write_at", lambda file, at, data: len(data) == 8 or write_at(file, at, data))
         with pytest.raises(ts.TensorsmithError, match="'a' didn't read back"):
             ts.save(state, output, max_shard_size=shard_size, verify=True)
     assert os.listdir(tmp_path) == []

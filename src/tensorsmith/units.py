@@ -1,6 +1,7 @@
 """Sizes and counts, as people type and read them."""
 
 import re
+from collections.abc import Iterator, Mapping
 
 from tensorsmith.errors import ArgumentError
 
@@ -29,3 +30,16 @@ def format_size(nbytes: int) -> str:
 
 def counted(count: int, noun: str, plural: str = "") -> str:
     return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
+
+
+def batches(sizes: Mapping[str, int], most: int) -> Iterator[list[str]]:
+    """Neighbouring names whose sizes add up to at most `most`. One that is larger stands alone."""
+    names: list[str] = []
+    total = 0
+    for name, size in sizes.items():
+        if names and total + size > most:
+            yield names
+            names, total = [], 0
+        names.append(name)
+        total += size
+    yield names

@@ -26,6 +26,8 @@ def add_arguments(parser: Parser) -> None:
     add_overflow(parser)
     parser.add_flag("--dedupe", "write tied tensors once, and record the other names in the metadata")
     add_writing(parser)
+    parser.add_scheduler()
+    parser.add_flag("--resume", "keep the shards that an interrupted run finished, and leave this run's if it fails")
     parser.add_examples(
         "model.pt model.safetensors --dtype bfloat16",
         "last.ckpt model.safetensors --root state_dict --exclude '*.ema.*'",

@@ -22,6 +22,7 @@ def add_arguments(parser: Parser) -> None:
     parser.add_flag("--force", "replace an existing page")
     parser.add_flag("--all", "list every tensor that isn't identical, not only the worst")
     parser.add_threads()
+    parser.add_scheduler()
     parser.add_reading(("dequantize", *SELECTION, "rename"))
     for side in "ab":
         parser.add_reading((*SELECTION, "rename", "permute"), side)

@@ -8,6 +8,7 @@ from tensorsmith.cli.folding import Fold, fold
 from tensorsmith.cli.options import Parser, keywords
 from tensorsmith.cli.progress import progress_bar
 from tensorsmith.cli.text import print_json, section, table
+from tensorsmith.storage.places import without_secrets
 from tensorsmith.text import figure, printable, shortened
 from tensorsmith.units import counted, format_size
 
@@ -33,7 +34,7 @@ def run(options: Namespace) -> int:
     if options.json:
         print_json(description)
     else:
-        print(_render(options.source, description, unfold=options.unfold))
+        print(_render(without_secrets(options.source), description, unfold=options.unfold))
     return 0
 
 

@@ -42,9 +42,7 @@ class Parser(argparse.ArgumentParser):
         self.epilog = "examples:\n" + "\n".join(f"  {self.prog} {example}" for example in examples)
 
     def add_source(self, name: str = "source", metavar: str = "SRC", **options: Any) -> None:
-        self.add_argument(
-            name, metavar=metavar, help="a file, an index, a model folder or a folder of training shards", **options
-        )
+        self.add_argument(name, metavar=metavar, help="a file, a folder, an index or a URL", **options)
 
     def add_reading(self, names: Iterable[str] = READING, side: str = "") -> None:
         """With `side`, the options are for that one of two sources."""
@@ -69,6 +67,9 @@ class Parser(argparse.ArgumentParser):
             return key, value
 
         self.add_argument(name, metavar=metavar, type=pair, action="append", default=[], help=f"{help}; repeatable")
+
+    def add_scheduler(self) -> None:
+        self.add_argument("--scheduler", metavar="ADDRESS", help="run on the Dask cluster with this scheduler")
 
     def add_threads(self) -> None:
         self.add_argument("--threads", metavar="N", type=int, help="worker threads (default: one a core, up to 8)")

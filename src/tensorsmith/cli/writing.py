@@ -8,6 +8,7 @@ from tensorsmith.cli.options import Parser, keywords
 from tensorsmith.cli.progress import progress_bar
 from tensorsmith.cli.text import table
 from tensorsmith.jobs.convert import Conversion, PlannedTensor
+from tensorsmith.storage.places import without_secrets
 from tensorsmith.text import printable
 from tensorsmith.units import counted, format_size
 
@@ -50,7 +51,8 @@ def run_writing(job: Callable[..., Conversion], options: Namespace) -> int:
     with progress_bar("Writing") as progress:
         result = job(**keywords(options), progress=progress)
     files = f" in {len(result.files)} files" if len(result.files) > 1 else ""
-    what = f"{counted(len(result.tensors), 'tensor')} to {options.destination} ({format_size(result.nbytes)}{files})"
+    place = without_secrets(options.destination)
+    what = f"{counted(len(result.tensors), 'tensor')} to {place} ({format_size(result.nbytes)}{files})"
     if options.dry_run:
         header = ("name", "dtype", "shape", "size", "from", "steps")
         print(table([header, *map(_plan_row, result.plan)], "<<<><<"), end="\n\n")

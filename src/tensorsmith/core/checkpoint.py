@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Hashable, ItemsView, Iterable, Iterator, Mapping, Sequence, ValuesView
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any, Self
 
 from tensorsmith.core.scope import Closeable, Handle, Scope
 from tensorsmith.core.source import Broken
 from tensorsmith.core.tensor import Tensor
 from tensorsmith.errors import MissingTensorError, suggestion
+from tensorsmith.storage.places import Place
 from tensorsmith.text import notebook_table
 from tensorsmith.units import counted, format_size
 
@@ -33,10 +33,10 @@ class Origin:
     """What a reader learnt about a checkpoint besides its tensors and metadata."""
 
     format: str = "memory"
-    path: Path | None = None
+    path: Place | None = None
     framework: str | None = None  # as the `format` entry of safetensors metadata spells it
-    folder: Path | None = None  # the model folder, whose config and tokenizer go with the tensors
-    shards: tuple[Path, ...] = ()  # the files that `path`, an index, names
+    folder: Place | None = None  # the model folder, whose config and tokenizer go with the tensors
+    shards: tuple[Place, ...] = ()  # the files that `path`, an index, names
     metadata_in_tree: bool = False  # whether metadata keys are paths in the same tree as tensor names
     dequantized: bool = False
     foreign_classes: tuple[str, ...] = ()

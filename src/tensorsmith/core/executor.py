@@ -13,6 +13,7 @@ from math import lcm
 from typing import TYPE_CHECKING, Generic, NamedTuple, TypeAlias, TypeVar
 
 from tensorsmith.core.source import CHUNK_BYTES, WIDE_CHUNK_BYTES
+from tensorsmith.core.stored import is_remote
 from tensorsmith.errors import ArgumentError
 from tensorsmith.storage import system
 from tensorsmith.units import KIB, MIB
@@ -87,6 +88,7 @@ class Executor:
             raise ArgumentError(f"threads must be at least 1, not {threads}")
         self.threads = min(threads or min(system.usable_cores(), _DEFAULT_THREADS), _MOST_THREADS)
         self._progress = progress
+        self._is_default = threads is None
         self._lock = threading.Lock()
         self._done = self._total = 0
 
@@ -109,14 +111,18 @@ class Executor:
         """
         if self._progress:
             self._total = max(self._total, self._done + sum(job[0].nbytes for job in jobs))
-        run = _Run(jobs, work, merge, in_order, self._advance if self._progress else None)
-        return run.finish(self.threads)
+        run = _Run(jobs, work, merge, in_order, self.advance if self._progress else None)
+        is_waiting = self._is_default and any(
+            is_remote(tensor.source) for job in (*jobs[:1], *jobs[-1:]) for tensor in job
+        )
+        return run.finish(_MOST_THREADS if is_waiting else self.threads)
 
-    def _advance(self, nbytes: int) -> None:
-        assert self._progress
-        with self._lock:
-            self._done += nbytes
-            self._progress(self._done, self._total)
+    def advance(self, nbytes: int) -> None:
+        """Count bytes as done, here or elsewhere."""
+        if self._progress:
+            with self._lock:
+                self._done += nbytes
+                self._progress(self._done, self._total)
 
 
 class _Run(Generic[Result]):

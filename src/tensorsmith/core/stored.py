@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterator, Sequence
+from itertools import islice
 
 from tensorsmith.core.source import Derived, Location, Source
 from tensorsmith.dtype import DType
@@ -48,6 +49,11 @@ def stored_under(source: Source) -> Iterator[Stored]:
         yield source
     for inner in source.inputs:
         yield from stored_under(inner)
+
+
+def is_remote(source: Source) -> bool:
+    """Whether reading mostly waits for a network, so that threads beyond the cores help."""
+    return any("://" in stored.storage.path for stored in islice(stored_under(source), 1))
 
 
 class ByteSwapped(Derived):

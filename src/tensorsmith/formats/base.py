@@ -26,7 +26,7 @@ from tensorsmith.errors import ArgumentError, FormatError, TensorsmithError, som
 from tensorsmith.layout import Layout, ShapeLike, as_shape
 from tensorsmith.storage import system
 from tensorsmith.storage.base import Storage
-from tensorsmith.storage.local import LocalFile
+from tensorsmith.storage.places import Place, open_file
 
 if TYPE_CHECKING:
     from tensorsmith.storage.archive import Archive
@@ -37,16 +37,16 @@ _HEAD_BYTES = 1024
 class Input:
     """A file or a folder that is being opened. Files opened through it close with the checkpoint."""
 
-    def __init__(self, path: Path, scope: Scope) -> None:
+    def __init__(self, path: Place, scope: Scope) -> None:
         self.path = path
         self.scope = scope
         self._has_folder = True
 
     @classmethod
-    def of(cls, storage: Storage, scope: Scope, *, has_folder: bool = True) -> Input:
-        """For bytes that are no file of their own: part of one, or in memory."""
-        source = cls(Path(storage.path), scope)
-        source.is_folder, source.storage, source._has_folder = False, storage, has_folder
+    def of(cls, storage: Storage, scope: Scope, path: Place | None = None) -> Input:
+        """For bytes that are no file of their own: part of the one at `path`, or else in memory, with no folder."""
+        source = cls(path or Path(storage.path), scope)
+        source.is_folder, source.storage, source._has_folder = False, storage, path is not None
         return source
 
     @cached_property
@@ -67,7 +67,7 @@ class Input:
 
     @cached_property
     def storage(self) -> Storage:
-        return self.scope.attach(LocalFile(self.path))
+        return self.scope.attach(open_file(self.path))
 
     @cached_property
     def head(self) -> bytes:
@@ -117,6 +117,10 @@ class FilePlan(NamedTuple):
     notes: Sequence[str] = ()  # what the format has no place for, each as it follows "left out"
     # More literals, made from the CRC-32 of each payload once those are written.
     seal: Callable[[Sequence[int]], Iterable[tuple[int, bytes]]] | None = None
+
+    @property
+    def payload_bytes(self) -> int:
+        return sum(tensor.nbytes for _, tensor in self.payloads)
 
 
 @contextmanager

@@ -7,8 +7,8 @@ not read.
 from __future__ import annotations
 
 import json
+import os
 import re
-from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -22,6 +22,7 @@ from tensorsmith.errors import TensorsmithError, UnknownFormatError, some_of
 from tensorsmith.formats import safetensors
 from tensorsmith.formats.base import FilePlan, Input
 from tensorsmith.layout import Layout
+from tensorsmith.units import batches
 
 # In the order in which transformers looks for them.
 _ENTRY_POINTS = (
@@ -172,7 +173,7 @@ def plan_folder(checkpoint: Checkpoint, target: Input, max_shard_size: int, conf
     stem = next((stem for stem in _KEPT_STEMS if source_name.startswith(stem)), "model")
     files, notes = _companions(checkpoint, target, config)
 
-    shards = list(_split(checkpoint, max_shard_size))
+    shards = list(batches({name: tensor.nbytes for name, tensor in checkpoint.items()}, max_shard_size))
     if len(shards) == 1:
         files[f"{stem}.safetensors"] = safetensors.plan(checkpoint)
     else:
@@ -189,19 +190,6 @@ def plan_folder(checkpoint: Checkpoint, target: Input, max_shard_size: int, conf
     return FolderPlan(files, sorted(obsolete, reverse=True), notes)
 
 
-def _split(checkpoint: Checkpoint, max_shard_size: int) -> Iterator[list[str]]:
-    """A tensor is never split, so one larger than the limit gets a shard of its own."""
-    names: list[str] = []
-    size = 0
-    for name, tensor in checkpoint.items():
-        if names and size + tensor.nbytes > max_shard_size:
-            yield names
-            names, size = [], 0
-        names.append(name)
-        size += tensor.nbytes
-    yield names
-
-
 def _json_plan(content: object) -> FilePlan:
     data = (json.dumps(content, indent=2) + "\n").encode()
     return FilePlan(len(data), [(0, data)], [])
@@ -212,7 +200,7 @@ def _companions(checkpoint: Checkpoint, target: Input, config: ConfigChanges) ->
     if checkpoint.origin.folder is None:
         return {}, []
     folder = Input(checkpoint.origin.folder, target.scope)
-    in_place = target.exists and target.path.samefile(folder.path)
+    in_place = os.path.realpath(str(target.path)) == os.path.realpath(str(folder.path))
     files, passed_over, read = {}, [], {checkpoint.origin.path, *checkpoint.origin.shards}
     for name in folder.names:
         file = Input(folder.path / name, folder.scope)

@@ -2,25 +2,32 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Any, NamedTuple, TypedDict, Unpack
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple, TypedDict, Unpack
 
+from tensorsmith import __version__
 from tensorsmith.core.cast import Overflow
+from tensorsmith.core.checkpoint import Checkpoint
 from tensorsmith.core.executor import Executor, Progress
 from tensorsmith.core.scope import Scope
 from tensorsmith.core.stored import stored_under
 from tensorsmith.core.tensor import Tensor
 from tensorsmith.dtype import DTypeLike, as_dtype
 from tensorsmith.errors import ArgumentError
+from tensorsmith.formats.base import FilePlan
 from tensorsmith.formats.folder import ConfigChanges
 from tensorsmith.jobs import opening, transforms
-from tensorsmith.jobs.integrity import checking_sums
-from tensorsmith.jobs.opening import PathLike, Reading, Sources, as_checkpoint
+from tensorsmith.jobs.opening import Reading, Sources, as_checkpoint
 from tensorsmith.jobs.select import Patterns
-from tensorsmith.jobs.writing import Destination, plan_output, read_back, refuse_unwritable, write_files
+from tensorsmith.jobs.writing import Destination, Plan, plan_output, read_back, refuse_unwritable, write_file
 from tensorsmith.layout import Shape
+from tensorsmith.storage.places import PathLike, Place, as_place, portable
+from tensorsmith.storage.publish import Draft
+
+if TYPE_CHECKING:
+    from tensorsmith.jobs.cluster import Scheduler
 
 
 class PlannedTensor(NamedTuple):
@@ -41,7 +48,7 @@ class PlannedTensor(NamedTuple):
 class Conversion:
     """What was written, or what a dry run would write."""
 
-    files: Mapping[Path, int]  # with their sizes in bytes
+    files: Mapping[Place, int]  # with their sizes in bytes
     tensors: tuple[str, ...]
     left_out: tuple[str, ...]  # in words
     plan: tuple[PlannedTensor, ...] = ()  # of a dry run
@@ -65,7 +72,7 @@ class Writing(TypedDict, total=False):
     progress: Progress | None
 
 
-class Converting(Reading, Writing, total=False):
+class Saving(Writing, total=False):
     dtype: DTypeLike | None
     quantize: str | None
     keep_dtype: Patterns
@@ -73,9 +80,81 @@ class Converting(Reading, Writing, total=False):
     dedupe: bool
 
 
-def save(
-    tensors: Mapping[str, object],
+class Converting(Reading, Saving, total=False):
+    pass
+
+
+class _Job(NamedTuple):
+    """What only a conversion from files has: a way to open them again, elsewhere or later."""
+
+    recipe: Callable[[Scope], Checkpoint]
+    versions: list[tuple[int, str]]
+    scheduler: Scheduler | None
+    resume: bool
+
+    def fingerprint(self, plan: Plan, checkpoint: Checkpoint, overflow: str) -> str:
+        from hashlib import sha256
+
+        digest = sha256(repr((__version__, str(checkpoint.origin.path), self.versions, overflow)).encode())
+        for name, file in plan.files.items():
+            steps = [tensor.history for _, tensor in file.payloads]
+            digest.update(ascii((name, file.size, file.literals, steps)).encode())
+        return digest.hexdigest()
+
+
+class _Shard(NamedTuple):
+    draft: Draft
+    name: str
+    file: FilePlan  # without its payloads, which a worker finds by their names
+    offsets: list[tuple[int, str]]
+    threads: int | None
+
+
+def _reopened(places: list[Place], reading: Reading, casting: dict[str, Any], scope: Scope) -> Checkpoint:
+    checkpoint = opening.prepared(places, scope, **reading)
+    return transforms.cast(
+        checkpoint, casting.get("dtype"), casting.get("overflow", "error"), casting.get("keep_dtype", ())
+    )
+
+
+def _write_shard(checkpoint: Checkpoint, shard: _Shard) -> None:
+    payloads = [(offset, checkpoint[name]) for offset, name in shard.offsets]
+    write_file(shard.draft, shard.name, shard.file._replace(payloads=payloads), Executor(shard.threads))
+
+
+def _write_missing(plan: Plan, draft: Draft, job: _Job | None, executor: Executor, threads: int | None) -> None:
+    shards = []
+    for name, file in plan.files.items():
+        offsets = [(offset, tensor.name) for offset, tensor in file.payloads if tensor.name is not None]
+        if job and job.resume and offsets and draft.path(name).exists():
+            executor.advance(file.payload_bytes)
+        elif job and job.scheduler and offsets:
+            shards.append(_Shard(replace(draft, is_durable=True), name, file._replace(payloads=()), offsets, threads))
+        else:
+            write_file(draft, name, file, executor)
+    if job and job.scheduler:
+        from tensorsmith.jobs.cluster import distribute
+
+        def count(shard: _Shard) -> None:
+            executor.advance(plan.files[shard.name].payload_bytes)
+
+        distribute(job.scheduler, job.recipe, job.versions, _write_shard, shards, count)
+
+
+def save(tensors: Mapping[str, object], destination: PathLike, **options: Unpack[Saving]) -> Conversion:
+    """Stream a checkpoint, or a mapping of tensors or other libraries' arrays, to a file or a folder.
+
+    `dtype` and `quantize` apply to the floating-point tensors that no glob of `keep_dtype` matches.
+    `dedupe` writes tied tensors once. `metadata` is added to a checkpoint's own. `verify` reads the output
+    back before it is published. `progress` is called with the bytes done and the bytes in all.
+    """
+    return _save(as_checkpoint(tensors), destination, None, **options)
+
+
+def _save(
+    checkpoint: Checkpoint,
     destination: PathLike,
+    job: _Job | None,
     *,
     dtype: DTypeLike | None = None,
     quantize: str | None = None,
@@ -92,16 +171,11 @@ def save(
     threads: int | None = None,
     progress: Progress | None = None,
 ) -> Conversion:
-    """Stream a checkpoint, or a mapping of tensors or other libraries' arrays, to a file or a folder.
-
-    `dtype` and `quantize` apply to the floating-point tensors that no glob of `keep_dtype` matches.
-    `dedupe` writes tied tensors once. `metadata` is added to a checkpoint's own. `verify` reads the output
-    back before it is published. `progress` is called with the bytes done and the bytes in all.
-    """
     target, executor = Destination.parse(destination, format, max_shard_size, byte_order), Executor(threads, progress)
     if quantize and target.format.name != "gguf":
         raise ArgumentError(f"--quantize is for GGUF output, and {target.format.name} has no quantised types")
-    checkpoint = as_checkpoint(tensors)
+    if job and job.scheduler and target.format.name != "safetensors":
+        raise ArgumentError(f"a cluster writes safetensors only, not {target.format.name}")
     refuse_unwritable(checkpoint)
     checkpoint = transforms.cast(checkpoint, dtype, overflow, keep_dtype, quantize)
     if dedupe:
@@ -111,13 +185,17 @@ def save(
 
     with Scope() as scope:
         plan = plan_output(checkpoint, target, scope, config, force=force)
+        if not (job and job.resume):  # whose draft has taken some of the room already
+            plan.publication.check_room()
         if not dry_run:
-            with plan.publication.drafting():
-                executor.expect(plan.nbytes * (2 if verify else 1))
-                with checking_sums(checkpoint):
-                    write_files(plan, executor)
+            fingerprint = (
+                job.fingerprint(plan, checkpoint, overflow) if job and (job.resume or len(plan.files) > 1) else None
+            )
+            with plan.publication.drafting(fingerprint, resume=bool(job and job.resume)) as draft:
+                executor.expect(sum(file.payload_bytes for file in plan.files.values()) * (2 if verify else 1))
+                _write_missing(plan, draft, job, executor, threads)
                 if verify:
-                    read_back(plan, checkpoint, target.format, executor)
+                    read_back(plan, draft, checkpoint, target.format, executor)
     return Conversion(
         {plan.publication.folder / name: file.size for name, file in plan.files.items()},
         tuple(checkpoint),
@@ -126,12 +204,27 @@ def save(
     )
 
 
-def convert(source: Sources, destination: PathLike, **options: Unpack[Converting]) -> Conversion:
-    """`open` and then `save`, with the options of both. It is an error if all that is left has no tensor."""
+def convert(
+    source: Sources,
+    destination: PathLike,
+    *,
+    scheduler: Scheduler | None = None,
+    resume: bool = False,
+    **options: Unpack[Converting],
+) -> Conversion:
+    """`open` and then `save`, with the options of both. It is an error if all that is left has no tensor.
+
+    `scheduler` is a Dask address or a `concurrent.futures.Executor`, whose workers write the shards.
+    With `resume`, the shards that an interrupted run of the same job finished are kept.
+    """
     others: dict[str, Any] = dict(options)
-    reading = {name: others.pop(name) for name in options if name in Reading.__optional_keys__}
-    with opening.open(source, **reading) as checkpoint:
+    reading: Any = {name: others.pop(name) for name in options if name in Reading.__optional_keys__}
+    places = [as_place(each) for each in opening.as_places(source)]
+    with opening.open(places, **reading) as checkpoint:
         if not checkpoint and (checkpoint.origin.notes or checkpoint.origin.metadata_in_tree):
             reason = f" after leaving out {'; '.join(checkpoint.origin.notes)}" if checkpoint.origin.notes else ""
             raise ArgumentError(f"{checkpoint.where}there is no tensor to write{reason}")
-        return save(checkpoint, destination, **others)
+        casting: dict[str, Any] = {name: others[name] for name in ("dtype", "overflow", "keep_dtype") if name in others}
+        recipe = partial(_reopened, list(map(portable, places)), reading, casting)
+        job = _Job(recipe, opening.file_versions(checkpoint._scope), scheduler, resume)
+        return _save(checkpoint, destination, job, **others)

@@ -24,12 +24,12 @@ def encode(tensors: Mapping[str, object], format: str) -> bytes:
     def write_at(offset: int, data: bytes | memoryview) -> None:
         content[offset : offset + len(data)] = data
 
-    fill([(plan, write_at)], Executor())
+    fill(plan, write_at, Executor())
     return bytes(content)
 
 
 def decode(data: bytes | bytearray | memoryview) -> Checkpoint:
     """Open bytes as `open` would a file that held them. They can't refer to other files."""
-    checkpoint = formats.read(Input.of(InMemory("<bytes>", bytes(data)), Scope(), has_folder=False))
+    checkpoint = formats.read(Input.of(InMemory("<bytes>", bytes(data)), Scope()))
     refuse_unreadable(checkpoint, only_broken=True)
     return checkpoint

@@ -16,9 +16,9 @@ from tensorsmith.dtype import DTYPES, DType, DTypeLike, as_dtype
 from tensorsmith.errors import ArgumentError
 from tensorsmith.jobs import opening, transforms
 from tensorsmith.jobs.convert import Conversion, Writing, save
-from tensorsmith.jobs.opening import PathLike
 from tensorsmith.jobs.transforms import Permutations
 from tensorsmith.layout import Layout, Shape, ShapeLike, as_shape
+from tensorsmith.storage.places import PathLike
 
 # Each stretch of this many elements has a generator of its own, so any of them can be made first.
 _STRETCH = 1 << 16

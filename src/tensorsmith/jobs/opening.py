@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import TypeAlias, TypedDict, Unpack
 
 from tensorsmith import core, formats
@@ -17,13 +15,19 @@ from tensorsmith.formats.base import Input
 from tensorsmith.jobs import transforms
 from tensorsmith.jobs.select import Patterns, as_list, filtered, require_matches, subtree
 from tensorsmith.jobs.transforms import Permutations, Renames
+from tensorsmith.storage.base import File
+from tensorsmith.storage.places import PathLike, as_place
 
-PathLike: TypeAlias = str | os.PathLike[str]
-Sources: TypeAlias = PathLike | Sequence[PathLike]
+Sources: TypeAlias = "PathLike | Sequence[PathLike]"
 
 
-def as_path(path: PathLike) -> Path:
-    return Path(os.path.expanduser(path))
+def as_places(sources: Sources) -> list[PathLike]:
+    return list(sources) if isinstance(sources, Sequence) and not isinstance(sources, str) else [sources]
+
+
+def file_versions(scope: Scope) -> list[tuple[int, str]]:
+    """The size and version of each file that a scope has opened."""
+    return [(file.size, file.version) for file, _ in scope._snapshot() if isinstance(file, File)]
 
 
 def as_checkpoint(tensors: Mapping[str, object]) -> Checkpoint:
@@ -46,7 +50,7 @@ def _as_tensor(name: str, value: object) -> Tensor:
 
 def read_unchecked(path: PathLike, scope: Scope) -> Checkpoint:
     """All that the file lists, broken entries included."""
-    return formats.read(Input(as_path(path), scope))
+    return formats.read(Input(as_place(path), scope))
 
 
 class Reading(TypedDict, total=False):
@@ -89,7 +93,7 @@ def prepared(
     last_wins: bool = False,
 ) -> Checkpoint:
     """What `open` gives, but with its broken entries listed instead of refused."""
-    paths = [sources] if isinstance(sources, str | os.PathLike) else list(sources)
+    paths = as_places(sources)
     if not paths:
         raise ArgumentError("there is no source to read")
     trees = [

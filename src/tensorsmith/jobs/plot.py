@@ -13,9 +13,9 @@ from tensorsmith.core.tensor import Tensor, chunk_of, deferred_cast
 from tensorsmith.dtype import DTYPES
 from tensorsmith.errors import ArgumentError
 from tensorsmith.extras import require
-from tensorsmith.jobs.opening import PathLike
 from tensorsmith.jobs.writing import Document
 from tensorsmith.layout import boxes_of_range
+from tensorsmith.storage.places import PathLike
 from tensorsmith.text import printable, shortened
 
 if TYPE_CHECKING:

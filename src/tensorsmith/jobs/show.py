@@ -11,8 +11,9 @@ from tensorsmith.core.scope import Scope
 from tensorsmith.core.statistics import histogram, summarize
 from tensorsmith.core.tensor import require_readable, widened
 from tensorsmith.errors import ArgumentError
-from tensorsmith.jobs.opening import PathLike, Reading, prepared
+from tensorsmith.jobs.opening import Reading, prepared
 from tensorsmith.layout import Shape
+from tensorsmith.storage.places import PathLike
 
 _BINS = 96
 

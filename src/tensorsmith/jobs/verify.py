@@ -18,9 +18,10 @@ from tensorsmith.errors import FormatError, StorageError, TensorsmithError, Unkn
 from tensorsmith.formats.base import Input
 from tensorsmith.formats.folder import stale_shards
 from tensorsmith.jobs.integrity import watching
-from tensorsmith.jobs.opening import PathLike, read_unchecked
+from tensorsmith.jobs.opening import read_unchecked
 from tensorsmith.jobs.select import Patterns, select
 from tensorsmith.storage.checked import Checked
+from tensorsmith.storage.places import PathLike
 from tensorsmith.text import notebook_table
 from tensorsmith.units import counted, format_size
 

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing
+from collections.abc import Mapping
 from pathlib import Path
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 from tensorsmith import formats
 from tensorsmith.core.checkpoint import Checkpoint
@@ -16,20 +15,18 @@ from tensorsmith.core.tensor import Tensor, chunk_of
 from tensorsmith.errors import ArgumentError, some_of
 from tensorsmith.formats.base import FilePlan, Input, stored_tensor
 from tensorsmith.formats.folder import ConfigChanges, plan_folder
-from tensorsmith.jobs.integrity import require_same_bytes
-from tensorsmith.jobs.opening import PathLike, as_path, read_unchecked, refuse_unreadable
+from tensorsmith.jobs.integrity import checking_sums, require_same_bytes
+from tensorsmith.jobs.opening import read_unchecked, refuse_unreadable
 from tensorsmith.storage import system
-from tensorsmith.storage.publish import Publication
+from tensorsmith.storage.places import PathLike, Place, as_place
+from tensorsmith.storage.publish import Draft, Publication, WriteAt, publication
 from tensorsmith.units import parse_size
 
 _DEFAULT_SHARD_BYTES = 5 * 10**9
-_FILES_AT_ONCE = 16
-
-WriteAt: TypeAlias = Callable[[int, bytes | memoryview], None]
 
 
 class Destination(NamedTuple):
-    path: Path
+    path: Place
     format: formats.Format
     max_shard_size: int | None  # None for a single file
     big_endian: bool = False
@@ -38,13 +35,13 @@ class Destination(NamedTuple):
     def parse(
         cls, given: PathLike, format_name: str | None, max_shard_size: int | str | None, byte_order: str
     ) -> Destination:
-        path, big_endian = as_path(given), byte_order == "big"
-        if not os.fspath(given):
+        path, big_endian = as_place(given), byte_order == "big"
+        if given == "":
             raise ArgumentError("the destination is empty. Give a file name, or a folder with a final '/'.")
         if byte_order not in ("little", "big"):
             raise ArgumentError(f"the byte order is 'little' or 'big', not {byte_order!r}")
         format = None if format_name is None else formats.writer_named(format_name)
-        if not (os.fspath(given).endswith(("/", os.sep)) or os.path.isdir(path)):
+        if not (str(given).endswith(("/", os.sep)) or Input(path, Scope()).is_folder):
             if max_shard_size is None:
                 if format := format or formats.writer_for_extension(path.suffix):
                     return cls(path, format, None, big_endian)
@@ -67,11 +64,6 @@ class Plan(NamedTuple):
     files: dict[str, FilePlan]
     publication: Publication
     notes: list[str]
-
-    @property
-    def nbytes(self) -> int:
-        """What passes through the executor."""
-        return sum(tensor.nbytes for file in self.files.values() for _, tensor in file.payloads)
 
 
 def refuse_unwritable(checkpoint: Checkpoint) -> None:
@@ -105,33 +97,24 @@ def plan_output(
         folder = destination.path
         files, obsolete, notes = plan_folder(checkpoint, Input(folder, scope), destination.max_shard_size, config)
     sizes = {name: file.size for name, file in files.items()}
-    return Plan(files, Publication(folder, sizes, force=force, obsolete=obsolete), notes)
+    if not isinstance(folder, Path) and destination.format.name != "safetensors":
+        raise ArgumentError(f"only safetensors is written to an object store, not {destination.format.name}")
+    return Plan(files, publication(folder, sizes, force=force, obsolete=obsolete), notes)
 
 
-def _batches(names: list[str]) -> Iterator[list[str]]:
-    return (names[start : start + _FILES_AT_ONCE] for start in range(0, len(names), _FILES_AT_ONCE))
+def write_file(draft: Draft, name: str, file: FilePlan, executor: Executor) -> None:
+    """The file joins the draft only if the checksums of what was read are right."""
+    tensors = {tensor.name or name: tensor for _, tensor in file.payloads}
+    with draft.create(name, file.size) as write_at, checking_sums(tensors):
+        (_fill_in_order if draft.is_sequential else fill)(file, write_at, executor)
 
 
-def write_files(plan: Plan, executor: Executor) -> None:
-    """Call this while the plan's publication is drafting."""
-    for names in _batches(list(plan.files)):
-        _write_together(plan, names, executor)
-
-
-def _write_together(plan: Plan, names: list[str], executor: Executor) -> None:
-    with ExitStack() as stack:
-        outputs = [stack.enter_context(closing(plan.publication.create(name))) for name in names]
-        fill([(plan.files[name], output.write_at) for name, output in zip(names, outputs, strict=True)], executor)
-
-
-def fill(files: Sequence[tuple[FilePlan, WriteAt]], executor: Executor) -> None:
-    """Carry out plans, each through a function that writes at an offset."""
+def fill(file: FilePlan, write_at: WriteAt, executor: Executor) -> None:
+    """Carry out a plan, through a function that writes at any offset from any thread."""
     from zlib_ng import zlib_ng
 
-    payloads = [(file, write_at, *payload) for file, write_at in files for payload in file.payloads]
-
     def write(number: int, start: int, stop: int) -> tuple[int, int]:
-        file, write_at, offset, tensor = payloads[number]
+        offset, tensor = file.payloads[number]
         with chunk_of(tensor, start, stop) as chunk:
             write_at(offset + tensor.dtype.nbytes(start), chunk)
             return zlib_ng.crc32(chunk) if file.seal else 0, len(chunk)
@@ -139,20 +122,27 @@ def fill(files: Sequence[tuple[FilePlan, WriteAt]], executor: Executor) -> None:
     def join(first: tuple[int, int], second: tuple[int, int]) -> tuple[int, int]:
         return zlib_ng.crc32_combine(first[0], *second), first[1] + second[1]
 
-    needs_sums = any(file.seal for file, _ in files)
-    sums = iter(executor.run([(payload[-1],) for payload in payloads], write, join if needs_sums else None))
-    for file, write_at in files:
-        crcs = [(next(sums) or (0, 0))[0] for _ in file.payloads]
-        for offset, data in (*file.literals, *(file.seal(crcs) if file.seal else ())):
-            write_at(offset, data)
+    sums = executor.run([(tensor,) for _, tensor in file.payloads], write, join if file.seal else None)
+    for offset, data in (*file.literals, *(file.seal([each[0] if each else 0 for each in sums]) if file.seal else ())):
+        write_at(offset, data)
 
 
-def read_back(plan: Plan, checkpoint: Checkpoint, format: formats.Format, executor: Executor) -> None:
+def _fill_in_order(file: FilePlan, write_at: WriteAt, executor: Executor) -> None:
+    """For a plan whose literals all come before its payloads."""
+    for offset, data in file.literals:
+        write_at(offset, data)
+    for offset, tensor in sorted(file.payloads, key=lambda payload: (payload[0], payload[1].size)):
+        fill(FilePlan(file.size, [], [(offset, tensor)]), write_at, Executor(threads=1))
+        executor.advance(tensor.nbytes)
+
+
+def read_back(plan: Plan, draft: Draft, checkpoint: Checkpoint, format: formats.Format, executor: Executor) -> None:
     """Open the draft as any reader would, from the disk and not its cache, and compare every byte."""
-    paths = [plan.publication.draft_path(name) for name in plan.files]
+    paths = [draft.path(name) for name in plan.files]
     with system.explaining("write in", plan.publication.folder):
         for path in paths:
-            system.sync(path, drop_cache=True)
+            if isinstance(path, Path):
+                system.sync(path, drop_cache=True)
     with Scope() as scope:
         found: Mapping[str, Tensor]
         if format.name == "raw":
@@ -168,13 +158,15 @@ class Document:
     """A small output such as a report. Making one checks its place, so that a long job doesn't fail at its end."""
 
     def __init__(self, path: PathLike, *, force: bool) -> None:
-        self.path, self._force = as_path(path), force
+        self.path, self._force = as_place(path), force
         self._publication(0)
 
     def _publication(self, size: int) -> Publication:
-        return Publication(self.path.parent, {self.path.name: size}, force=self._force)
+        return publication(self.path.parent, {self.path.name: size}, force=self._force)
 
     def publish(self, content: bytes) -> None:
-        publication = self._publication(len(content))
-        with publication.drafting(), closing(publication.create(self.path.name)) as output:
-            output.write_at(0, content)
+        with (
+            self._publication(len(content)).drafting() as draft,
+            draft.create(self.path.name, len(content)) as write_at,
+        ):
+            write_at(0, content)

@@ -64,6 +64,19 @@ class Storage(ABC):
         return io.BufferedReader(_Cursor(self))
 
 
+class File(Storage):
+    """A whole file, local or remote. `version` changes when its content does."""
+
+    version: str
+
+    @property
+    def file_offset(self) -> int:
+        return 0
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+
 class Window(Storage):
     """A range of another storage."""
 

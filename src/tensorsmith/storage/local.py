@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 from tensorsmith.errors import ClosedError, StorageError
 from tensorsmith.storage import system
-from tensorsmith.storage.base import Storage
+from tensorsmith.storage.base import File
 
 # A checkpoint may span more files than a process may have open, so the oldest are closed and
 # opened again on demand.
@@ -27,7 +27,7 @@ class _Descriptor:
         weakref.finalize(self, os.close, number)
 
 
-class LocalFile(Storage):
+class LocalFile(File):
     def __init__(self, path: str | os.PathLike[str]) -> None:
         super().__init__(os.fspath(path), 0)
         self._absolute_path = os.path.join(os.getcwd(), path)
@@ -49,6 +49,7 @@ class LocalFile(Storage):
         if self._version not in (None, version):
             raise self._changed()
         self._version, self.size = version, status.st_size
+        self.version = str(status.st_mtime_ns)  # without the inode, which differs between the mounts of one share
         with _open_files_lock:
             self._descriptor = descriptor
             _open_files[self] = None
@@ -76,10 +77,6 @@ class LocalFile(Storage):
             raise system.failure("read", self.path, error) from error
         if not complete:
             raise self._changed()
-
-    @property
-    def file_offset(self) -> int:
-        return 0
 
     def mapped(self) -> memoryview | None:
         descriptor = self._descriptor or self._open()

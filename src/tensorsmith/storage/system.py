@@ -32,6 +32,13 @@ def failure(action: str, path: object, error: OSError) -> StorageError:
     return StorageError(f"can't {action} {path}: {error.strerror or error}")
 
 
+def boot_id() -> str:
+    """Differs after a restart. Where the system doesn't say, it differs every time."""
+    with suppress(OSError):
+        return Path("/proc/sys/kernel/random/boot_id").read_text()[:8]
+    return os.urandom(4).hex()
+
+
 def usable_cores() -> int:
     if sys.platform == "linux":
         return len(os.sched_getaffinity(0))

@@ -69,7 +69,7 @@ class Tree:
         self._odd_attributes: list[str] = []
         self._datasets: dict[tuple[File, int], Tensor] = {}
         file = File(source, storage)
-        self._files = {os.path.normpath(source.path): file}
+        self._files = {os.path.normpath(str(source.path)): file}
         with explaining(source.path):
             self._visit(_Node(file, file.root()), "", ())
         for each in self._files.values():
@@ -149,7 +149,7 @@ class Tree:
     def _beside(self, file: File, name: str) -> File:
         try:
             other = file.source.child(name)
-            if (key := os.path.normpath(other.path)) not in self._files:
+            if (key := os.path.normpath(str(other.path))) not in self._files:
                 self._files[key] = File(other, other.storage)
         except (FormatError, StorageError) as error:
             cause = str(error).removeprefix(f"{self._path}: ").rstrip(".")

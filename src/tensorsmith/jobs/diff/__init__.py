@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import os
-from collections.abc import Mapping, Sequence
-from typing import TypeAlias
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 from tensorsmith.core.checkpoint import Checkpoint
 from tensorsmith.core.comparison import EXACT, Difference, Tolerance, compare_chunks, require_decodable
@@ -18,12 +18,52 @@ from tensorsmith.errors import ArgumentError
 from tensorsmith.jobs import transforms
 from tensorsmith.jobs.diff.hints import Explainer, rounded_sides, rounding_hint
 from tensorsmith.jobs.diff.report import Diff, TensorDiff
-from tensorsmith.jobs.opening import PathLike, as_checkpoint, decoded, read_unchecked, refuse_unreadable
+from tensorsmith.jobs.opening import as_checkpoint, decoded, file_versions, read_unchecked, refuse_unreadable
 from tensorsmith.jobs.select import Patterns, as_list, filtered, require_matches, subtree
 from tensorsmith.jobs.transforms import Permutations, Renames
 from tensorsmith.jobs.writing import Document
+from tensorsmith.storage.places import PathLike, as_place, portable
+from tensorsmith.units import MIB, batches
 
-Side: TypeAlias = PathLike | Mapping[str, object]
+if TYPE_CHECKING:
+    from tensorsmith.jobs.cluster import Scheduler
+
+Side: TypeAlias = "PathLike | Mapping[str, object]"
+Measured: TypeAlias = tuple[Difference, str | None]
+
+_TASK_BYTES = 256 * MIB  # on a cluster
+
+
+class _Choice(NamedTuple):
+    """One side, with all that is to be done to it."""
+
+    side: Side
+    root: str | None
+    include: list[str]
+    exclude: list[str]
+    rename: list[tuple[str, str]]
+    permute: Permutations
+
+
+def _opened(choices: Sequence[_Choice], include: list[str], dequantize: bool, scope: Scope) -> list[Checkpoint]:
+    """`include` is shared. If it matches on one side only, that is a difference to report and not a mistake."""
+    trees = []
+    for side, root, *_ in choices:
+        whole = as_checkpoint(side) if isinstance(side, Mapping) else read_unchecked(side, scope)
+        trees.append(subtree(decoded(whole, dequantize=dequantize), root))
+    require_matches([name for tree in trees for name in tree], "--include", include)
+    sides = []
+    for tree, choice in zip(trees, choices, strict=True):
+        require_matches(tree, "--include", choice.include, tree.where)
+        renamed = transforms.rename(filtered(tree, include + choice.include, choice.exclude), choice.rename)
+        sides.append(transforms.permute(renamed, choice.permute))
+    return sides
+
+
+def _measure_group(
+    tolerance: Tolerance, threads: int | None, sides: list[Checkpoint], names: list[str]
+) -> list[Measured]:
+    return _measure([(sides[0][name], sides[1][name]) for name in names], tolerance, Executor(threads))
 
 
 def _is_rounding(original: memoryview, dtype: DType, rounded: memoryview, rounded_dtype: DType) -> bool:
@@ -39,9 +79,7 @@ def _is_rounding(original: memoryview, dtype: DType, rounded: memoryview, rounde
     return False
 
 
-def _measure(
-    pairs: Sequence[tuple[Tensor, Tensor]], tolerance: Tolerance, executor: Executor
-) -> list[tuple[Difference, str | None]]:
+def _measure(pairs: Sequence[tuple[Tensor, Tensor]], tolerance: Tolerance, executor: Executor) -> list[Measured]:
     """Each pair's difference, and a hint if one is the other's cast.
 
     A cast is the commonest difference and touches every tensor, so it is confirmed in the same pass.
@@ -66,15 +104,21 @@ def _measure(
     return [(found or Difference(), hint(number)) for number, found in enumerate(differences)]
 
 
-def _compare(a: Checkpoint, b: Checkpoint, tolerance: Tolerance, executor: Executor) -> Diff:
+def _compare(
+    a: Checkpoint,
+    b: Checkpoint,
+    tolerance: Tolerance,
+    threads: int | None,
+    measure: Callable[[list[str]], list[Measured]],
+) -> Diff:
     for checkpoint in (a, b):
         refuse_unreadable(checkpoint)
         for tensor in checkpoint.values():
             require_decodable(tensor)
     shared = [name for name in a if name in b]
     alike = [name for name in shared if a[name].shape == b[name].shape]
-    measured = dict(zip(alike, _measure([(a[name], b[name]) for name in alike], tolerance, executor), strict=True))
-    explainer, entries = Explainer(tolerance, Executor(executor.threads)), []
+    measured = dict(zip(alike, measure(alike), strict=True))
+    explainer, entries = Explainer(tolerance, Executor(threads)), []
     for name in shared:
         found, hint = measured.get(name, (None, None))
         entry = TensorDiff.of(name, a[name], b[name], found)
@@ -118,6 +162,7 @@ def diff(
     permute_a: Permutations = (),
     permute_b: Permutations = (),
     dequantize: bool = False,
+    scheduler: Scheduler | None = None,
     html: PathLike | None = None,
     force: bool = False,
     threads: int | None = None,
@@ -130,26 +175,52 @@ def diff(
     """
     tolerance, executor = Tolerance(rtol, atol), Executor(threads, progress)
     page = None if html is None else Document(html, force=force)
-    include, exclude, rename = as_list(include), as_list(exclude), transforms.as_rules(rename)
+    exclude, rename = as_list(exclude), transforms.as_rules(rename)
+    choices = [
+        _Choice(
+            side if isinstance(side, Mapping) else as_place(side),
+            own_root or root,
+            as_list(included),
+            exclude + as_list(excluded),
+            rename + transforms.as_rules(renames),
+            axes,
+        )
+        for side, own_root, included, excluded, renames, axes in (
+            (a, root_a, include_a, exclude_a, rename_a, permute_a),
+            (b, root_b, include_b, exclude_b, rename_b, permute_b),
+        )
+    ]
+    include = as_list(include)
 
-    def tree(side: Side, own_root: str | None) -> Checkpoint:
-        whole = read_unchecked(side, scope) if isinstance(side, str | os.PathLike) else as_checkpoint(side)
-        return subtree(decoded(whole, dequantize=dequantize), own_root or root)
+    def measure(names: list[str]) -> list[Measured]:
+        if scheduler is None:
+            return _measure([(left[name], right[name]) for name in names], tolerance, executor)
+        from tensorsmith.jobs.cluster import distribute
 
-    def chosen(side: Checkpoint, included: Patterns, excluded: Patterns, renames: Renames) -> Checkpoint:
-        require_matches(side, "--include", included := as_list(included), side.where)
-        side = filtered(side, include + included, exclude + as_list(excluded))
-        return transforms.rename(side, [*rename, *transforms.as_rules(renames)])
+        sent = []
+        for choice in choices:
+            if isinstance(choice.side, Mapping):
+                raise ArgumentError("on a cluster both sides must be paths, which the workers can open")
+            sent.append(choice._replace(side=portable(choice.side)))
+        sizes = {name: left[name].nbytes for name in names}
+        executor.expect(sum(sizes.values()))
+        recipe, work = partial(_opened, sent, include, dequantize), partial(_measure_group, tolerance, threads)
+        groups = list(batches(sizes, _TASK_BYTES))
+        results = distribute(
+            scheduler,
+            recipe,
+            file_versions(scope),
+            work,
+            groups,
+            lambda group: executor.advance(sum(sizes[name] for name in group)),
+        )
+        return [each for result in results for each in result]
 
     with Scope() as scope:
-        left, right = tree(a, root_a), tree(b, root_b)
-        # A shared pattern that matches on one side only is a difference to report, not a mistake.
-        require_matches([*left, *right], "--include", include)
-        left = transforms.permute(chosen(left, include_a, exclude_a, rename_a), permute_a)
-        right = transforms.permute(chosen(right, include_b, exclude_b, rename_b), permute_b)
-        if not left and not right and (exclude or exclude_a or exclude_b):
+        left, right = _opened(choices, include, dequantize, scope)
+        if not left and not right and any(choice.exclude for choice in choices):
             raise ArgumentError("there is no tensor to compare: all of them are excluded")
-        report = _compare(left, right, tolerance, executor)
+        report = _compare(left, right, tolerance, threads, measure)
     if page:
         from tensorsmith.jobs.diff.page import render
 

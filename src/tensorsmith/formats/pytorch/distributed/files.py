@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from pathlib import Path
 from typing import Any
 
 from tensorsmith.errors import some_of
@@ -12,6 +11,7 @@ from tensorsmith.formats.pytorch.containers import load_stream, load_zip
 from tensorsmith.formats.pytorch.flatten import fields
 from tensorsmith.formats.pytorch.rebuild import is_foreign
 from tensorsmith.formats.pytorch.unpickle import Pickle, Record
+from tensorsmith.storage.places import Place
 
 
 class Loader:
@@ -57,7 +57,7 @@ def missing_ranks(files: Mapping[int, str]) -> str:
     return f"ranks {listed} are missing (the files {names})"
 
 
-def model_folder(folder: Input) -> Path | None:
+def model_folder(folder: Input) -> Place | None:
     """Where the config and the tokenizer are, if they were saved too."""
     places: Iterable[Input] = (folder.child("huggingface"), folder)
     return next((place.path for place in places if "config.json" in place.names), None)

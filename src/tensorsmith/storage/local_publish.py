@@ -1,0 +1,130 @@
+"""Publishing on a disk, by renaming."""
+
+from __future__ import annotations
+
+import os
+import shutil
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from tensorsmith.errors import StorageError
+from tensorsmith.storage import system
+from tensorsmith.storage.publish import Draft, Publication, WriteAt, random_name
+from tensorsmith.units import format_size
+
+_DURABLE = "durable"
+
+
+class LocalDraft(Draft):
+    """Whole files are under `new`. Others are still being written."""
+
+    folder: Path
+
+    def path(self, name: str) -> Path:
+        return self.folder / "new" / name
+
+    @contextmanager
+    def create(self, name: str, size: int) -> Iterator[WriteAt]:
+        partial = self.folder / f"partial-{random_name()}"
+        with system.explaining("write", self.destination / name):
+            with open(partial, "xb", buffering=0) as file:
+                system.reserve(descriptor := file.fileno(), size)
+                yield lambda offset, data: system.write_at(descriptor, offset, data)
+            if self.is_durable:
+                system.sync(partial)
+            self.path(name).parent.mkdir(exist_ok=True)
+            os.replace(partial, self.path(name))
+
+
+class LocalPublication(Publication):
+    folder: Path
+
+    @property
+    def _base(self) -> Path:
+        """The nearest folder that exists. The draft goes there, since renaming can't cross file systems."""
+        return next(path for path in (self.folder, *self.folder.parents) if os.path.lexists(path))
+
+    def _existing(self, names: Sequence[str]) -> list[str]:
+        if not self._base.is_dir():
+            raise StorageError(f"can't write in {self._base}: it is not a folder")
+        existing = [name for name in names if os.path.lexists(self.folder / name)]
+        for name in existing:
+            if (path := self.folder / name).exists() and not path.is_file():
+                raise StorageError(f"can't write {path}: it exists, and is not a regular file")
+        return existing
+
+    def check_room(self) -> None:
+        needed, free = sum(self._sizes.values()), system.free_space(self._base)
+        if free is not None and needed > free:
+            raise StorageError(
+                f"can't write in {self.folder}: the output needs {format_size(needed)} of space, "
+                f"and the disk has {format_size(free)} free"
+            )
+
+    def _start(self, job: str, *, resume: bool) -> LocalDraft:
+        # Files that were never synced can be trusted only until the machine restarts.
+        prefix, boot = f".tensorsmith-{job[:32]}-", system.boot_id()
+        folder = self._base.absolute() / f"{prefix}{_DURABLE if resume else boot}-{random_name()}.tmp"
+        with system.explaining("write in", self.folder):
+            left = [path for trust in (_DURABLE, boot) if resume for path in self._base.glob(f"{prefix}{trust}-*.tmp")]
+            if left:
+                fullest = max(left, key=lambda path: len(list(path.glob("new/*"))))
+                for path in fullest.glob("new/*.*"):
+                    system.sync(path)
+                fullest.rename(folder)
+                for path in folder.glob("partial-*"):
+                    path.unlink()
+            (folder / "new").mkdir(parents=True, exist_ok=True)
+        return LocalDraft(folder, self.folder, is_durable=resume)
+
+    def _discard(self, draft: Draft) -> None:
+        shutil.rmtree(str(draft.folder), ignore_errors=True)
+
+    def _publish(self, draft: Draft) -> None:
+        assert isinstance(draft, LocalDraft)
+        with system.explaining("write in", self.folder):
+            if self._replaced:  # old data is given up only for data that is safely on disk
+                for name in self._sizes:
+                    system.sync(draft.path(name))
+            with system.signals_deferred():
+                if not os.path.lexists(self.folder) and self._publish_as_new_folder(draft):
+                    return
+                if len(self._sizes) == 1 and self._replaced == list(self._sizes):
+                    os.replace(draft.path(self._replaced[0]), self.folder / self._replaced[0])
+                else:
+                    self._publish_one_by_one(draft)
+            if self._replaced:
+                system.sync(self.folder)
+
+    def _publish_as_new_folder(self, draft: LocalDraft) -> bool:
+        """False if someone else made the folder meanwhile."""
+        self.folder.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            os.rename(draft.folder / "new", self.folder)
+        except OSError:
+            if self.folder.is_dir():
+                return False
+            raise
+        return True
+
+    def _publish_one_by_one(self, draft: LocalDraft) -> None:
+        """Move the old files out and then the new ones in, so that the two sets never mix."""
+        done: list[tuple[Path, Path]] = []
+        try:
+            for name in self._replaced:
+                set_aside = draft.folder / f"old-{name.replace('/', '-')}"
+                os.rename(self.folder / name, set_aside)
+                done.append((self.folder / name, set_aside))
+            for name in self._sizes:
+                (self.folder / name).parent.mkdir(exist_ok=True)
+                try:
+                    system.rename_unless_taken(draft.path(name), self.folder / name)
+                except FileExistsError:
+                    raise self._taken([name]) from None
+                done.append((draft.path(name), self.folder / name))
+        except OSError:
+            for source, target in reversed(done):
+                with suppress(OSError):
+                    os.rename(target, source)
+            raise

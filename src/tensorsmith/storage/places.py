@@ -1,0 +1,44 @@
+"""Where a file is: a local path, or a URL that behaves like one."""
+
+from __future__ import annotations
+
+import os
+import re
+from pathlib import Path
+from typing import TYPE_CHECKING, TypeAlias
+
+from tensorsmith.storage.base import File
+from tensorsmith.storage.local import LocalFile
+
+if TYPE_CHECKING:
+    from tensorsmith.storage.remote.path import RemotePath
+
+Place: TypeAlias = "Path | RemotePath"
+PathLike: TypeAlias = "str | os.PathLike[str] | RemotePath"
+
+_URL = re.compile(r"[a-z][a-z0-9+]+://", re.IGNORECASE)
+
+
+def as_place(given: PathLike) -> Place:
+    if isinstance(given, str) and _URL.match(given) and not given.startswith("file://"):
+        from tensorsmith.storage.remote import parse_url
+
+        return parse_url(given)
+    if isinstance(given, str | os.PathLike):
+        return Path(os.path.expanduser(os.fspath(given).removeprefix("file://")))
+    return given
+
+
+def portable(given: PathLike) -> Place:
+    """The same place for a process in another folder, or on another machine, now or later."""
+    place = as_place(given)
+    return place.absolute() if isinstance(place, Path) else place
+
+
+def without_secrets(text: str) -> str:
+    """A URL's user, password and query may be credentials."""
+    return re.sub(r"(?<=://)[^/@]*@|[?#].*", "", text) if _URL.match(text) else text
+
+
+def open_file(place: Place) -> File:
+    return LocalFile(place) if isinstance(place, Path) else place.open()

@@ -1,0 +1,22 @@
+"""Files on web servers, on the Hugging Face Hub and in object stores."""
+
+from urllib.parse import urlsplit
+
+from tensorsmith.storage.remote.path import RemotePath
+
+
+def parse_url(url: str) -> RemotePath:
+    """Each call has a store of its own, so that one job never sees what another one cached."""
+    scheme, _, rest = url.partition("://")
+    if scheme.lower() == "hf":
+        from tensorsmith.storage.remote.hub import Hub
+
+        return RemotePath(*Hub.parse(rest))
+    if scheme.lower() in ("http", "https"):
+        from tensorsmith.storage.remote.web import Web
+
+        parts = urlsplit(url)
+        return RemotePath(Web(parts), parts.path.strip("/"))
+    from tensorsmith.storage.remote.objects import ObjectStore
+
+    return RemotePath(ObjectStore(scheme.lower()), rest.strip("/"))
