@@ -164,6 +164,8 @@ INTEGERS = torch.zeros(2, 2, dtype=torch.int8)
         ({"q.qweight": INTEGERS}, None, "GPTQ"),
         ({"q.weight": INTEGERS, "q.weight.absmax": B}, None, "bitsandbytes"),
         ({"q.weight": INTEGERS, "q.weight_scale": B}, {"quant_method": "compressed-tensors"}, "int8 weights"),
+        ({"q.weight": INTEGERS, "q.scales": B}, {"bits": 4}, "int8 weights"),
+        ({"q.weight": fp8(4), "q.weight_scale": B[:1].clone(), "q.weight_scale_inv": B[:1].clone()}, None, "both"),
         ({"q.weight": B}, {"quant_method": "aqlm"}, "aqlm"),
         ({"q.weight": fp8(4)}, {"quant_method": "fp8"}, "scales are missing"),
         ({"q.weight": fp8(200, 300), "q.weight_scale": torch.ones(2, 3)}, None, "without config.json"),
@@ -177,3 +179,32 @@ INTEGERS = torch.zeros(2, 2, dtype=torch.int8)
 def test_what_cant_be_decoded_is_refused_by_name(model, tensors, quantization, cause):
     with pytest.raises(ts.TensorsmithError, match=cause):
         ts.open(model(tensors, quantization), dequantize=True)
+
+
+def test_a_weight_is_never_parted_from_its_scales(model, tmp_path):
+    whole = model({"weight": fp8(2, 2), "weight_scale": torch.ones(2, 1)})
+    weight, scales = model({"weight": fp8(2, 2)}, name="w"), model({"weight_scale": torch.ones(2, 1)}, name="s")
+    for source, options in (
+        (whole, {"permute": "weight=1,0"}),
+        ([whole, weight], {"last_wins": True}),
+        ([weight, scales], {"dtype": "bf16"}),
+        ([weight, scales], {"dequantize": True}),
+    ):
+        with pytest.raises(ts.TensorsmithError, match="scales"):
+            ts.convert(source, tmp_path / "out.safetensors", **options)
+    assert "no scales" in ts.convert(weight, tmp_path / "out.safetensors", dequantize=True).left_out[0]
+
+
+def test_merged_metadata_and_aliases_are_not_lost(tmp_path):
+    tied = torch.ones(2, 32)
+    torch.save({"a": tied, "b": tied, "step": 1}, tmp_path / "a.pt")
+    torch.save({"c": B, "step": 2}, tmp_path / "b.pt")
+    result = ts.convert([tmp_path / "a.pt", tmp_path / "b.pt"], tmp_path / "c.gguf", dedupe=True, quantize="q8_0")
+    assert (result.tensors, ts.open(tmp_path / "c.gguf").metadata["step"], "'step'" in result.left_out[0]) == (
+        ("a", "c"),
+        "1",
+        True,
+    )
+    assert ts.convert(tmp_path / "a.pt", tmp_path / "c.pt", dedupe=True).tensors == ("a", "b")
+    with pytest.raises(ts.TensorsmithError, match="can't hold"):
+        ts.convert(tmp_path / "a.pt", tmp_path / "c.npz", dedupe=True)

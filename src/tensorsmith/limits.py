@@ -27,4 +27,5 @@ class Limit(NamedTuple):
 HEADER_BYTES = Limit("TENSORSMITH_MAX_HEADER_BYTES", 100 * MIB, "bytes in a header, an index or a pickle")
 PICKLE_STEPS = Limit("TENSORSMITH_MAX_PICKLE_STEPS", 10_000_000, "instructions in a pickle")
 ENTRIES = Limit("TENSORSMITH_MAX_ENTRIES", 2_000_000, "named entries")
+EXPANSION = Limit("TENSORSMITH_MAX_EXPANSION", 10_000, "bytes of tensors for each byte of the file")
 NESTING = Limit("TENSORSMITH_MAX_NESTING", 200, "levels of nesting")

@@ -43,6 +43,7 @@ _SHARD_NUMBERS = re.compile(r"-\d+-of-\d+")
 _LATER_GGUF_PART = re.compile(r"-(?!00001)\d{5}-of-\d{5}\.gguf$")  # the first part finds these
 _TRAINER_STATE = re.compile(r"(training_args|optimizer|scheduler|scaler|rng_state(_\d+)?)\.\w+")
 _MODEL_DTYPES = ("float16", "bfloat16", "float32", "float64")  # that transformers can build a model in
+QUANTIZATION_SECTIONS = ("quantization_config", "compression_config")  # of config.json
 _TEMPLATES_FOLDER = "additional_chat_templates"
 _INDEX_KEYS = re.compile(r'\s*\{.*"(weight_map|total_size)"', re.DOTALL)
 
@@ -155,7 +156,7 @@ class ConfigChanges(NamedTuple):
         for key, value in section.items():
             if key in ("dtype", "torch_dtype") and value in _MODEL_DTYPES and self.dtype in _MODEL_DTYPES:
                 changed[key] = self.dtype
-            elif key != "quantization_config":
+            elif key not in QUANTIZATION_SECTIONS:
                 changed[key] = self.applied_to(value)
             elif not self.dequantized:
                 changed[key] = value

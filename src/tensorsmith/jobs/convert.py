@@ -29,6 +29,9 @@ from tensorsmith.storage.publish import Draft
 if TYPE_CHECKING:
     from tensorsmith.jobs.cluster import Scheduler
 
+_KEEP_TIES = ("pytorch", "hdf5")  # and so store a tied tensor once anyway
+_KEEP_METADATA = ("safetensors", "gguf", "burnpack")
+
 
 class PlannedTensor(NamedTuple):
     name: str | None
@@ -177,9 +180,11 @@ def _save(
     if job and job.scheduler and target.format.name != "safetensors":
         raise ArgumentError(f"a cluster writes safetensors only, not {target.format.name}")
     refuse_unwritable(checkpoint)
-    checkpoint = transforms.cast(checkpoint, dtype, overflow, keep_dtype, quantize)
-    if dedupe:
+    if dedupe and target.format.name not in _KEEP_TIES:
+        if target.format.name not in _KEEP_METADATA and checkpoint.ties:
+            raise ArgumentError(f"--dedupe records the other names as metadata, which {target.format.name} can't hold")
         checkpoint = transforms.dedupe(checkpoint)
+    checkpoint = transforms.cast(checkpoint, dtype, overflow, keep_dtype, quantize)
     checkpoint = transforms.with_metadata(checkpoint, metadata or {}, keeps_arrays=target.format.name == "gguf")
     config = ConfigChanges(None if dtype is None else as_dtype(dtype).name, checkpoint.origin.dequantized)
 

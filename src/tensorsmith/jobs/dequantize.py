@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -14,8 +14,9 @@ from tensorsmith.core.scope import Scope
 from tensorsmith.core.source import Broken
 from tensorsmith.core.tensor import Tensor, deferred_cast
 from tensorsmith.dtype import DTYPES
-from tensorsmith.errors import ArgumentError, TensorsmithError
+from tensorsmith.errors import ArgumentError, TensorsmithError, some_of
 from tensorsmith.formats.base import Input, parsing
+from tensorsmith.formats.folder import QUANTIZATION_SECTIONS
 from tensorsmith.jobs.transforms import after
 from tensorsmith.layout import Shape, as_shape
 
@@ -36,16 +37,17 @@ def _is_fp8(tensor: Tensor) -> bool:
     return tensor.dtype.name.startswith(("float8_e4", "float8_e5"))
 
 
-def _scale_name(name: str, names: Mapping[str, object]) -> str | None:
+def _scale_names(name: str, names: Container[str]) -> list[str]:
     module = name.removesuffix("weight")
-    siblings = (f"{module}scale", f"{module}scale_weight") if module != name else ()
-    return next((each for each in (f"{name}_scale_inv", f"{name}_scale", *siblings) if each in names), None)
+    siblings = [module + last for last in ("scale", "scales", "scale_weight", "qscale_weight") if module != name]
+    siblings += [name.removesuffix("data") + "scale"] if name.endswith("._data") else []
+    return [each for each in (f"{name}_scale_inv", f"{name}_scale", *siblings) if each in names]
 
 
 def _settings(checkpoint: Checkpoint) -> dict[str, Any]:
     """The quantisation section of the config.json beside the weights, if there is one."""
     origin = checkpoint.origin
-    if (folder := origin.folder or (origin.path and origin.path.parent)) is None:
+    if (folder := origin.folder or (origin.path and origin.path.parent)) is None or origin.format == "gguf":
         return {}
     with Scope() as scope:
         config = Input(folder / "config.json", scope)
@@ -54,18 +56,23 @@ def _settings(checkpoint: Checkpoint) -> dict[str, Any]:
         with parsing(config.path):
             content = config.json()
             sections = (section for section in (content, *content.values()) if isinstance(section, dict))
-            return dict(next(filter(None, (section.get("quantization_config") for section in sections)), {}))
+            return dict(
+                next(filter(None, (section.get(key) for section in sections for key in QUANTIZATION_SECTIONS)), {})
+            )
 
 
-def tag_scaled(checkpoint: Checkpoint) -> None:
-    """Mark the FP8 tensors that mean nothing without their scales, before a filter can hide those."""
+def tag_scaled(checkpoint: Checkpoint, all_names: Container[str]) -> None:
+    """Mark the FP8 tensors that mean nothing without their scales, before a filter can hide those.
+
+    `all_names` are those of every source, since the scales may be in another.
+    """
     if not (fp8 := [name for name, tensor in checkpoint.items() if _is_fp8(tensor)]):
         return
     is_declared = False
     with suppress(TensorsmithError):  # a damaged config matters only to what needs its values
         is_declared = bool(_settings(checkpoint))
     for name in fp8:
-        if is_declared or _scale_name(name, checkpoint):
+        if is_declared or _scale_names(name, all_names):
             checkpoint[name].source.tag = "scaled"
 
 
@@ -138,7 +145,7 @@ def _other_scheme(name: str, tensor: Tensor, checkpoint: Checkpoint, method: str
     if (
         (is_integer or tensor.dtype.block_size > 1)
         and tensor.dtype.kind != "quantized"
-        and f"{name}_scale" in checkpoint
+        and _scale_names(name, checkpoint)
     ):
         return f"{tensor.dtype} weights and separate scales ({method or 'an unknown method'})"
     return None
@@ -158,7 +165,9 @@ def dequantize(checkpoint: Checkpoint) -> Checkpoint:
                 is_refused = True
                 raise ArgumentError(f"it is quantised with {scheme}, which tensorsmith doesn't decode")
             if tensor.source.tag == "scaled":
-                scale_name = _scale_name(name, checkpoint)
+                if len(candidates := _scale_names(name, checkpoint)) > 1:
+                    raise ArgumentError(f"both {candidates[0]!r} and {candidates[1]!r} could be its scales")
+                scale_name = next(iter(candidates), None)
                 decoded = _fp8(tensor, _readable(checkpoint, scale_name), configured)
             elif _is_mxfp4(name, tensor, checkpoint, method):
                 name, scale_name = name[: -len("_blocks")], name.removesuffix("blocks") + "scales"
@@ -172,8 +181,11 @@ def dequantize(checkpoint: Checkpoint) -> Checkpoint:
         tensors.append((name, tensor if decoded is None else after(tensor, step, decoded)))
     if method and method not in _METHODS and not is_refused:
         raise ArgumentError(f"{checkpoint.where}the model is quantised with {method}, which tensorsmith doesn't decode")
-    result = checkpoint.derive((name, tensor) for name, tensor in tensors if name not in consumed)
-    result.origin = replace(result.origin, dequantized=True)
+    kept = [(name, tensor) for name, tensor in tensors if name not in consumed]
+    unscaled = [name for name, tensor in kept if _is_fp8(tensor) and tensor.size]
+    notes = [f"the decoding of {some_of(unscaled)}, for which no scales were found"] if unscaled else []
+    result = checkpoint.derive(kept, notes=notes)
+    result.origin = replace(result.origin, dequantized=any(tensor is not checkpoint.get(name) for name, tensor in kept))
     return result
 
 

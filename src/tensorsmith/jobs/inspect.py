@@ -74,6 +74,8 @@ def inspect(
         description = describe(checkpoint)
         entries = [entry for entry in description["tensors"] if "unreadable" not in entry]
         tensors = [checkpoint[entry["name"]] for entry in entries]
+        if hash or stats:
+            opening.refuse_expansion(checkpoint)
         executor.expect(sum(tensor.nbytes for tensor in tensors) * (hash + stats))
         if stats:
             _add_statistics(entries, tensors, executor)

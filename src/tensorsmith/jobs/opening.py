@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TypeAlias, TypedDict, Unpack
 
-from tensorsmith import core, formats
+from tensorsmith import core, formats, limits
 from tensorsmith.core.checkpoint import Checkpoint, Origin
 from tensorsmith.core.scope import Scope, closing_on_error
 from tensorsmith.core.source import Broken
@@ -17,6 +17,7 @@ from tensorsmith.jobs.select import Patterns, as_list, filtered, require_matches
 from tensorsmith.jobs.transforms import Permutations, Renames
 from tensorsmith.storage.base import File
 from tensorsmith.storage.places import PathLike, as_place
+from tensorsmith.units import MIB
 
 Sources: TypeAlias = "PathLike | Sequence[PathLike]"
 
@@ -66,7 +67,9 @@ class Reading(TypedDict, total=False):
     last_wins: bool
 
 
-def decoded(checkpoint: Checkpoint, *, dequantize: bool, densify: bool = False) -> Checkpoint:
+def decoded(
+    checkpoint: Checkpoint, *, dequantize: bool, densify: bool = False, others: Sequence[Checkpoint] = ()
+) -> Checkpoint:
     """This comes before selection, since a filter for a weight seldom matches its scales."""
     for tensor in checkpoint.values() if densify else ():
         if tensor.source.tag == "sparse":  # it reads as dense already; this allows writing it so
@@ -74,7 +77,7 @@ def decoded(checkpoint: Checkpoint, *, dequantize: bool, densify: bool = False) 
     if dequantize or any(tensor.dtype.name.startswith("float8") for tensor in checkpoint.values()):
         from tensorsmith.jobs import dequantize as schemes
 
-        schemes.tag_scaled(checkpoint)
+        schemes.tag_scaled(checkpoint, {name for each in (checkpoint, *others) for name in each})
         return schemes.dequantize(checkpoint) if dequantize else checkpoint
     return checkpoint
 
@@ -96,9 +99,8 @@ def prepared(
     paths = as_places(sources)
     if not paths:
         raise ArgumentError("there is no source to read")
-    trees = [
-        subtree(decoded(read_unchecked(path, scope), dequantize=dequantize, densify=densify), root) for path in paths
-    ]
+    wholes = [read_unchecked(path, scope) for path in paths]
+    trees = [subtree(decoded(whole, dequantize=dequantize, densify=densify, others=wholes), root) for whole in wholes]
     include, exclude, rename = as_list(include), as_list(exclude), transforms.as_rules(rename)
     require_matches(
         [name for tree in trees for name in tree], "--include", include, trees[0].where if len(trees) == 1 else ""
@@ -121,6 +123,15 @@ def open(source: Sources, **options: Unpack[Reading]) -> Checkpoint:
         return checkpoint
 
 
+def refuse_expansion(checkpoint: Checkpoint, tensors: Iterable[Tensor] | None = None) -> None:
+    """Zero strides, sparsity and shared references let a tiny file describe more data than can ever be read."""
+    if on_disk := sum(size for size, _ in file_versions(checkpoint._scope)):
+        nbytes = sum(
+            each.nbytes for each in (checkpoint.values() if tensors is None else tensors) if not each.source.problem
+        )
+        limits.EXPANSION.check(nbytes // max(on_disk, MIB), checkpoint.origin.path)
+
+
 def refuse_unreadable(checkpoint: Checkpoint, *, only_broken: bool = False) -> None:
     problems = {
         name: problem
@@ -128,6 +139,8 @@ def refuse_unreadable(checkpoint: Checkpoint, *, only_broken: bool = False) -> N
         if (problem := tensor.source.problem) and (isinstance(tensor.source, Broken) or not only_broken)
     }
     if not problems:
+        if not only_broken:
+            refuse_expansion(checkpoint)
         return
     name, *others = problems
     message = f"{checkpoint.where}{name!r} can't be read: {problems[name]}."

@@ -11,7 +11,7 @@ from tensorsmith.core.scope import Scope
 from tensorsmith.core.statistics import histogram, summarize
 from tensorsmith.core.tensor import require_readable, widened
 from tensorsmith.errors import ArgumentError
-from tensorsmith.jobs.opening import Reading, prepared
+from tensorsmith.jobs.opening import Reading, prepared, refuse_expansion
 from tensorsmith.layout import Shape
 from tensorsmith.storage.places import PathLike
 
@@ -65,9 +65,10 @@ def show(
 
         picture = Picture(plot, force=force)
     with Scope() as scope:
-        whole = prepared(source, scope, **reading)[name]
+        whole = (checkpoint := prepared(source, scope, **reading))[name]
         require_readable(whole)
         tensor = widened(whole)[index]
+        refuse_expansion(checkpoint, [tensor])
         executor.expect(tensor.nbytes * (3 if picture else 2))
         (summary,) = summarize([tensor], executor)
         part = f", slice [{slice.strip().strip('[]')}] of shape {list(tensor.shape)}" if slice else ""

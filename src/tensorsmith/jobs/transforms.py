@@ -58,6 +58,13 @@ def after(before: Tensor, step: str, result: Tensor) -> Tensor:
     return Tensor(result.source, result.layout, before.name, (*before.history, step))
 
 
+def _refuse_scaled(name: str, tensor: Tensor, action: str) -> None:
+    if tensor.source.tag == "scaled":
+        raise ArgumentError(
+            f"{name!r} is {tensor.dtype} with separate scales, so {action} would give wrong weights. Add --dequantize."
+        )
+
+
 def permute(checkpoint: Checkpoint, rules: Permutations) -> Checkpoint:
     """Reorder the axes of the tensors that each glob matches, as `transpose` does."""
     if isinstance(rules, Mapping):
@@ -73,6 +80,7 @@ def permute(checkpoint: Checkpoint, rules: Permutations) -> Checkpoint:
         )
         for name, tensor in checkpoint.items():
             if matches(name) and not tensor.source.problem:
+                _refuse_scaled(name, tensor, "permuting it alone")
                 try:
                     tensors[name] = after(tensor, f"permuted by {axes}", tensor.transpose(axes))
                 except (ArgumentError, BoundsError) as error:
@@ -82,7 +90,7 @@ def permute(checkpoint: Checkpoint, rules: Permutations) -> Checkpoint:
 
 
 def merge(checkpoints: Sequence[Checkpoint], *, last_wins: bool) -> Checkpoint:
-    """The first gives the order, the format and the model folder. Later metadata wins."""
+    """The first gives the order, the format and the model folder, and its metadata wins."""
     merged, *others = checkpoints
     for other in others:
         clashes = [name for name in other if name in merged]
@@ -91,11 +99,14 @@ def merge(checkpoints: Sequence[Checkpoint], *, last_wins: bool) -> Checkpoint:
                 f"{other.where}the names clash: an earlier source also has {some_of(clashes)}. "
                 f"Use --last-wins to take the later one."
             )
-        replaced = [f"{counted(len(clashes), 'tensor')} that {other.origin.path} replaces"] if clashes else []
+        for name in clashes:
+            _refuse_scaled(name, merged[name], "replacing it")
+        notes = [f"{counted(len(clashes), 'tensor')} that {other.origin.path} replaces"] if clashes else []
+        if differing := [key for key, value in other.metadata.items() if merged.metadata.get(key, value) != value]:
+            notes.append(f"other values of the metadata {some_of(differing)} in {other.origin.path}")
+        added = {key: value for key, value in other.metadata.items() if key not in merged.metadata}
         tensors = dict(merged.items()) | dict(other.items())
-        merged = merged.derive(
-            tensors.items(), merged.metadata | other.metadata, notes=[*other.origin.notes, *replaced]
-        )
+        merged = merged.derive(tensors.items(), merged.metadata | added, notes=[*other.origin.notes, *notes])
         merged.origin = replace(merged.origin, framework=merged.origin.framework or other.origin.framework)
     return merged
 
@@ -118,14 +129,13 @@ def cast(
     if blocks and blocks.name not in ("q8_0", "q4_0"):
         raise ArgumentError(f"tensorsmith quantises to q8_0 and q4_0 only, not to {blocks}")
     is_kept, tensors = matcher(keep), dict(checkpoint.items())
+    others = [name for name, each in tensors.items() if each.dtype.kind == "quantized" and each.dtype != blocks]
+    if blocks and (others := [name for name in others if not is_kept(name)]):
+        raise ArgumentError(f"{some_of(others)}: quantised already. Add --dequantize to redo that, or --keep-dtype.")
     for name, tensor in checkpoint.items():
         target = blocks if blocks and tensor.ndim > 1 and tensor.shape[-1] % blocks.block_size == 0 else floats
         if target and tensor.is_floating_point and tensor.dtype.name != target.name and not (keep and is_kept(name)):
-            if tensor.source.tag == "scaled":
-                raise ArgumentError(
-                    f"{checkpoint.where}{name!r} is {tensor.dtype} with separate scales, so a plain cast would give "
-                    f"wrong weights. Add --dequantize."
-                )
+            _refuse_scaled(name, tensor, "a plain cast")
             tensors[name] = after(tensor, f"cast from {tensor.dtype.name}", deferred_cast(tensor, target, overflow))
     return checkpoint.derive(tensors.items())
 

@@ -18,7 +18,7 @@ from tensorsmith.errors import FormatError, StorageError, TensorsmithError, Unkn
 from tensorsmith.formats.base import Input
 from tensorsmith.formats.folder import stale_shards
 from tensorsmith.jobs.integrity import watching
-from tensorsmith.jobs.opening import read_unchecked
+from tensorsmith.jobs.opening import read_unchecked, refuse_expansion
 from tensorsmith.jobs.select import Patterns, select
 from tensorsmith.storage.checked import Checked
 from tensorsmith.storage.places import PathLike
@@ -161,6 +161,7 @@ def verify(
         except FormatError as error:
             return Verification((Finding("unreadable", None, str(error)),))
         checkpoint = select(whole, root, include, exclude)
+        refuse_expansion(checkpoint)
         findings = list(_findings(checkpoint, executor, is_whole=checkpoint is whole))
     findings += [Finding("left_out", None, f"left out {note}") for note in whole.origin.notes]
     return Verification(
