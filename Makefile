@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(wildcard native/*.* native/*/*.*)
 
-.PHONY: demo test lint benchmark
+.PHONY: demo test lint benchmark sanitize
 
 demo: .venv/.installed
 	$(BIN)/tensorsmith inspect examples/sample.pt
@@ -19,6 +19,16 @@ lint: .venv/.installed-dev
 
 benchmark: .venv/.installed-dev
 	$(BIN)/python benchmarks/run.py
+
+# Builds beside the environment, and runs without its editable install, so that the ordinary build stays as it is.
+SANITIZERS := -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all
+sanitize: .venv/.installed-dev
+	CXXFLAGS="$(SANITIZERS)" $(BIN)/pip install --quiet --no-deps --upgrade --target build/sanitized .
+	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+	ASAN_OPTIONS=detect_leaks=0 PYTHONMALLOC=malloc PYTHONPATH=build/sanitized:$$(echo .venv/lib/*/site-packages) \
+	$(BIN)/python -S -m pytest -k 'not forced' \
+		tests/test_casts.py tests/test_copies.py tests/test_comparing.py tests/test_exchange.py tests/test_gguf.py \
+		tests/test_statistics.py::test_statistics tests/test_transforms.py::test_fp8 tests/test_transforms.py::test_mxfp4
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
