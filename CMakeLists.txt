@@ -17,7 +17,8 @@ function(add_kernels isa)
   add_library(kernels_${isa} OBJECT native/kernels/kernels.cpp)
   target_compile_definitions(kernels_${isa} PRIVATE TS_KERNELS=kernels_${isa})
   target_compile_options(kernels_${isa} PRIVATE
-    -O3 -Wall -Wextra -ffp-contract=off -fno-trapping-math -fno-math-errno -fno-strict-aliasing ${ARGN})
+    -O3 -Wall -Wextra -ffp-contract=off -fno-trapping-math -fno-math-errno -fno-strict-aliasing ${ARGN}
+    $<$<CXX_COMPILER_ID:Clang,AppleClang>:-Wno-bitwise-instead-of-logical>)  # & and | keep loops free of branches
   target_link_libraries(_native PRIVATE kernels_${isa})
 endfunction()
 

@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(wildcard native/*.* native/*/*.*)
 
-.PHONY: demo test lint benchmark sanitize
+.PHONY: demo test lint benchmark sanitize aarch64
 
 demo: .venv/.installed
 	$(BIN)/tensorsmith inspect examples/sample.pt
@@ -29,6 +29,15 @@ sanitize: .venv/.installed-dev
 	$(BIN)/python -S -m pytest -k 'not forced' \
 		tests/test_casts.py tests/test_copies.py tests/test_comparing.py tests/test_exchange.py tests/test_gguf.py \
 		tests/test_statistics.py::test_statistics tests/test_transforms.py::test_fp8 tests/test_transforms.py::test_mxfp4
+
+# Needs Debian's g++-aarch64-linux-gnu and qemu-user.
+CHECKSUMS := -std=c++17 -O3 -ffp-contract=off -fno-trapping-math -fno-math-errno -fno-strict-aliasing -static \
+	-DTS_KERNELS=kernels_baseline native/checksums.cpp native/kernels/kernels.cpp
+aarch64:
+	mkdir -p build
+	$(CXX) $(CHECKSUMS) -o build/checksums && build/checksums > build/checksums.txt
+	aarch64-linux-gnu-g++ $(CHECKSUMS) -o build/checksums-aarch64
+	qemu-aarch64 build/checksums-aarch64 | diff - build/checksums.txt
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

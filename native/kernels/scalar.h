@@ -187,7 +187,7 @@ struct Float8E8M0 {
 
   static TS_INLINE float decode(u8 stored) {
     const u32 code = stored;
-    return bit_cast<float>((code << 23) | ((code == 0) | (code == 255) ? 0x400000 : 0));
+    return bit_cast<float>((code << 23) | (((code == 0) | (code == 255)) ? 0x400000 : 0));
   }
 
   template <class Value>

@@ -1,0 +1,51 @@
+// Prints a checksum of each kernel's results on fixed inputs. Every build, on every processor, must
+// print the same, which checks a processor that the Python tests can't run on. See `make aarch64`.
+#include <cstdio>
+#include <cstring>
+#include <random>
+#include <vector>
+
+#include "kernels.h"
+
+namespace tensorsmith {
+extern const Kernels kernels_baseline;
+}
+
+namespace {
+
+using Bytes = std::vector<uint8_t>;
+
+void report(const char* kernel, const char* from, const char* to, const void* data, size_t size) {
+  uint64_t sum = 0;
+  for (size_t i = 0; i < size; ++i) sum = sum * 1000003 + static_cast<const uint8_t*>(data)[i];
+  printf("%s %s %s %016llx\n", kernel, from, to, static_cast<unsigned long long>(sum));
+}
+
+}  // namespace
+
+int main() {
+  const tensorsmith::Kernels& kernels = tensorsmith::kernels_baseline;
+  constexpr size_t kCount = 1 << 14;
+  std::mt19937 random(0);
+  Bytes input(16 * kCount), output(16 * kCount);
+  for (int from = 0; from < kernels.type_count; ++from) {
+    const tensorsmith::TypeInfo& type = kernels.types[from];
+    // Processors give different NaNs for 0 * infinity, so the scales of quantised blocks are kept finite.
+    for (uint8_t& byte : input) byte = random() & (type.block_size >= 32 ? 0xBB : 0xFF);
+    for (int to = 0; to < kernels.type_count; ++to) {
+      if (!kernels.types[to].encodable) continue;
+      kernels.cast(from, input.data(), to, output.data(), kCount, to % 2);
+      report("cast", type.name, kernels.types[to].name, output.data(), output.size());
+    }
+    for (uint8_t& byte : input) byte &= 0xBB;
+    const auto comparison = kernels.compare(from, input.data(), from, input.data() + type.block_bytes, kCount / 2, {0.1, 0.1, true});
+    report("compare", type.name, "", &comparison, sizeof comparison);
+    const auto summary = kernels.summarize(from, input.data(), kCount);
+    report("summarize", type.name, "", &summary, sizeof summary);
+  }
+  for (const int64_t item : {1, 2, 4, 8, 16}) {
+    const tensorsmith::Axis axes[] = {{101, item, 150 * item}, {150, 101 * item, item}};
+    kernels.copy(input.data(), output.data(), axes, 2, item);
+    report("transpose", "", "", output.data(), output.size());
+  }
+}
