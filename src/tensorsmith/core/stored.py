@@ -5,11 +5,13 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterator, Sequence
 from itertools import islice
 
-from tensorsmith.core.source import Derived, Location, Source
+from tensorsmith.core.source import CHUNK_BYTES, Derived, Location, Source
 from tensorsmith.dtype import DType
 from tensorsmith.engines import kernels
 from tensorsmith.layout import Layout
 from tensorsmith.storage.base import Storage
+
+_STREAMED = ("http://", "https://", "hf://")
 
 
 class Stored(Source):
@@ -29,6 +31,10 @@ class Stored(Source):
         self.storage.read_runs(self.dtype.each_nbytes(starts), self.dtype.each_nbytes(counts), out)
         if self._big_endian:
             kernels.swap_bytes(out, self.dtype)
+
+    def chunk_bytes(self, layout: Layout) -> int:
+        """A web request is slow to start, so it asks for more. An object store's client would copy that twice."""
+        return max(super().chunk_bytes(layout), 2 * CHUNK_BYTES if self.storage.path.startswith(_STREAMED) else 0)
 
     def mapped(self) -> memoryview | None:
         return None if self._big_endian else self.storage.mapped()
