@@ -116,3 +116,21 @@ def test_resuming_keeps_nothing_of_another_source_or_plan(source, tmp_path, chan
     ts.convert(source, tmp_path / "out", **OPTIONS, overflow="saturate" if change == "plan" else "error", resume=True)
     assert not finished.items() & {(path.name, path.stat().st_mtime_ns) for path in (tmp_path / "out").iterdir()}
     assert_holds(tmp_path / "out", {"layers.3.weight": state["module.layers.3.weight"]}, include="*.3.*")
+
+
+def test_resuming_tells_apart_sources_of_the_same_size_and_age(tmp_path):
+    for name, (a, b) in {"base": (0.0, 0.0), "x": (1.0, 1e9), "y": (2.0, 3.0)}.items():
+        ts.save({"a": [a], "b": [b]}, tmp_path / name, format="safetensors")
+        os.utime(tmp_path / name, (1, 1))
+    options = {"last_wins": True, "resume": True, "max_shard_size": 2, "dtype": "f16"}
+    with pytest.raises(OverflowError):
+        ts.convert([tmp_path / "base", tmp_path / "x"], tmp_path / "out", **options)
+    ts.convert([tmp_path / "base", tmp_path / "y"], tmp_path / "out", **options)
+    assert ts.open(tmp_path / "out")["a"].tolist() == [2]
+
+
+def test_options_given_as_iterators_reach_the_workers(source, tmp_path):
+    options = OPTIONS | {name: iter([OPTIONS[name]]) for name in ("rename", "keep_dtype")}
+    with RunsTwice(2) as pool:
+        ts.convert(source, tmp_path / "out", **options, scheduler=pool)
+    assert contents(tmp_path / "out") == contents(tmp_path / "local")

@@ -59,7 +59,7 @@ def test_a_sharded_folder_with_its_config(server, tmp_path, ending):
 )
 def test_a_bad_server_is_an_error_that_keeps_secrets(server, tmp_path, fault, cause):
     vars(server).update(fault)
-    url = server.url.replace("//", "//me:secret@") + "/model.safetensors?signature=secret"
+    url = server.url.replace("//", "//me:p@secret@") + "/model.safetensors?signature=secret"
     with pytest.raises(ts.TensorsmithError, match=cause) as caught:
         ts.convert(url, tmp_path / "out.safetensors")
     assert "secret" not in str(caught.value)
@@ -163,3 +163,16 @@ def test_an_s3_object_that_changes_is_an_error(bucket):
         checkpoint["layers.3.weight"].tobytes()
     with pytest.raises(ts.TensorsmithError, match="no such file"):
         ts.open(f"s3://{bucket.name}/nothing")
+
+
+def test_odd_urls_give_one_message_and_keep_secrets(server, cli):
+    with_password = server.url.replace("//", "//me:secret€@") + "/nothing?key=secret"
+    for arguments in ([with_password], ["a.pt", with_password], ["http://me:secret@[127.0.0.1/x"]):
+        outcome = cli("inspect", *arguments)
+        assert outcome.is_error("127.0.0.1")
+        assert "secret" not in outcome.err
+
+
+def test_a_key_is_never_taken_for_a_glob(bucket):
+    ts.save({"w": [1]}, f"s3://{bucket.name}/run[1]/")
+    assert keys(bucket) == ["run[1]/model.safetensors"]

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from typing import Any, NoReturn
 
 from tensorsmith.errors import ArgumentError
+from tensorsmith.storage.places import without_secrets
 
 # The options of `tensorsmith.open`, in the order in which they apply. One without a metavar is a flag.
 READING = {
@@ -31,7 +32,7 @@ class Parser(argparse.ArgumentParser):
         return list(self._option_string_actions)
 
     def error(self, message: str) -> NoReturn:
-        raise ArgumentError(f"{message}. See `{self.prog} --help`.")
+        raise ArgumentError(f"{without_secrets(message)}. See `{self.prog} --help`.")
 
     def parse(self, arguments: list[str]) -> argparse.Namespace:
         """Options may come between the positional arguments, and a value may start like a negative number."""

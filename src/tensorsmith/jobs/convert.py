@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple, TypedDict, Unpack
@@ -91,14 +91,15 @@ class _Job(NamedTuple):
     """What only a conversion from files has: a way to open them again, elsewhere or later."""
 
     recipe: Callable[[Scope], Checkpoint]
+    sources: list[str]
     versions: list[tuple[int, str]]
     scheduler: Scheduler | None
     resume: bool
 
-    def fingerprint(self, plan: Plan, checkpoint: Checkpoint, overflow: str) -> str:
+    def fingerprint(self, plan: Plan, overflow: str) -> str:
         from hashlib import sha256
 
-        digest = sha256(repr((__version__, str(checkpoint.origin.path), self.versions, overflow)).encode())
+        digest = sha256(repr((__version__, self.sources, self.versions, overflow)).encode())
         for name, file in plan.files.items():
             steps = [tensor.history for _, tensor in file.payloads]
             digest.update(ascii((name, file.size, file.literals, steps)).encode())
@@ -193,9 +194,7 @@ def _save(
         if not (job and job.resume):  # whose draft has taken some of the room already
             plan.publication.check_room()
         if not dry_run:
-            fingerprint = (
-                job.fingerprint(plan, checkpoint, overflow) if job and (job.resume or len(plan.files) > 1) else None
-            )
+            fingerprint = job.fingerprint(plan, overflow) if job and (job.resume or len(plan.files) > 1) else None
             with plan.publication.drafting(fingerprint, resume=bool(job and job.resume)) as draft:
                 executor.expect(sum(file.payload_bytes for file in plan.files.values()) * (2 if verify else 1))
                 _write_missing(plan, draft, job, executor, threads)
@@ -222,7 +221,10 @@ def convert(
     `scheduler` is a Dask address or a `concurrent.futures.Executor`, whose workers write the shards.
     With `resume`, the shards that an interrupted run of the same job finished are kept.
     """
-    others: dict[str, Any] = dict(options)
+    # Workers go through the options again, which an iterator wouldn't survive.
+    others: dict[str, Any] = {
+        name: list(each) if isinstance(each, Iterator) else each for name, each in options.items()
+    }
     reading: Any = {name: others.pop(name) for name in options if name in Reading.__optional_keys__}
     places = [as_place(each) for each in opening.as_places(source)]
     with opening.open(places, **reading) as checkpoint:
@@ -230,6 +232,7 @@ def convert(
             reason = f" after leaving out {'; '.join(checkpoint.origin.notes)}" if checkpoint.origin.notes else ""
             raise ArgumentError(f"{checkpoint.where}there is no tensor to write{reason}")
         casting: dict[str, Any] = {name: others[name] for name in ("dtype", "overflow", "keep_dtype") if name in others}
-        recipe = partial(_reopened, list(map(portable, places)), reading, casting)
-        job = _Job(recipe, opening.file_versions(checkpoint._scope), scheduler, resume)
+        places = list(map(portable, places))
+        recipe = partial(_reopened, places, reading, casting)
+        job = _Job(recipe, list(map(str, places)), opening.file_versions(checkpoint._scope), scheduler, resume)
         return _save(checkpoint, destination, job, **others)

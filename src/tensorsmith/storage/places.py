@@ -36,8 +36,8 @@ def portable(given: PathLike) -> Place:
 
 
 def without_secrets(text: str) -> str:
-    """A URL's user, password and query may be credentials."""
-    return re.sub(r"(?<=://)[^/@]*@|[?#].*", "", text) if _URL.match(text) else text
+    """The text without the user, password and query of each URL in it, which may be credentials."""
+    return re.sub(r"://(?:[^/?#\s]*@)?([^?#\s]*)\S*", r"://\1", text)
 
 
 def open_file(place: Place) -> File:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
@@ -183,7 +183,7 @@ def diff(
             as_list(included),
             exclude + as_list(excluded),
             rename + transforms.as_rules(renames),
-            axes,
+            list(axes) if isinstance(axes, Iterator) else axes,
         )
         for side, own_root, included, excluded, renames, axes in (
             (a, root_a, include_a, exclude_a, rename_a, permute_a),

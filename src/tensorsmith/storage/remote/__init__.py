@@ -2,6 +2,8 @@
 
 from urllib.parse import urlsplit
 
+from tensorsmith.errors import ArgumentError
+from tensorsmith.storage.places import without_secrets
 from tensorsmith.storage.remote.path import RemotePath
 
 
@@ -15,7 +17,10 @@ def parse_url(url: str) -> RemotePath:
     if scheme.lower() in ("http", "https"):
         from tensorsmith.storage.remote.web import Web
 
-        parts = urlsplit(url)
+        try:
+            parts = urlsplit(url)
+        except ValueError:
+            raise ArgumentError(f"{without_secrets(url)} is not a valid URL") from None
         return RemotePath(Web(parts), parts.path.strip("/"))
     from tensorsmith.storage.remote.objects import ObjectStore
 

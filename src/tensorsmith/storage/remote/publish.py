@@ -75,7 +75,8 @@ class RemotePublication(Publication):
         assert isinstance(draft, RemoteDraft)
         store, key = _store_of(self.folder), draft.folder.key
         with suppress(StorageError), store.explaining("remove", key):
-            store.files.rm(store.files.find(key))
+            for each in store.files.find(key):
+                store.files.rm_file(each)  # rm() would take a key for a glob
 
     def _publish(self, draft: Draft) -> None:
         """With several files the old ones go first, index first, so that the two sets never mix."""
@@ -92,5 +93,6 @@ class RemotePublication(Publication):
                     placed.append((self.folder / name).key)
             except BaseException:
                 with suppress(Exception):
-                    store.files.rm(placed)
+                    for key in placed:
+                        store.files.rm_file(key)
                 raise

@@ -80,7 +80,7 @@ class Web(Store):
             try:
                 stat: Stat | None = self._sync(self._files.loop, self._get, key, offset, out)
                 return stat
-            except (_TransientError, self._aiohttp.ClientError, TimeoutError) as error:
+            except (_TransientError, self._aiohttp.ClientError, TimeoutError, ValueError) as error:
                 # The library's own text may quote the URL.
                 cause = (
                     str(error) if isinstance(error, _TransientError) else f"the request failed ({type(error).__name__})"
