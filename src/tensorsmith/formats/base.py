@@ -43,10 +43,10 @@ class Input:
         self._has_folder = True
 
     @classmethod
-    def of(cls, storage: Storage, scope: Scope, path: Place | None = None) -> Input:
-        """For bytes that are no file of their own: part of the one at `path`, or else in memory, with no folder."""
-        source = cls(path or Path(storage.path), scope)
-        source.is_folder, source.storage, source._has_folder = False, storage, path is not None
+    def of(cls, storage: Storage, scope: Scope) -> Input:
+        """For bytes that are no file of their own: part of one, or in memory. They can't refer to other files."""
+        source = cls(Path(storage.path), scope)
+        source.is_folder, source.storage, source._has_folder = False, storage, False
         return source
 
     @cached_property

@@ -226,7 +226,7 @@ def convert(
         name: list(each) if isinstance(each, Iterator) else each for name, each in options.items()
     }
     reading: Any = {name: others.pop(name) for name in options if name in Reading.__optional_keys__}
-    places = [as_place(each) for each in opening.as_places(source)]
+    places = [as_place(each) for each in opening.each_source(source)]
     with opening.open(places, **reading) as checkpoint:
         if not checkpoint and (checkpoint.origin.notes or checkpoint.origin.metadata_in_tree):
             reason = f" after leaving out {'; '.join(checkpoint.origin.notes)}" if checkpoint.origin.notes else ""

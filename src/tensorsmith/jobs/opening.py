@@ -22,7 +22,7 @@ from tensorsmith.units import MIB
 Sources: TypeAlias = "PathLike | Sequence[PathLike]"
 
 
-def as_places(sources: Sources) -> list[PathLike]:
+def each_source(sources: Sources) -> list[PathLike]:
     return list(sources) if isinstance(sources, Sequence) and not isinstance(sources, str) else [sources]
 
 
@@ -55,7 +55,7 @@ def read_unchecked(path: PathLike, scope: Scope) -> Checkpoint:
 
 
 class Reading(TypedDict, total=False):
-    """The options of `open`, which every job that reads takes too."""
+    """The options of `open`, which `inspect`, `show`, `convert` and `Manager.load` take too."""
 
     dequantize: bool
     densify: bool
@@ -96,7 +96,7 @@ def prepared(
     last_wins: bool = False,
 ) -> Checkpoint:
     """What `open` gives, but with its broken entries listed instead of refused."""
-    paths = as_places(sources)
+    paths = each_source(sources)
     if not paths:
         raise ArgumentError("there is no source to read")
     wholes = [read_unchecked(path, scope) for path in paths]
@@ -113,9 +113,9 @@ def open(source: Sources, **options: Unpack[Reading]) -> Checkpoint:
     """Open a file, a folder or an index, or several as one, reading only metadata.
 
     The options apply in this order. `dequantize` and `densify` decode quantised and sparse tensors.
-    `root` keeps one subtree and drops its prefix.
-    The globs `include` and `exclude` filter by name. `rename` takes rules like
-    "REGEX=NEW". With `last_wins`, a later source may replace a name. `permute` takes rules like "GLOB=1,0".
+    `root` keeps one subtree and drops its prefix. The globs `include` and `exclude` filter by name.
+    `rename` takes rules like "REGEX=NEW". With `last_wins`, a later source may replace a name.
+    `permute` takes rules like "GLOB=1,0".
     """
     with closing_on_error(Scope()) as scope:
         checkpoint = prepared(source, scope, **options)

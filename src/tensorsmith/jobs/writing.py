@@ -87,12 +87,8 @@ def plan_output(
     """Make every check that needs no tensor's values. Files to be copied are opened in `scope`."""
     if destination.max_shard_size is None:
         file = destination.format.plan(checkpoint, big_endian=destination.big_endian)
-        folder, files, obsolete, notes = (
-            destination.path.parent,
-            {destination.path.name: file},
-            list[str](),
-            list(file.notes),
-        )
+        folder, files = destination.path.parent, {destination.path.name: file}
+        obsolete, notes = list[str](), list(file.notes)
     else:
         folder = destination.path
         files, obsolete, notes = plan_folder(checkpoint, Input(folder, scope), destination.max_shard_size, config)
