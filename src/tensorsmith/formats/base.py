@@ -22,7 +22,7 @@ from tensorsmith.core.source import Broken
 from tensorsmith.core.stored import Stored
 from tensorsmith.core.tensor import Tensor
 from tensorsmith.dtype import DType
-from tensorsmith.errors import ArgumentError, FormatError, TensorsmithError, some_of
+from tensorsmith.errors import ArgumentError, FormatError, MemoryLimitError, TensorsmithError, some_of
 from tensorsmith.layout import Layout, ShapeLike, as_shape
 from tensorsmith.storage import system
 from tensorsmith.storage.base import Storage
@@ -132,6 +132,8 @@ def parsing(where: object) -> Iterator[None]:
         raise FormatError(f"{where}: the file is damaged: {error}") from error
     except TensorsmithError:
         raise
+    except MemoryError as error:
+        raise MemoryLimitError(f"{where}: there is not enough memory for the file's index") from error
     except (struct.error, ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError) as error:
         raise FormatError(f"{where}: the file is damaged or malformed ({error!r:.200})") from error
 
@@ -146,6 +148,8 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def parse_json(data: bytes, where: object) -> Any:
+    """The parser can't be stopped part-way, so the containers, strings and pairs are counted beforehand."""
+    limits.STEPS.check(data.count(b"{") + data.count(b"[") + data.count(b'"') // 2 + 2 * data.count(b":"), where)
     try:
         return json.loads(data, object_pairs_hook=_without_repeats)
     except (ValueError, RecursionError) as error:

@@ -12,7 +12,7 @@ import re
 from dataclasses import replace
 from typing import NamedTuple
 
-from tensorsmith import formats
+from tensorsmith import formats, limits
 from tensorsmith.core.checkpoint import Checkpoint, Origin
 from tensorsmith.core.source import Broken
 from tensorsmith.core.stored import Stored
@@ -97,6 +97,7 @@ def _read_index(index: Input) -> Checkpoint:
     weight_map = content.get("weight_map")
     if not isinstance(weight_map, dict) or not all(isinstance(file, str) for file in weight_map.values()):
         raise index.error('the index has no "weight_map" of tensor names to file names')
+    limits.ENTRIES.check(len(weight_map), index.path)
     shards: dict[str, Checkpoint] = {}
     problems: dict[str, str] = {}
     files = {file: index.child(file) for file in dict.fromkeys(weight_map.values())}

@@ -17,16 +17,8 @@ from tensorsmith.formats.onnx_tensors import Tensors, pairs
 from tensorsmith.formats.protobuf import BYTES, VARINT, Field, Wire
 
 # The fields of ModelProto.
-_IR_VERSION, _PRODUCER, _PRODUCER_VERSION, _GRAPH, _OPSETS, _PROPERTIES, _TRAINING, _FUNCTIONS = (
-    1,
-    2,
-    3,
-    7,
-    8,
-    14,
-    20,
-    25,
-)
+_IR_VERSION, _PRODUCER, _PRODUCER_VERSION, _GRAPH = 1, 2, 3, 7
+_OPSETS, _PROPERTIES, _TRAINING, _FUNCTIONS = 8, 14, 20, 25
 _MODEL_WIRES = {1: VARINT, 5: VARINT} | dict.fromkeys((2, 3, 4, 6, 7, 8, 14, 20, 25, 26), BYTES)
 # Those of GraphProto, which are all text or messages.
 _NODE, _INITIALIZER, _SPARSE_INITIALIZER = 1, 5, 15
@@ -104,10 +96,12 @@ class _Walk:
         self.found: list[tuple[tuple[str, ...], str, Tensor]] = []  # (scope, name, tensor)
         self.passed: dict[str, None] = {}  # operators
         self._path, self._wire, self._tensors = source.path, wire, Tensors(source, wire)
+        self._entries = limits.Budget(limits.ENTRIES, source.path)
 
     def _add(self, scope: tuple[str, ...], named: tuple[str, Tensor]) -> None:
         self.found.append((scope, *named))
-        limits.ENTRIES.check(len(self.found), self._path)
+        self._entries.spend()
+        self._wire.text_bytes.spend(sum(map(len, scope)))  # which may become a prefix of the name
 
     def graph(self, graph: Field, scope: tuple[str, ...]) -> None:
         limits.NESTING.check(len(scope), self._path)
@@ -130,6 +124,7 @@ class _Walk:
             names, dense, graph, several, graphs, sparse, references = wire.grouped(attribute, 1, 5, 6, 10, 11, 22, 21)
             name = wire.text(*names)
             for number, inner in enumerate(graph + graphs):
+                wire.text_bytes.spend(len(output) + len(name))
                 self.graph(inner, (*scope, f"{output}/{name}/{number}" if graphs else f"{output}/{name}"))
             if not is_constant:
                 if (dense or several or sparse) and operator != "ConstantOfShape":  # whose tensor is one fill value

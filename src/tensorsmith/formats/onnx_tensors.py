@@ -66,7 +66,7 @@ def pairs(wire: Wire, entries: Iterable[Field]) -> dict[str, str]:
     return {wire.text(*key): wire.text(*value) for key, value in (wire.grouped(entry, 1, 2) for entry in entries)}
 
 
-def not_numeric(kind: str, layout: Layout) -> Tensor:
+def _not_numeric(kind: str, layout: Layout) -> Tensor:
     return Tensor(Absent(opaque(kind), f"its type is {kind}, for which tensorsmith has no dtype"), layout)
 
 
@@ -97,7 +97,7 @@ class Tensors:
         name, layout = name or self._wire.text(*fields[_NAME]), self._layout(fields[_DIMS])
         code, is_external = (fields[number][-1].value if fields[number] else 0 for number in (_DATA_TYPE, _LOCATION))
         if (kind := _DTYPE_NAMES.get(code, f"onnx_type_{code}")) not in DTYPES:
-            return name, not_numeric(kind, layout)
+            return name, _not_numeric(kind, layout)
         dtype = DTYPES[kind]
         if fields[_SEGMENT]:
             return name, Tensor(Absent(dtype, "it is one segment of a tensor, and those aren't joined"), layout)
@@ -120,7 +120,7 @@ class Tensors:
         """For a constant whose values are the attribute's own field `number`."""
         fields = (field for field in self._wire.fields(attribute) if field.number == number)
         if kind not in DTYPES:
-            return name, not_numeric(kind, Layout.row_major(() if is_scalar else (sum(1 for _ in fields),)))
+            return name, _not_numeric(kind, Layout.row_major(() if is_scalar else (sum(1 for _ in fields),)))
         runs, wire = list[Run](), _WIRES[_FIELD_OF[kind]]
         for field in fields:
             add_run(runs, field)

@@ -34,6 +34,8 @@ class Wire:
     def __init__(self, storage: Storage) -> None:
         self.storage = storage
         self.whole = Field(0, BYTES, 0, storage.size)
+        self._steps = limits.Budget(limits.STEPS, storage.path)
+        self.text_bytes = limits.Budget(limits.HEADER_BYTES, storage.path)
         self._buffer, self._start = b"", 0
 
     def damaged(self, position: int, cause: str) -> FormatError:
@@ -75,6 +77,7 @@ class Wire:
     def fields(self, message: Field) -> Iterator[Field]:
         position = self._content(message).start
         while position < message.stop:
+            self._steps.spend(3)
             field = self.field(position)
             if field.stop > message.stop:
                 if message is self.whole:
@@ -101,7 +104,7 @@ class Wire:
         if not fields:
             return ""
         _, _, start, stop, _ = self._content(fields[-1])
-        limits.HEADER_BYTES.check(stop - start, self.storage.path)
+        self.text_bytes.spend(stop - start)
         return self.read(start, stop - start).decode(errors="backslashreplace")
 
     def integers(self, field: Field) -> Iterator[int]:

@@ -53,6 +53,7 @@ def read(source: Input) -> Checkpoint:
     source.storage.require(8, length)
     limits.HEADER_BYTES.check(length, source.path)
     header = parse_json(source.storage.read(8, length), source.path)
+    limits.ENTRIES.check(len(header), source.path)
     metadata = {key: as_text(value) for key, value in (header.pop(_METADATA, None) or {}).items()}
     tensors = {name: _tensor(source.storage, 8 + length, entry) for name, entry in header.items()}
     ranges = sorted((*entry["data_offsets"], name) for name, entry in header.items() if tensors[name].size)

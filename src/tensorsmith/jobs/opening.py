@@ -17,7 +17,6 @@ from tensorsmith.jobs.select import Patterns, as_list, filtered, require_matches
 from tensorsmith.jobs.transforms import Permutations, Renames
 from tensorsmith.storage.base import File
 from tensorsmith.storage.places import PathLike, as_place
-from tensorsmith.units import MIB
 
 Sources: TypeAlias = "PathLike | Sequence[PathLike]"
 
@@ -129,7 +128,7 @@ def refuse_expansion(checkpoint: Checkpoint, tensors: Iterable[Tensor] | None = 
         nbytes = sum(
             each.nbytes for each in (checkpoint.values() if tensors is None else tensors) if not each.source.problem
         )
-        limits.EXPANSION.check(nbytes // max(on_disk, MIB), checkpoint.origin.path)
+        limits.check_expansion(nbytes, on_disk, checkpoint.origin.path)
 
 
 def refuse_unreadable(checkpoint: Checkpoint, *, only_broken: bool = False) -> None:

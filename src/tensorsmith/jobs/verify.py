@@ -20,6 +20,7 @@ from tensorsmith.formats.folder import stale_shards
 from tensorsmith.jobs.integrity import watching
 from tensorsmith.jobs.opening import read_unchecked, refuse_expansion
 from tensorsmith.jobs.select import Patterns, select
+from tensorsmith.limits import LimitError
 from tensorsmith.storage.checked import Checked
 from tensorsmith.storage.places import PathLike
 from tensorsmith.text import notebook_table
@@ -156,7 +157,7 @@ def verify(
     with Scope() as scope:
         try:
             whole = read_unchecked(source, scope)
-        except UnknownFormatError:
+        except (UnknownFormatError, LimitError):
             raise
         except FormatError as error:
             return Verification((Finding("unreadable", None, str(error)),))

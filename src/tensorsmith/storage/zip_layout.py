@@ -13,33 +13,33 @@ ALIGNMENT = 64
 LONGEST_NAME = 0xFFFF  # bytes of UTF-8
 
 # A field of all ones means "see the zip64 record", so that value itself needs zip64 too.
-_SEE_ZIP64, _SEE_ZIP64_COUNT = 0xFFFF_FFFF, 0xFFFF
-_ZIP64_FROM_BYTES, _ZIP64_FROM_COUNT = _SEE_ZIP64, _SEE_ZIP64_COUNT
+SEE_ZIP64, _SEE_ZIP64_COUNT = 0xFFFF_FFFF, 0xFFFF
+_ZIP64_FROM_BYTES, _ZIP64_FROM_COUNT = SEE_ZIP64, _SEE_ZIP64_COUNT
 
 _PLAIN_VERSION, _ZIP64_VERSION = 20, 45
-_UTF8_NAMES = 1 << 11
+UTF8_NAMES = 1 << 11
 _FIRST_DATE = 1 << 5 | 1  # 1980-01-01, since the real time would make outputs differ
 _MADE_ON_UNIX = 3 << 8  # without which Info-ZIP takes the names for a DOS code page
 _FILE_MODE = 0o100644 << 16
-_ZIP64_FIELD, _PADDING_FIELD = 1, 0x4246  # torch pads with the same field, and readers skip what they don't know
+ZIP64_FIELD, _PADDING_FIELD = 1, 0x4246  # torch pads with the same field, and readers skip what they don't know
 
-_FIELD = struct.Struct("<HH")  # kind, length
+FIELD = struct.Struct("<HH")  # kind, length
 # Version needed, flags, method, time, date, CRC, stored size, size, name length, extra length.
 _DESCRIPTION = struct.Struct("<5H3I2H")
 _WHEREABOUTS = struct.Struct("<3H2I")  # comment length, disk, two kinds of attributes, offset
 # Signature, length of the rest, two versions, two disks, two counts, the directory's size and offset.
-_ZIP64_END = struct.Struct("<4sQ2H2I4Q")
-_ZIP64_LOCATOR = struct.Struct("<4sIQI")  # signature, disk, offset of the zip64 end, disks
-_END = struct.Struct("<4s4H2IH")  # signature, two disks, two counts, the directory's size and offset, comment length
+ZIP64_END = struct.Struct("<4sQ2H2I4Q")
+ZIP64_LOCATOR = struct.Struct("<4sIQI")  # signature, disk, offset of the zip64 end, disks
+END = struct.Struct("<4s4H2IH")  # signature, two disks, two counts, the directory's size and offset, comment length
 
 
 def _narrow(value: int) -> int:
-    return value if value < _ZIP64_FROM_BYTES else _SEE_ZIP64
+    return value if value < _ZIP64_FROM_BYTES else SEE_ZIP64
 
 
 def _zip64_field(*values: int) -> bytes:
     wide = b"".join(value.to_bytes(8, "little") for value in values if value >= _ZIP64_FROM_BYTES)
-    return _FIELD.pack(_ZIP64_FIELD, len(wide)) + wide if wide else b""
+    return FIELD.pack(ZIP64_FIELD, len(wide)) + wide if wide else b""
 
 
 class _Member(NamedTuple):
@@ -50,13 +50,13 @@ class _Member(NamedTuple):
     def _description(self, crc: int, extra: bytes) -> bytes:
         version = _PLAIN_VERSION if max(self.size, self.header_offset) < _ZIP64_FROM_BYTES else _ZIP64_VERSION
         size = _narrow(self.size)
-        return _DESCRIPTION.pack(version, _UTF8_NAMES, 0, 0, _FIRST_DATE, crc, size, size, len(self.name), len(extra))
+        return _DESCRIPTION.pack(version, UTF8_NAMES, 0, 0, _FIRST_DATE, crc, size, size, len(self.name), len(extra))
 
     def local_header(self, crc: int) -> bytes:
         extra = _zip64_field(self.size, self.size)
-        unpadded_end = self.header_offset + 4 + _DESCRIPTION.size + len(self.name) + len(extra) + _FIELD.size
+        unpadded_end = self.header_offset + 4 + _DESCRIPTION.size + len(self.name) + len(extra) + FIELD.size
         padding = -unpadded_end % ALIGNMENT
-        extra += _FIELD.pack(_PADDING_FIELD, padding) + bytes(padding)
+        extra += FIELD.pack(_PADDING_FIELD, padding) + bytes(padding)
         return b"PK\3\4" + self._description(crc, extra) + self.name + extra
 
     def directory_entry(self, crc: int) -> bytes:
@@ -95,9 +95,9 @@ class ZipLayout:
 def _ending(count: int, size: int, offset: int) -> bytes:
     """The records that follow a directory of this size and at this offset."""
     short_count = count if count < _ZIP64_FROM_COUNT else _SEE_ZIP64_COUNT
-    end = _END.pack(b"PK\5\6", 0, 0, short_count, short_count, _narrow(size), _narrow(offset), 0)
+    end = END.pack(b"PK\5\6", 0, 0, short_count, short_count, _narrow(size), _narrow(offset), 0)
     if count < _ZIP64_FROM_COUNT and offset + size < _ZIP64_FROM_BYTES:
         return end
-    rest = _ZIP64_END.size - 12
-    wide_end = _ZIP64_END.pack(b"PK\6\6", rest, _ZIP64_VERSION, _ZIP64_VERSION, 0, 0, count, count, size, offset)
-    return wide_end + _ZIP64_LOCATOR.pack(b"PK\6\7", 0, offset + size, 1) + end
+    rest = ZIP64_END.size - 12
+    wide_end = ZIP64_END.pack(b"PK\6\6", rest, _ZIP64_VERSION, _ZIP64_VERSION, 0, 0, count, count, size, offset)
+    return wide_end + ZIP64_LOCATOR.pack(b"PK\6\7", 0, offset + size, 1) + end

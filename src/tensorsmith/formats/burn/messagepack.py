@@ -26,9 +26,10 @@ class _Parser:
         self._msgpack = extras.require("msgpack", "burn", f"{storage.path}: reading a Burn record")
         self._storage = storage
         self._file = storage.as_file()
-        self._skipped = self._entries = 0
-        self._most_bytes, self._most_entries = limits.HEADER_BYTES.value, limits.ENTRIES.value
-        self._deepest = limits.NESTING.value
+        self._entries, self._bytes, self._steps = (
+            limits.Budget(limit, storage.path) for limit in (limits.ENTRIES, limits.HEADER_BYTES, limits.STEPS)
+        )
+        self._deepest, self._longest_text = limits.NESTING.value, limits.HEADER_BYTES.value
         self.position = 0
 
     def _error(self, cause: str) -> FormatError:
@@ -58,14 +59,13 @@ class _Parser:
         if len(leaves) < count:
             raise self._error("the file is truncated: it ends inside a value")
         self.position += unpacker.tell()
-        if self.position - self._skipped > self._most_bytes:
-            limits.HEADER_BYTES.check(self.position - self._skipped, self._storage.path)
+        self._bytes.spend(unpacker.tell())
         return leaves
 
     def _map(self, length: int, depth: int) -> dict[Any, Any]:
         mapping = {}
         for _ in range(length):
-            (key,) = self._leaves(1, self._most_bytes)
+            (key,) = self._leaves(1, self._longest_text)
             if key in mapping:
                 raise self._error(f"the file is damaged: the name {key!r} appears twice in one module")
             mapping[key] = self.node(depth + 1, key)
@@ -74,25 +74,25 @@ class _Parser:
     def _array(self, length: int, depth: int, key: object) -> list[Any]:
         if key != "value" or not length or self._peek(1) not in _NUMBERS:
             return [self.node(depth + 1) for _ in range(length)]
+        self._steps.spend(length // 2)
         numbers: list[Any] = []  # of a tensor in the old form, and too many to take one by one
         while len(numbers) < length:
             numbers += self._leaves(min(length - len(numbers), _NUMBERS_AT_ONCE), 0)
         return numbers
 
     def node(self, depth: int = 0, key: object = None) -> Any:
-        self._entries += 1
-        if depth > self._deepest or self._entries > self._most_entries:
-            limits.NESTING.check(depth, self._storage.path)
-            limits.ENTRIES.check(self._entries, self._storage.path)
+        self._entries.spend()
+        if depth > self._deepest:
+            raise limits.NESTING.refusal(self._storage.path)
         tag = self._peek(1)
         if tag in _MAPS:
             return self._map(self._length(tag, _MAPS[tag]), depth)
         if tag in _ARRAYS:
             return self._array(self._length(tag, _ARRAYS[tag]), depth, key)
         if tag not in _BYTES:
-            return self._leaves(1, self._most_bytes)[0]
+            return self._leaves(1, self._longest_text)[0]
         length = self._length(tag, _BYTES[tag])
-        self.position, self._skipped = self.position + length, self._skipped + length
+        self.position += length
         return self._storage.window(self.position - length, length)
 
 

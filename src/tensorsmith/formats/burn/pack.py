@@ -24,6 +24,7 @@ _MAGIC = b"NRUB"
 _VERSION = 1
 _PREAMBLE = struct.Struct("<4sHI")
 _ALIGNMENT = 256
+_NOT_CONTAINERS = bytes(range(0x80))  # as the first byte of a CBOR value
 # Burn's reader refuses more than these.
 _MOST_TENSORS = 100_000
 _LARGEST_INDEX = 100 * MIB
@@ -71,11 +72,10 @@ def read(source: Input) -> Checkpoint:
 
 def _decode(data: bytes, source: Input) -> Any:
     cbor2 = extras.require("cbor2", "burn", f"{source.path}: reading burnpack")
+    # The parser can't be stopped part-way. Any byte might start a container, and any three a string.
+    limits.STEPS.check(len(data) // 3 + len(data.translate(None, _NOT_CONTAINERS)), source.path)
     try:
-        try:
-            return cbor2.loads(data, allow_duplicate_keys=False)
-        except TypeError:  # older releases of cbor2 lack the option
-            return cbor2.loads(data)
+        return cbor2.loads(data, allow_duplicate_keys=False)
     except cbor2.CBORError as error:
         raise source.error(f"its index is damaged ({error}). If it was downloaded, fetch it again.") from error
 

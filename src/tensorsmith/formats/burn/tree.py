@@ -39,7 +39,8 @@ class Walk:
         self._path = path
         self._settings = settings
         self._lost: dict[str, list[str]] = {}
-        self._entries, self._most_entries, self._deepest = 0, limits.ENTRIES.value, limits.NESTING.value
+        self._entries, self._names = limits.Budget(limits.ENTRIES, path), limits.Budget(limits.HEADER_BYTES, path)
+        self._deepest = limits.NESTING.value
 
     @property
     def notes(self) -> list[str]:
@@ -49,10 +50,10 @@ class Walk:
         self._lost.setdefault(what, []).append(name)
 
     def visit(self, node: Any, keys: tuple[str, ...] = ()) -> None:
-        self._entries += 1
-        if len(keys) > self._deepest or self._entries > self._most_entries:
-            limits.NESTING.check(len(keys), self._path)
-            limits.ENTRIES.check(self._entries, self._path)
+        self._entries.spend()
+        self._names.spend(sum(map(len, keys)) + len(keys))
+        if len(keys) > self._deepest:
+            raise limits.NESTING.refusal(self._path)
         if isinstance(node, dict):
             self._visit_map(node, keys)
         elif isinstance(node, list) and not _is_long_plain_list(node):

@@ -25,6 +25,7 @@ class Cursor:
     def __init__(self, storage: Storage, order: str, position: int = 0) -> None:
         self.storage, self.order, self.position = storage, order, position
         self._window, self._window_start = b"", 0
+        self._steps = limits.Budget(limits.STEPS, storage.path)
 
     def _reach(self, size: int) -> int:
         """Make the window hold the next `size` bytes, and give their offset in it."""
@@ -65,6 +66,7 @@ class Cursor:
     def _array_header(self, depth: int) -> tuple[int, int]:
         if depth > _DEEPEST_ARRAY:
             raise ValueError("arrays that are nested too deeply")
+        self._steps.spend(5)
         return self.integer("I"), self.integer("Q")
 
     def skip(self, kind: int, count: int = 1, depth: int = 0) -> None:
@@ -115,7 +117,7 @@ class Value(TypedText):
         cursor.skip(kind)
         stored = cursor.storage.window(start, cursor.position - start)
         count = struct.unpack(f"{cursor.order}Q", stored.read(4, 8))[0] if kind == ARRAY else 0
-        if count > _LONGEST_SHOWN_ARRAY:
+        if count > _LONGEST_SHOWN_ARRAY or (count and stored.size > _WINDOW_BYTES):
             value = cls(f"[{count:,} values]")
             value.is_abridged = True
         else:

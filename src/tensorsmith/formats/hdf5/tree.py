@@ -9,7 +9,7 @@ from __future__ import annotations
 import json
 import os
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy
 
@@ -25,6 +25,7 @@ from tensorsmith.layout import Layout
 from tensorsmith.storage.base import Storage
 
 _MOST_HOPS = 16  # HDF5's own limit
+Identity: TypeAlias = tuple[File, int]
 
 
 class _Node(NamedTuple):
@@ -32,8 +33,16 @@ class _Node(NamedTuple):
     id: Any
 
     @property
-    def identity(self) -> tuple[File, int]:
+    def identity(self) -> Identity:
         return self.file, h5py.h5o.get_info(self.id).addr
+
+
+class _Content(NamedTuple):
+    """What HDF5 says of an object. It is asked once, however many paths lead there."""
+
+    tensor: Tensor | None
+    attributes: dict[str, str]
+    links: dict[bytes, Identity | Tensor]  # filled as they are first followed. A Tensor stands for a dead end
 
 
 class _DeadEnd(Exception):
@@ -64,14 +73,17 @@ class Tree:
         self.metadata: dict[str, str] = {}
         self.notes: list[str] = []
         self._path = source.path
-        self._entries = 0
+        self._entries = limits.Budget(limits.ENTRIES, source.path)
+        self._text_bytes = limits.Budget(limits.HEADER_BYTES, source.path)
+        self._deepest = limits.NESTING.value
         self._cycles: list[str] = []
         self._odd_attributes: list[str] = []
-        self._datasets: dict[tuple[File, int], Tensor] = {}
+        self._contents: dict[Identity, _Content] = {}
         file = File(source, storage)
         self._files = {os.path.normpath(str(source.path)): file}
         with explaining(source.path):
-            self._visit(_Node(file, file.root()), "", ())
+            root = _Node(file, file.root())
+            self._visit(root, root.identity, "", ())
         for each in self._files.values():
             each.finish_listing()
         if self._cycles:
@@ -81,29 +93,53 @@ class Tree:
                 f"the attributes {some_of(self._odd_attributes)}, which are damaged or can't be put as text"
             )
 
-    def _visit(self, node: _Node, name: str, ancestors: tuple[tuple[File, int], ...]) -> None:
-        self._entries += 1
-        limits.ENTRIES.check(self._entries, self._path)
-        limits.NESTING.check(len(ancestors), self._path)
-        if (identity := node.identity) in ancestors:
-            self._cycles.append(name)
-            return
-        prefix = f"{name}/" if name else ""
-        attributes = self._attributes(node, prefix)
+    def _content(self, node: _Node, prefix: str) -> _Content:
+        attributes, tensor = self._attributes(node, prefix), None
         if isinstance(node.id, h5py.h5d.DatasetID):
-            if identity not in self._datasets:
-                self._datasets[identity] = as_tensor(node.file, node.id, attributes.get("dtype"))
-            self.tensors.append((name, tensor := self._datasets[identity]))
+            tensor = as_tensor(node.file, node.id, attributes.get("dtype"))
             if tensor.dtype == "bfloat16" == attributes.get("dtype"):
                 del attributes["dtype"]
-        self.metadata.update((prefix + key, text) for key, text in attributes.items())
+        return _Content(tensor, attributes, {})
+
+    def _children(
+        self, node: _Node | None, content: _Content
+    ) -> Iterator[tuple[bytes, _Node | None, Identity | Tensor]]:
+        if node is None:
+            yield from ((link, None, target) for link, target in content.links.items())
+            return
         for link in _link_names(node.id) if isinstance(node.id, h5py.h5g.GroupID) else ():
             try:
                 child = self._follow(node, link, iter(range(_MOST_HOPS)))
             except _DeadEnd as end:
-                self.tensors.append((prefix + decode(link), end.tensor))
+                yield link, None, content.links.setdefault(link, end.tensor)
             else:
-                self._visit(child, prefix + decode(link), (*ancestors, identity))
+                identity = content.links[link] = child.identity
+                yield link, None if identity in self._contents else child, identity
+
+    def _visit(self, node: _Node | None, identity: Identity, name: str, ancestors: tuple[Identity, ...]) -> None:
+        """`node` is None for an object that was visited before."""
+        if len(ancestors) > self._deepest:
+            raise limits.NESTING.refusal(self._path)
+        if identity in ancestors:
+            self._cycles.append(name)
+            return
+        prefix = f"{name}/" if name else ""
+        if node is not None:
+            self._contents[identity] = self._content(node, prefix)
+        tensor, attributes, _ = content = self._contents[identity]
+        if tensor is not None:
+            self.tensors.append((name, tensor))
+        self.metadata.update((self._named(prefix + key), text) for key, text in attributes.items())
+        for link, child, target in self._children(node, content):
+            if isinstance(target, Tensor):
+                self.tensors.append((self._named(prefix + decode(link)), target))
+            else:
+                self._visit(child, target, self._named(prefix + decode(link)), (*ancestors, identity))
+
+    def _named(self, name: str) -> str:
+        self._entries.spend()
+        self._text_bytes.spend(len(name))
+        return name
 
     def _attributes(self, node: _Node, prefix: str) -> dict[str, str]:
         found = {}

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tensorsmith.core.cast import values_of
 from tensorsmith.core.source import Absent, Broken
@@ -10,10 +10,13 @@ from tensorsmith.core.tensor import Tensor
 from tensorsmith.dtype import DTYPES, DType, from_typestr
 from tensorsmith.engines import kernels
 from tensorsmith.formats.base import stored_tensor
-from tensorsmith.formats.pytorch.unpickle import Blob, OldString, Record
+from tensorsmith.formats.pytorch.records import Blob, OldString, Record
 from tensorsmith.layout import Layout, as_shape
 from tensorsmith.storage.base import InMemory, Storage
 from tensorsmith.storage.decoded import Decoded, Latin1Decoder
+
+if TYPE_CHECKING:
+    from tensorsmith.formats.pytorch.rebuild import Rebuilder
 
 
 def unwrapped_bytes(value: Any) -> Any:
@@ -25,7 +28,7 @@ def unwrapped_bytes(value: Any) -> Any:
     return value
 
 
-def stored_bytes(value: Any, path: str, size: int | None = None) -> Storage:
+def stored_bytes(value: Any, rebuilder: Rebuilder, size: int | None = None) -> Storage:
     """Bytes in any of their pickled forms. Given their size, long ones are never loaded."""
     value = unwrapped_bytes(value)
     if isinstance(value, Blob):
@@ -35,10 +38,11 @@ def stored_bytes(value: Any, path: str, size: int | None = None) -> Storage:
             return Decoded(value.storage, size, Latin1Decoder)
         value = value.load()
     if isinstance(value, str):
+        rebuilder.steps.spend(len(value) // 64)
         value = value.raw if isinstance(value, OldString) else value.encode("latin-1")
     if not isinstance(value, bytes):
         raise TypeError("array data that is not bytes")
-    return InMemory(path, value)
+    return InMemory(rebuilder.path, value)
 
 
 def _dtype(record: Record) -> tuple[DType, bool]:
@@ -50,48 +54,49 @@ def _dtype(record: Record) -> tuple[DType, bool]:
     return dtype, record.state[1] == ">"
 
 
-def _array(dtype_record: Record, shape: Any, column_major: bool, data: Any, path: str) -> Tensor | list[Any]:
+def _array(dtype_record: Record, shape: Any, column_major: bool, data: Any, rebuilder: Rebuilder) -> Tensor | list[Any]:
     if isinstance(data, list) and dtype_record.arguments[0].startswith("O"):
         return data  # of objects, which may hold tensors
     dtype, big_endian = _dtype(dtype_record)
     layout = Layout.row_major(as_shape(shape))
     if dtype.kind == "opaque":
         return Tensor(Absent(dtype, f"it is a NumPy array of {dtype.name!r}, which is not a type of number"), layout)
-    storage = stored_bytes(data, path, dtype.nbytes(layout.size))
+    storage = stored_bytes(data, rebuilder, dtype.nbytes(layout.size))
     if storage.size != dtype.nbytes(layout.size):
         return Tensor(Broken(dtype, f"its {storage.size:,} bytes don't match its shape and dtype"), layout)
     return stored_tensor(storage, 0, dtype, layout.shape, column_major=column_major, big_endian=big_endian)
 
 
-def reconstructed(record: Record, path: str) -> Any:
+def reconstructed(rebuilder: Rebuilder, record: Record) -> Any:
     """`_reconstruct`, whose state is ([version,] shape, dtype, is column-major, data)."""
     shape, dtype, column_major, data = record.state[-4:]
-    return _array(dtype, shape, bool(column_major), data, path)
+    return _array(dtype, shape, bool(column_major), data, rebuilder)
 
 
-def masked(record: Record, path: str) -> tuple[Any, Tensor]:
+def masked(rebuilder: Rebuilder, record: Record) -> tuple[Any, Tensor]:
     """`_mareconstruct`, whose state has the mask after an ordinary array's. Gives the values and the mask."""
     _, shape, dtype, column_major, data, mask = record.state[:6]
-    flags = stored_bytes(mask, path, Layout.row_major(as_shape(shape)).size)
-    values = _array(dtype, shape, bool(column_major), data, path)
+    flags = stored_bytes(mask, rebuilder, Layout.row_major(as_shape(shape)).size)
+    values = _array(dtype, shape, bool(column_major), data, rebuilder)
     return values, stored_tensor(flags, 0, DTYPES["bool"], shape, column_major=bool(column_major))
 
 
-def from_buffer(record: Record, path: str) -> Any:
+def from_buffer(rebuilder: Rebuilder, record: Record) -> Any:
     """`_frombuffer` of protocol 5. Order "K" comes with the shape in storage order and a permutation."""
     data, dtype, shape, order, *rest = record.arguments
-    array = _array(dtype, shape, order == "F", data, path)
+    array = _array(dtype, shape, order == "F", data, rebuilder)
     if order == "K" and rest and isinstance(array, Tensor):
         return array.transpose(rest[0])
     return array
 
 
-def scalar(record: Record, path: str) -> Any:
+def scalar(rebuilder: Rebuilder, record: Record) -> Any:
     dtype_record, data = record.arguments
     dtype, big_endian = _dtype(dtype_record)
     if dtype.name.startswith("O"):
         return data
-    storage = stored_bytes(data, path)
+    storage = stored_bytes(data, rebuilder)
+    rebuilder.steps.spend(storage.size // 64)
     raw = storage.read(0, storage.size)
     if dtype.name.startswith("U"):
         return raw.decode("utf-32-be" if big_endian else "utf-32-le").rstrip("\0")

@@ -10,6 +10,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from tensorsmith import limits
 from tensorsmith.errors import FormatError
 from tensorsmith.formats.pytorch.storages import StorageTable, TorchStorage
 from tensorsmith.formats.pytorch.unpickle import Pickle, unpickle
@@ -61,7 +62,7 @@ def _load_member(archive: Archive, stem: str, *, big_endian: bool) -> tuple[Pick
     table, content = StorageTable(archive.storage.path), archive.open(f"{stem}.pkl")
     if content.checked and content.size <= _CHECKED_AT_OPEN:
         content.checked.check()
-    pickle = unpickle(content, 0, table.resolve)
+    pickle = unpickle(content, 0, limits.Budget(limits.STEPS, content.path), table.resolve)
     for key, storage in table.by_key.items():
         storage.big_endian = big_endian
         if (name := f"{stem}/{key}") in archive.names:
@@ -69,15 +70,16 @@ def _load_member(archive: Archive, stem: str, *, big_endian: bool) -> tuple[Pick
     return pickle, list(table.by_key.values())
 
 
-def load_stream(file: Storage) -> Saved:
-    """A legacy file, or else a plain pickle."""
-    first = unpickle(file)
+def load_stream(file: Storage, steps: limits.Budget | None = None) -> Saved:
+    """A legacy file, or else a plain pickle. One that is nested in another spends that one's `steps`."""
+    steps = steps or limits.Budget(limits.STEPS, file.path)
+    first = unpickle(file, 0, steps)
     if not (isinstance(first.root, int) and first.root == _LEGACY_MAGIC):
         return Saved(first, [], file.size - first.end)
-    system_info = unpickle(file, unpickle(file, first.end).end)
+    system_info = unpickle(file, unpickle(file, first.end, steps).end, steps)
     table = StorageTable(file.path)
-    pickle = unpickle(file, system_info.end, table.resolve)
-    keys = unpickle(file, pickle.end)
+    pickle = unpickle(file, system_info.end, steps, table.resolve)
+    keys = unpickle(file, pickle.end, steps)
     offset = keys.end
     for key in keys.root:
         storage = table.by_key[key]

@@ -8,23 +8,18 @@ a module always yields its `state_dict()` names.
 
 from __future__ import annotations
 
-import json
+from collections import deque
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from tensorsmith import limits
 from tensorsmith.core.tensor import Tensor
-from tensorsmith.errors import some_of
+from tensorsmith.formats.pytorch.metadata import PLAIN, Metadata
 from tensorsmith.formats.pytorch.rebuild import Annotated, Rebuilder
-from tensorsmith.formats.pytorch.unpickle import Blob, Record
-from tensorsmith.units import MIB
+from tensorsmith.formats.pytorch.records import Record
 
-_LONGEST_SPELLED_OUT_LIST = 64  # a longer list of plain values is one JSON value
 _MOST_REPEATS = 16  # of a shared container that holds only metadata
-_LARGEST_VALUE = 1 * MIB
-_METADATA_BYTES = 16 * MIB  # in all; a safetensors header has room for 100 MB
 _MODULE_TABLES = ("_parameters", "_buffers", "_modules")
-_PLAIN = (str, int, float, bool, type(None))
 
 
 class Flattened(NamedTuple):
@@ -115,10 +110,8 @@ class _Walk:
         self._rebuilder = rebuilder
         self._nodes: dict[int, _Node] = {}
         self._tensors: list[tuple[str, Tensor]] = []
-        self._metadata: dict[str, str] = {}
-        self._metadata_bytes = 0
-        self._too_large: list[str] = []
-        self._clashing: list[str] = []
+        self._metadata = Metadata()
+        self._name_bytes = limits.Budget(limits.HEADER_BYTES, rebuilder.path)
 
     def _label(self, key: Any, position: int) -> str | None:
         if key is None or type(key) is str:
@@ -128,24 +121,28 @@ class _Walk:
             key = key.arguments if len(key.arguments) > 1 else key.arguments[0]
         if type(key) is tuple:
             key = tuple(map(self._rebuilder.meaning, key))
-            if all(isinstance(part, _PLAIN) for part in key):
+            if all(isinstance(part, PLAIN) for part in key):
+                self._name_bytes.spend(sum(len(str(part)) for part in key))
                 return str(key)
         # An object has no text that is the same in every run, so its position stands for it.
-        return str(key if isinstance(key, (*_PLAIN, bytes)) else position)
+        return str(key if isinstance(key, (*PLAIN, bytes)) else position)
 
     def _explore(self, root: Any) -> _Node:
         """Breadth first, so that each node's depth is its least."""
         top = _Node(Annotated(None, None), 0)
-        queue = [(top, iter([(None, root, False)]))]
-        for node, children in queue:
+        queue, entries = deque([top]), limits.Budget(limits.ENTRIES, self._rebuilder.path)
+        while queue:
+            node = queue.popleft()
+            children = [(None, root, False)] if node is top else _children(node.value)
             for position, (key, child, is_submodule) in enumerate(children):
+                entries.spend()
                 child = self._rebuilder.meaning(child)
                 if isinstance(child, Tensor):
                     node.holds_tensors = True
-                elif isinstance(child, dict | list | tuple | Record) and not _is_long_plain_list(child):
+                elif isinstance(child, dict | list | tuple | Record) and not self._metadata.is_one_value(child):
                     if id(child) not in self._nodes:
                         self._nodes[id(child)] = _Node(child, node.depth + 1)
-                        queue.append((self._nodes[id(child)], _children(child)))
+                        queue.append(self._nodes[id(child)])
                     child = self._nodes[id(child)]
                     child.parents.append(node)
                 node.edges.append(_Edge(self._label(key, position), child, is_submodule))
@@ -172,64 +169,33 @@ class _Walk:
     def run(self, root: Any) -> Flattened:
         top = self._explore(root)
         self._classify()
-        most_entries, deepest, entries = limits.ENTRIES.value, limits.NESTING.value, 0
+        entries, deepest = limits.Budget(limits.ENTRIES, self._rebuilder.path), limits.NESTING.value
         path: list[tuple[_Node, Iterator[_Edge], str | None, bool]] = [(top, iter(top.edges), None, False)]
         while path:
             node, edges, prefix, has_detoured = path[-1]
             for label, child, is_submodule in edges:
-                if (entries := entries + 1) > most_entries:
-                    limits.ENTRIES.check(entries, self._rebuilder.path)
+                entries.spend()
                 name = prefix if label is None else label if prefix is None else f"{prefix}.{label}"
+                self._name_bytes.spend(len(name or ""))
                 if isinstance(child, Tensor):
                     self._tensors.append(("tensor" if name is None else name, child))
                 elif not isinstance(child, _Node):
-                    self._record("value" if name is None else name, child)
+                    self._metadata.add("value" if name is None else name, child)
                 elif not child.on_path:
                     is_detour = child.leads_to_cycle and child.depth <= node.depth and not is_submodule
                     if is_detour and (has_detoured or not child.holds_tensors):
                         continue
                     if not child.holds_tensors and (child.visits >= _MOST_REPEATS or len(path) > deepest):
-                        self._too_large += [name or "value"] if child.edges else []
+                        self._metadata.too_large += [name or "value"] if child.edges else []
                         continue
                     if len(path) > deepest:
-                        limits.NESTING.check(len(path), self._rebuilder.path)
+                        raise limits.NESTING.refusal(self._rebuilder.path)
                     child.on_path, child.visits = True, child.visits + 1
                     path.append((child, iter(child.edges), name, has_detoured or is_detour))
                     break
             else:
                 path.pop()[0].on_path = False
-        notes = (
-            [f"the metadata {some_of(self._too_large)}, which is too large or too often repeated"]
-            if self._too_large
-            else []
-        )
-        if self._clashing:
-            notes.append(f"second values of the metadata {some_of(self._clashing)}")
-        return Flattened(self._tensors, self._metadata, tuple(notes))
-
-    def _record(self, name: str, value: Any) -> None:
-        if isinstance(value, Blob) and value.storage.size <= _LARGEST_VALUE:
-            value = value.load()
-        text = json.dumps(value, ensure_ascii=False) if isinstance(value, list | tuple) else str(value)
-        size = len(name) + len(text)
-        if isinstance(value, Blob) or len(text) > _LARGEST_VALUE or self._metadata_bytes + size > _METADATA_BYTES:
-            self._too_large.append(name)
-            return
-        self._metadata_bytes += size
-        text = text.encode(errors="backslashreplace").decode()  # Python allows lone surrogates; files don't
-        if self._metadata.setdefault(name, text) != text:
-            self._clashing.append(name)
-
-
-def _is_flat(value: Any) -> bool:
-    """A plain value or a small container of them, like a line of a training log."""
-    if type(value) in (dict, list, tuple) and len(value) <= _LONGEST_SPELLED_OUT_LIST:
-        return all(isinstance(part, _PLAIN) for part in ((*value, *value.values()) if type(value) is dict else value))
-    return isinstance(value, _PLAIN)
-
-
-def _is_long_plain_list(value: Any) -> bool:
-    return isinstance(value, list | tuple) and len(value) > _LONGEST_SPELLED_OUT_LIST and all(map(_is_flat, value))
+        return Flattened(self._tensors, self._metadata.values, self._metadata.notes)
 
 
 def flatten(root: Any, rebuilder: Rebuilder) -> Flattened:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import struct
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -14,8 +15,8 @@ from tensorsmith.dtype import DTYPES, DType, opaque
 from tensorsmith.formats.base import stored_tensor
 from tensorsmith.formats.pytorch import arrays
 from tensorsmith.formats.pytorch.containers import load_stream
+from tensorsmith.formats.pytorch.records import Blob, Global, Record
 from tensorsmith.formats.pytorch.storages import CLASS_PREFIXES, StorageView, torch_dtype
-from tensorsmith.formats.pytorch.unpickle import Blob, Global, Record
 from tensorsmith.layout import Layout, as_integers, as_shape
 from tensorsmith.storage.base import InMemory
 
@@ -45,6 +46,9 @@ class Rebuilder:
     def __init__(self, path: str) -> None:
         self.path = path
         self._known: dict[Record | StorageView, Any] = {}
+        self._layouts: dict[tuple[Any, ...], tuple[Layout, range]] = {}
+        # A pickle can hand one large value to any number of calls, each of which would work through it.
+        self.steps = limits.Budget(limits.STEPS, path)
         self._depth = 0
         self._deepest = limits.NESTING.value
 
@@ -59,9 +63,10 @@ class Rebuilder:
         if handler is None:
             return value
         if value not in self._known:
+            self.steps.spend(len(value.arguments) if type(value) is Record else 1)
             self._depth += 1
             if self._depth > self._deepest:
-                limits.NESTING.check(self._depth, self.path)
+                raise limits.NESTING.refusal(self.path)
             self._known[value] = handler(self, value)
             self._depth -= 1
         return self._known[value]
@@ -76,20 +81,29 @@ class Rebuilder:
     def integers(self, value: Any) -> tuple[int, ...]:
         return as_integers(value if type(value) is tuple else self.meaning(value))
 
+    def _layout(self, shape: Any, strides: Any, offset: int) -> tuple[Layout, range]:
+        """With its span. Most of a model's tensors have one of a few layouts, which they then share."""
+        key = self.integers(shape), None if strides is None else self.integers(strides), offset
+        if key not in self._layouts:
+            layout = Layout.row_major(as_shape(key[0]), offset)
+            if key[1] is not None:
+                if len(key[1]) != len(key[0]):
+                    raise ValueError("a tensor whose shape and strides differ in length")
+                layout = layout._replace(strides=key[1])
+            self._layouts[key] = layout, layout.span
+        return self._layouts[key]
+
     def view(self, storage: Any, offset: int, shape: Any, strides: Any, dtype: DType | None = None) -> Tensor:
         """The tensor that views a storage. `dtype` overrides the storage's own."""
         if isinstance(storage, Record) and storage.name == "torch.storage._load_from_bytes":
             storage = _nested_storage(self, storage)
-        shape = as_shape(self.integers(shape))
-        layout = Layout.row_major(shape) if strides is None else Layout(shape, self.integers(strides))
-        if len(layout.strides) != len(shape):
-            raise ValueError("a tensor whose shape and strides differ in length")
         dtype = dtype or storage.dtype
         if dtype.kind == "opaque":
-            return Tensor(Absent(dtype, f"its dtype torch.{dtype} has no defined values"), layout)
-        start, length = (n * storage.dtype.block_bytes // dtype.block_bytes for n in (storage.offset, storage.size))
-        layout = Layout(shape, layout.strides, start + as_integers((offset,))[0])
-        span = layout.span
+            absent = Absent(dtype, f"its dtype torch.{dtype} has no defined values")
+            return Tensor(absent, self._layout(shape, strides, 0)[0])
+        start = storage.offset * storage.dtype.block_bytes // dtype.block_bytes
+        length = storage.size * storage.dtype.block_bytes // dtype.block_bytes
+        layout, span = self._layout(shape, strides, start + operator.index(offset))
         problem = storage.whole.problem
         if span and not (
             start <= span.start and span.stop <= min(start + length, storage.whole.nbytes // dtype.block_bytes)
@@ -101,7 +115,7 @@ class Rebuilder:
 
 def _nested_storage(rebuilder: Rebuilder, record: Record) -> Any:
     """`pickle.dump` of a tensor embeds each storage as a whole legacy file."""
-    return load_stream(arrays.stored_bytes(record.arguments[0], rebuilder.path)).pickle.root
+    return load_stream(arrays.stored_bytes(record.arguments[0], rebuilder), rebuilder.steps).pickle.root
 
 
 def _bare_storage(rebuilder: Rebuilder, storage: StorageView) -> Tensor:
@@ -219,6 +233,7 @@ def _quantized(rebuilder: Rebuilder, record: Record) -> Tensor:
         if isinstance(value := rebuilder.meaning(value), Tensor):
             return value
         numbers = value if isinstance(value, list | tuple) else [value]
+        rebuilder.steps.spend(len(numbers))
         data = InMemory(rebuilder.path, struct.pack(f"<{len(numbers)}d", *numbers))
         return stored_tensor(data, 0, DTYPES["float64"], (len(numbers),))
 
@@ -234,7 +249,9 @@ def _joined(separator: str) -> Callable[[Rebuilder, Record], Any]:
     def join(rebuilder: Rebuilder, record: Record) -> Any:
         if not all(isinstance(part, str | int) for part in record.arguments):
             return record
-        return separator.join(map(str, record.arguments)).replace("//", "/", 1)
+        parts = list(map(str, record.arguments))
+        rebuilder.steps.spend(sum(map(len, parts)) // 64)
+        return separator.join(parts).replace("//", "/", 1)
 
     return join
 
@@ -243,12 +260,12 @@ def _bytes(rebuilder: Rebuilder, record: Record) -> Any:
     content = arrays.unwrapped_bytes(record)
     if isinstance(content, Blob):
         return content
-    storage = arrays.stored_bytes(content, rebuilder.path)
+    storage = arrays.stored_bytes(content, rebuilder)
     return storage.read(0, storage.size)
 
 
 def _masked_array(rebuilder: Rebuilder, record: Record) -> Annotated:
-    values, mask = arrays.masked(record, rebuilder.path)
+    values, mask = arrays.masked(rebuilder, record)
     return Annotated(values, {"mask": mask})
 
 
@@ -295,9 +312,9 @@ for _prefix in CLASS_PREFIXES:
 for _module in ("torch._tensor", "torch.tensor"):
     _HANDLERS[f"{_module}._rebuild_from_type"] = _HANDLERS[f"{_module}._rebuild_from_type_v2"] = _subclass
 for _module in ("numpy.core", "numpy._core"):
-    _HANDLERS[f"{_module}.multiarray._reconstruct"] = lambda self, record: arrays.reconstructed(record, self.path)
-    _HANDLERS[f"{_module}.numeric._frombuffer"] = lambda self, record: arrays.from_buffer(record, self.path)
-    _HANDLERS[f"{_module}.multiarray.scalar"] = lambda self, record: arrays.scalar(record, self.path)
+    _HANDLERS[f"{_module}.multiarray._reconstruct"] = arrays.reconstructed
+    _HANDLERS[f"{_module}.numeric._frombuffer"] = arrays.from_buffer
+    _HANDLERS[f"{_module}.multiarray.scalar"] = arrays.scalar
 for _class in ("PosixPath", "WindowsPath", "PurePosixPath", "PureWindowsPath"):
     _HANDLERS[f"pathlib.{_class}"] = _HANDLERS[f"pathlib._local.{_class}"] = _joined("/")
 

@@ -7,7 +7,7 @@ from typing import Any
 from tensorsmith.core.stored import Stored
 from tensorsmith.dtype import DTYPES, DType, opaque
 from tensorsmith.errors import FormatError
-from tensorsmith.formats.pytorch.unpickle import Global, Record
+from tensorsmith.formats.pytorch.records import Global, Record
 from tensorsmith.layout import as_shape
 from tensorsmith.storage.base import Storage
 
@@ -32,8 +32,9 @@ _RAW_PREFIXES = {
     "QInt8": "int8",
     "QUInt8": "uint8",
     "QInt32": "int32",
+    "QUInt4x2": "uint8",
+    "QUInt2x4": "uint8",
 }
-_RAW_PREFIXES |= {"QUInt4x2": "uint8", "QUInt2x4": "uint8"}
 _STORAGE_DTYPES = {f"{prefix}Storage": DTYPES[name] for prefix, name in (CLASS_PREFIXES | _RAW_PREFIXES).items()}
 
 
@@ -45,8 +46,10 @@ def torch_dtype(name: Any) -> DType:
     return DTYPES.get(name.replace("float4_e2m1fn_x2", "float4_e2m1fn")) or opaque(name)
 
 
-def storage_dtype(storage_class: str) -> DType:
-    return _STORAGE_DTYPES[storage_class.rpartition(".")[2]]
+def storage_dtype(storage_class: str, path: str) -> DType:
+    if dtype := _STORAGE_DTYPES.get(storage_class.rpartition(".")[2]):
+        return dtype
+    raise FormatError(f"{path}: the storage type {storage_class!r:.200} is unknown")
 
 
 class TorchStorage:
@@ -54,10 +57,10 @@ class TorchStorage:
 
     __slots__ = ("big_endian", "class_name", "data", "dtype", "key", "size")
 
-    def __init__(self, key: str, class_name: str, size: int) -> None:
+    def __init__(self, key: str, class_name: str, dtype: DType, size: int) -> None:
         self.key = key
         self.class_name = class_name
-        self.dtype = storage_dtype(class_name)
+        self.dtype = dtype
         self.size = size
         self.data: Storage | None = None
         self.big_endian = False
@@ -103,13 +106,12 @@ class StorageTable:
         _, class_name, key, _device, size, *view = identifier
         if not isinstance(key, str | int):
             raise TypeError("a storage key that is not text")
-        if class_name.rpartition(".")[2] not in _STORAGE_DTYPES:
-            raise FormatError(f"{self._path}: the storage type {class_name!r} is unknown")
-        (size,) = as_shape((size,))
+        dtype = storage_dtype(class_name, self._path)
+        if type(size) is not int or not 0 <= size <= 1 << 62:
+            raise ValueError("a storage whose size is not a count")
         storage = self.by_key.get(key := str(key))
         if storage is None:
-            storage = self.by_key[key] = TorchStorage(key, class_name, size)
-        dtype = storage_dtype(class_name)
+            storage = self.by_key[key] = TorchStorage(key, class_name, dtype, size)
         offset = 0
         if view and view[0] is not None:
             (offset,), (size,) = as_shape(view[0][1:2]), as_shape(view[0][2:])

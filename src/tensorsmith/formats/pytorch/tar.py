@@ -11,10 +11,12 @@ import struct
 import tarfile
 from typing import Any
 
+from tensorsmith import limits
 from tensorsmith.errors import FormatError, UnknownFormatError
 from tensorsmith.formats.pytorch.containers import Saved
-from tensorsmith.formats.pytorch.storages import StorageView, TorchStorage
-from tensorsmith.formats.pytorch.unpickle import Global, Record, unpickle
+from tensorsmith.formats.pytorch.records import Global, Record
+from tensorsmith.formats.pytorch.storages import StorageView, TorchStorage, storage_dtype
+from tensorsmith.formats.pytorch.unpickle import unpickle
 from tensorsmith.layout import as_shape
 from tensorsmith.storage.base import Storage
 
@@ -32,26 +34,27 @@ def _members(file: Storage) -> list[Storage]:
     return [file.window(member.offset_data, member.size) for member in members]
 
 
-def _storages(member: Storage) -> dict[int, StorageView]:
+def _storages(member: Storage, steps: limits.Budget) -> dict[int, StorageView]:
     found: dict[int, StorageView] = {}
-    count, position, _ = unpickle(member)
+    count, position, _ = unpickle(member, 0, steps)
     for _number in range(count):
-        (key, _device, class_name), position, _ = unpickle(member, position)
-        storage = TorchStorage(str(key), class_name, int.from_bytes(member.read(position, 8), "little"))
+        (key, _device, class_name), position, _ = unpickle(member, position, steps)
+        size = int.from_bytes(member.read(position, 8), "little")
+        storage = TorchStorage(str(key), class_name, storage_dtype(class_name, member.path), size)
         storage.data = member.window(position + 8, storage.nbytes)
         found[key], position = StorageView(storage, storage.dtype, 0, storage.size), position + 8 + storage.nbytes
-    for key, root, offset, size in unpickle(member, position).root:
+    for key, root, offset, size in unpickle(member, position, steps).root:
         found[key] = StorageView(found[root].whole, found[root].dtype, *as_shape([offset]), *as_shape([size]))
     return found
 
 
 def load_tar(file: Storage) -> Saved:
     storages_member, tensors_member, pickle_member = _members(file)
-    storages = _storages(storages_member)
+    storages = _storages(storages_member, steps := limits.Budget(limits.STEPS, file.path))
     objects: dict[int, Any] = dict(storages)
-    count, position, _ = unpickle(tensors_member)
+    count, position, _ = unpickle(tensors_member, 0, steps)
     for _number in range(count):
-        (key, storage, _class), position, _ = unpickle(tensors_member, position)
+        (key, storage, _class), position, _ = unpickle(tensors_member, position, steps)
         (rank,) = struct.unpack("<i4x", tensors_member.read(position, 8))
         *axes, offset = struct.unpack(f"<{2 * rank + 1}q", tensors_member.read(position + 8, 16 * rank + 8))
         shape, strides = (tuple(axes[:rank]), tuple(axes[rank:])) if rank else ((0,), (1,))  # there were no scalars
@@ -61,4 +64,4 @@ def load_tar(file: Storage) -> Saved:
     def resolve(identifier: Any) -> Any:
         return identifier[0] if isinstance(identifier, tuple) else objects[int(identifier)]  # a class and its source
 
-    return Saved(unpickle(pickle_member, 0, resolve), list({view.whole: None for view in storages.values()}), 0)
+    return Saved(unpickle(pickle_member, 0, steps, resolve), list({view.whole: None for view in storages.values()}), 0)

@@ -8,72 +8,21 @@ from __future__ import annotations
 
 import codecs
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from itertools import chain, count
 from typing import Any, NamedTuple
 
 from tensorsmith import limits
 from tensorsmith.errors import FormatError
+from tensorsmith.formats.pytorch.records import Blob, Global, Record, decode_value
 from tensorsmith.storage.base import Storage
 from tensorsmith.units import KIB
 
 _WINDOW_BYTES = 256 * KIB
 _BLOB_BYTES = 1 * KIB
+_STEPS_AT_ONCE = 16
+_STEPS_OF_AN_OBJECT = 5  # for one that takes several times the memory of a list
 _LONGEST_KEY = 1000  # values inside one dict key
-
-
-class Global(str):
-    """The dotted name of a class or function."""
-
-    __slots__ = ()
-
-
-class Record:
-    """An object that was never built: a call, then what was appended to its result or set on it."""
-
-    __slots__ = ("arguments", "entries", "function", "items", "keywords", "state")
-
-    def __init__(self, function: Any, arguments: tuple[Any, ...], keywords: Any = None) -> None:
-        self.function = function
-        self.arguments = arguments
-        self.keywords = keywords
-        self.state: Any = None
-        self.items: list[Any] | None = None
-        self.entries: dict[Any, Any] | None = None
-
-    @property
-    def name(self) -> str:
-        """Of what was called, or "" if that was itself the result of a call."""
-        return self.function if isinstance(self.function, Global) else ""
-
-
-class Blob:
-    """A long value left in the file. `kind` is "bytes", "text" (UTF-8) or "str" (Python 2's, either one)."""
-
-    __slots__ = ("kind", "storage")
-
-    def __init__(self, storage: Storage, kind: str) -> None:
-        self.storage = storage
-        self.kind = kind
-
-    def load(self) -> bytes | str:
-        limits.HEADER_BYTES.check(self.storage.size, self.storage.path)
-        return _decode(self.storage.read(0, self.storage.size), self.kind)
-
-
-def _decode(data: bytes, kind: str) -> bytes | str:
-    if kind == "bytes":
-        return data
-    if kind == "text":
-        return data.decode("utf-8", "surrogatepass")
-    text = OldString(data.decode("utf-8", "backslashreplace"))
-    text.raw = data
-    return text
-
-
-class OldString(str):
-    """A Python 2 string, which may be text or raw data. Only its use tells."""
-
-    raw: bytes
 
 
 class Pickle(NamedTuple):
@@ -82,9 +31,11 @@ class Pickle(NamedTuple):
     globals: set[Global]
 
 
-def unpickle(storage: Storage, offset: int = 0, persistent: Callable[[Any], Any] | None = None) -> Pickle:
-    """`persistent` gives the object for a reference to something outside the pickle."""
-    return _Machine(storage, offset, persistent).run()
+def unpickle(
+    storage: Storage, offset: int, steps: limits.Budget, persistent: Callable[[Any], Any] | None = None
+) -> Pickle:
+    """A file's pickles share `steps`. `persistent` gives the object for a reference to something outside the pickle."""
+    return _Machine(storage, offset, steps, persistent).run()
 
 
 def _code(character: str) -> int:
@@ -106,11 +57,13 @@ _read_u32 = struct.Struct("<I").unpack_from
 
 
 class _Machine:
-    def __init__(self, storage: Storage, offset: int, persistent: Callable[[Any], Any] | None) -> None:
+    def __init__(
+        self, storage: Storage, offset: int, steps: limits.Budget, persistent: Callable[[Any], Any] | None
+    ) -> None:
         self._storage = storage
         self._persistent = persistent
         self._window, self._window_start, self._at = b"", offset, 0
-        self._bytes_parsed = 0
+        self._steps, self._bytes = steps, limits.Budget(limits.HEADER_BYTES, storage.path)
         self._stack: list[Any] = []
         self._marks: list[int] = []
         self._memo: dict[int, Any] = {}
@@ -118,8 +71,7 @@ class _Machine:
 
     def _slide(self) -> None:
         """Start the window at the current position."""
-        self._bytes_parsed += min(self._at, len(self._window))
-        limits.HEADER_BYTES.check(self._bytes_parsed, self._storage.path)
+        self._bytes.spend(min(self._at, len(self._window)))
         self._window_start += self._at
         self._storage.require(self._window_start, 1)
         # A small first window, because a legacy file is a row of mostly tiny pickles.
@@ -160,8 +112,7 @@ class _Machine:
         """The instructions that make up nearly all of a state dict are handled here, without a call."""
         stack, memo, marks = self._stack, self._memo, self._marks
         push, window, at, safe_end = stack.append, self._window, 0, -1
-        most_steps = limits.PICKLE_STEPS.value
-        for _ in range(most_steps):
+        for _ in self._counted():
             if at >= safe_end:  # too near the window's end for an opcode and four more bytes
                 self._at = at
                 if not self._step(self._take(1)[0]):
@@ -188,6 +139,10 @@ class _Machine:
                 mark = marks.pop()
                 stack[mark:] = [tuple(stack[mark:])]
                 at += 1
+            elif opcode == 0x52:  # REDUCE
+                arguments = stack.pop()
+                stack[-1] = self._called(stack[-1], arguments)
+                at += 1
             elif opcode == 0x86:  # TUPLE2
                 second = stack.pop()
                 stack[-1] = (stack[-1], second)
@@ -203,9 +158,16 @@ class _Machine:
                 if not self._step(opcode):
                     break
                 window, at, safe_end = self._window, self._at, len(self._window) - 5
-        else:
-            limits.PICKLE_STEPS.check(most_steps + 1, self._storage.path)
         return Pickle(stack.pop(), self._window_start + self._at, self._globals)
+
+    def _counted(self) -> Iterator[int]:
+        """Endless. Steps are paid for in batches, which keeps the counting out of the loop."""
+
+        def batch(_: int) -> range:
+            self._steps.spend(_STEPS_AT_ONCE)
+            return range(_STEPS_AT_ONCE)
+
+        return chain.from_iterable(map(batch, count()))
 
     def _step(self, opcode: int) -> bool:
         """Carry out one instruction. False means that it was the last."""
@@ -224,14 +186,17 @@ class _Machine:
         return True
 
     def _value(self, size: int, kind: str) -> Blob | bytes | str:
+        if kind == "str" or size >= _BLOB_BYTES:
+            self._steps.spend(_STEPS_OF_AN_OBJECT)
         if size < _BLOB_BYTES:
-            return _decode(self._take(size), kind)
+            return decode_value(self._take(size), kind)
         blob = Blob(self._storage.window(self._window_start + self._at, size), kind)
         self._at += size
         return blob
 
     def _global(self, module: str, name: str) -> Global:
         named = Global(f"{_OLD_MODULES.get(module, module)}.{name}")
+        self._steps.spend(_STEPS_OF_AN_OBJECT + len(named) // 64)
         self._globals.add(named)
         return named
 
@@ -244,28 +209,28 @@ class _Machine:
             raise TypeError("a global whose name is not text")
         self._stack.append(self._global(module, name))
 
-    def _call(self, function: Any, arguments: Any, keywords: Any = None) -> None:
+    def _called(self, function: Any, arguments: Any, keywords: Any = None) -> Record:
         if not isinstance(arguments, tuple):
             arguments = arguments.arguments  # a named tuple, or torch.Size
-        if isinstance(function, Global) and function in _DICT_CLASSES:
-            record = Record(function, ())
-            if arguments:  # Python 2 passes a list of pairs
-                self._set_items(record, [part for pair in arguments[0] for part in pair[:2]])
-        else:
-            record = Record(function, arguments, keywords)
-        self._stack.append(record)
+        if not (isinstance(function, Global) and function in _DICT_CLASSES):
+            return Record(function, arguments, keywords)
+        record = Record(function, ())
+        if arguments:  # Python 2 passes a list of pairs
+            self._steps.spend(len(arguments[0]))
+            self._set_items(record, [part for pair in arguments[0] for part in pair[:2]])
+        return record
 
-    def _reduce(self) -> None:
+    def _reduce(self) -> Record:
         arguments = self._stack.pop()
-        self._call(self._stack.pop(), arguments)
+        return self._called(self._stack.pop(), arguments)
 
-    def _reduce_with_keywords(self) -> None:
+    def _reduce_with_keywords(self) -> Record:
         keywords, arguments = self._stack.pop(), self._stack.pop()
-        self._call(self._stack.pop(), arguments, keywords)
+        return self._called(self._stack.pop(), arguments, keywords)
 
-    def _old_instance(self, function: Global | None) -> None:
+    def _old_instance(self, function: Global | None) -> Record:
         values = self._since_mark()
-        self._call(function or values.pop(0), tuple(values))
+        return self._called(function or values.pop(0), tuple(values))
 
     def _build(self) -> None:
         state = self._stack.pop()
@@ -292,8 +257,23 @@ class _Machine:
         else:
             raise TypeError("an item set on what is not a mapping")
         for key, value in zip(values[::2], values[1::2], strict=True):
-            entries[key if type(key) is str else _as_key(key)] = value
+            entries[key if type(key) is str else self._as_key(key)] = value
         return target
+
+    def _as_key(self, key: Any) -> Any:
+        """Hashing a tuple recurses without a guard, so its size is checked first."""
+        if isinstance(key, Blob):
+            self._bytes.spend(key.storage.size)
+            return key.load()
+        parts = [key]
+        for part in parts:
+            if isinstance(part, tuple):
+                parts.extend(part[: _LONGEST_KEY + 1])
+            if len(parts) > _LONGEST_KEY:
+                raise ValueError("a dict key that is nested too deeply")
+        self._steps.spend(len(parts))
+        # A frozenset is read as a list, which can't be hashed.
+        return Record(None, (key,)) if any(isinstance(part, list) for part in parts) else key
 
     def _set_item(self) -> None:
         value, key = self._stack.pop(), self._stack.pop()
@@ -319,22 +299,12 @@ class _Machine:
         line = self._line()
         return line == b"01" if line in (b"00", b"01") else int(line.rstrip(b"L"))
 
+    def _quoted_string(self) -> bytes | str:
+        self._steps.spend(_STEPS_OF_AN_OBJECT)
+        return decode_value(codecs.decode(self._line()[1:-1], "unicode-escape").encode("latin-1"), "str")
+
     def _out_of_band(self) -> None:
         raise FormatError(f"{self._storage.path}: the pickle's buffers were saved out of band, and are not in the file")
-
-
-def _as_key(key: Any) -> Any:
-    """Hashing a tuple recurses without a guard, so its size is checked first."""
-    if isinstance(key, Blob):
-        return key.load()
-    parts = [key]
-    for part in parts:
-        if isinstance(part, tuple):
-            parts.extend(part[: _LONGEST_KEY + 1])
-        if len(parts) > _LONGEST_KEY:
-            raise ValueError("a dict key that is nested too deeply")
-    # A frozenset is read as a list, which can't be hashed.
-    return Record(None, (key,)) if any(isinstance(part, list) for part in parts) else key
 
 
 def _pushing(value: Callable[[_Machine], Any]) -> Callable[[_Machine], None]:
@@ -358,7 +328,7 @@ _BY_CHARACTER: dict[str, Callable[[_Machine], object]] = {
     "L": _pushing(_Machine._text_integer),
     "G": _pushing(lambda m: struct.unpack(">d", m._take(8))[0]),
     "F": _pushing(lambda m: float(m._line())),
-    "S": _pushing(lambda m: _decode(codecs.decode(m._line()[1:-1], "unicode-escape").encode("latin-1"), "str")),
+    "S": _pushing(_Machine._quoted_string),
     "V": _pushing(lambda m: m._line().decode("raw-unicode-escape")),
     "\x97": _Machine._out_of_band,
     "\x98": lambda m: None,  # READONLY_BUFFER
@@ -392,11 +362,11 @@ _BY_CHARACTER: dict[str, Callable[[_Machine], object]] = {
     "\x82": _pushing(lambda m: m._global("copyreg", f"extension_{m._integer(1)}")),
     "\x83": _pushing(lambda m: m._global("copyreg", f"extension_{m._integer(2)}")),
     "\x84": _pushing(lambda m: m._global("copyreg", f"extension_{m._integer(4)}")),
-    "R": _Machine._reduce,
-    "\x81": _Machine._reduce,  # NEWOBJ
-    "\x92": _Machine._reduce_with_keywords,
-    "i": lambda m: m._old_instance(m._named_global()),
-    "o": lambda m: m._old_instance(None),
+    "R": _pushing(_Machine._reduce),
+    "\x81": _pushing(_Machine._reduce),  # NEWOBJ
+    "\x92": _pushing(_Machine._reduce_with_keywords),
+    "i": _pushing(lambda m: m._old_instance(m._named_global())),
+    "o": _pushing(lambda m: m._old_instance(None)),
     "b": _Machine._build,
     "P": _pushing(lambda m: m._reference(m._line().decode())),
     "Q": _pushing(lambda m: m._reference(m._stack.pop())),

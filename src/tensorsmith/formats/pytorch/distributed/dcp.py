@@ -22,8 +22,8 @@ from tensorsmith.formats.pytorch.distributed.cover import assembled, broken, dty
 from tensorsmith.formats.pytorch.distributed.files import Loader, attributes, class_name, missing_ranks, model_folder
 from tensorsmith.formats.pytorch.flatten import flatten
 from tensorsmith.formats.pytorch.rebuild import Rebuilder
+from tensorsmith.formats.pytorch.records import Blob
 from tensorsmith.formats.pytorch.storages import torch_dtype
-from tensorsmith.formats.pytorch.unpickle import Blob
 from tensorsmith.layout import Layout, Shape, as_shape
 from tensorsmith.storage.archive import Archive
 from tensorsmith.units import MIB

@@ -6,7 +6,6 @@ from itertools import accumulate, product
 from math import prod
 from typing import Any, TypeAlias
 
-from tensorsmith import limits
 from tensorsmith.core.boxed import Piece
 from tensorsmith.core.source import Absent, Broken
 from tensorsmith.core.tensor import Tensor
@@ -38,7 +37,7 @@ def _position(mesh: dict[str, Any], rank: int, rebuilder: Rebuilder) -> tuple[Sh
         ranks = rebuilder.tensor(mesh["mesh"])
         shape = ranks.shape
         if "_coordinate_on_dim" not in mesh:
-            limits.ENTRIES.check(ranks.size, rebuilder.path)
+            rebuilder.steps.spend(ranks.size // 8)
             members = ranks.reshape(-1).tolist()
             return shape, unravel(members.index(rank), shape) if rank in members else None
     elif "axes" in (layout := attributes(mesh["_layout"])):
@@ -74,7 +73,7 @@ def placed(whole: Tensor, state: Any, rank: int, rebuilder: Rebuilder) -> list[P
         if class_name(placement) != "Replicate":
             options = attributes(placement)
             axis, parts = as_axis(options["dim"], whole.ndim), options.get("split_factor", 1)
-            limits.ENTRIES.check(parts * len(held[axis]), rebuilder.path)
+            rebuilder.steps.spend(5 * max(parts, 0) * len(held[axis]))
             held[axis] = [run for part in range(parts) for run in _split(_split(held[axis], parts, part), ways, index)]
 
     local, expected = rebuilder.tensor(state["_local_tensor"]), tuple(sum(map(len, runs)) for runs in held)
@@ -84,7 +83,7 @@ def placed(whole: Tensor, state: Any, rank: int, rebuilder: Rebuilder) -> list[P
         return Broken(
             whole.dtype, f"rank {rank} has a piece of shape {local.shape}, but its placements give {expected}"
         )
-    limits.ENTRIES.check(prod(map(len, held)), rebuilder.path)
+    rebuilder.steps.spend(10 * prod(map(len, held)))
     pieces = []
     for box in product(*(zip(runs, accumulate(map(len, runs), initial=0), strict=False) for runs in held)):
         view = local.layout.box([start for _, start in box], [len(run) for run, _ in box])
