@@ -1,35 +1,45 @@
 """Fuzz with atheris: `python fuzz/run.py FOLDER/TARGET -max_total_time=600`, after `fuzz/seeds.py FOLDER`.
 
+An input's first byte chooses a scene, and the rest is that scene's mutated file.
 Each new kind of failure is saved as FOLDER/failure-*, and fuzzing goes on.
 """
 
+import pickle
+import pkgutil
 import sys
+import tempfile
 import traceback
 from importlib import import_module
 from pathlib import Path
 
 import atheris
 
-with atheris.instrument_imports(include=["tensorsmith"]):
-    from target import exercise
-
+with atheris.instrument_imports(include=["tensorsmith.formats", "tensorsmith.storage", "tensorsmith.jobs.dequantize"]):
     from tensorsmith import formats
 
-    for format in formats.BUILT_IN:
-        import_module(format.reader or format.writer)
-    for module in ("jobs.encoding", "formats.pytorch.compact", "formats.pytorch.tar", "storage.archive"):
-        import_module(f"tensorsmith.{module}")
+    for module in pkgutil.walk_packages(formats.__path__, f"{formats.__name__}."):
+        import_module(module.name)
+    import_module("tensorsmith.jobs.dequantize")
+
+CORPUS = Path(sys.argv[1])
+SCENES = pickle.loads(CORPUS.with_suffix(".scenes").read_bytes())
 
 
 def try_one(data):
+    number = int.from_bytes(data[:1]) % len(SCENES)
     try:
-        exercise(data)
+        SCENES[number].exercise(Path(scratch, str(number)), data[1:])
     except Exception as error:
         frame = [frame for frame in traceback.extract_tb(error.__traceback__) if "tensorsmith" in frame.filename][-1]
-        path = Path(sys.argv[1]).with_name(f"failure-{type(error).__name__}-{Path(frame.filename).stem}-{frame.lineno}")
-        if not path.exists():
+        kind = f"{CORPUS.name}-{type(error).__name__}-{Path(frame.filename).stem}-{frame.lineno}"
+        if not (path := CORPUS.with_name(f"failure-{kind}")).exists():
             path.write_bytes(data)
+            traceback.print_exc()
 
 
-atheris.Setup([*sys.argv, "-max_len=4096", "-timeout=20", "-rss_limit_mb=1024"], try_one)
-atheris.Fuzz()
+with tempfile.TemporaryDirectory(dir=CORPUS.parent) as scratch:
+    for number, scene in enumerate(SCENES):
+        scene.set_up(Path(scratch, str(number)))
+    longest = max(len(scene.seed) for scene in SCENES) + 1024
+    atheris.Setup([*sys.argv, f"-max_len={longest}", "-timeout=60", "-rss_limit_mb=1024"], try_one)
+    atheris.Fuzz()

@@ -1,38 +1,90 @@
 """Damaged and extreme files give values or a TensorsmithError, quickly and in little memory."""
 
+import json
+import os
 import random
 import resource
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 
 import tensorsmith as ts
+from tensorsmith import limits
 
 sys.path.append(str(Path(__file__).parent.parent / "fuzz"))
-from seeds import seeds
-from target import exercise
+import extremes
+import seeds
 
 
 @pytest.fixture(scope="module")
-def inputs(tmp_path_factory):
-    return seeds(tmp_path_factory.mktemp("seeds"))
+def scenes(tmp_path_factory):
+    return seeds.scenes(tmp_path_factory.mktemp("seeds"))
 
 
+# libhdf5 is left out: damage may crash it, which would take the test run with it.
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
-@pytest.mark.parametrize("target", ["pytorch", "safetensors", "gguf", "numpy", "onnx", "djl", "burn"])
-def test_seeded_mutations(inputs, target):
-    assert all(map(exercise, inputs[target]))
+@pytest.mark.parametrize(
+    "target",
+    [
+        "pickle",
+        "zip",
+        "tar",
+        "safetensors",
+        "gguf",
+        "npy",
+        "onnx",
+        "djl",
+        "burnpack",
+        "burn",
+        "folder",
+        "dcp",
+        "dtensor",
+        "deepspeed",
+    ],
+)
+def test_seeded_mutations(scenes, target, tmp_path):
     chance, outcomes = random.Random(0), set()
-    for _ in range(600):
-        data = bytearray(chance.choice(inputs[target]))
-        for _ in range(chance.randint(1, 3)):
-            at = chance.randrange(len(data))
-            data[at : at + 1] = chance.choice([b"", b"\0", b"\xff", chance.randbytes(1), data[at : at + 2]])
-        outcomes.add(exercise(data))
+    for number, scene in enumerate(scenes[target]):
+        scene.set_up(folder := tmp_path / str(number))
+        assert scene.exercise(folder, scene.seed)
+        for _ in range(300 // len(scenes[target])):
+            data = bytearray(scene.seed)
+            for _ in range(chance.randint(1, 3)):
+                at = chance.randrange(len(data))
+                data[at : at + 1] = chance.choice([b"", b"\0", b"\xff", chance.randbytes(1), data[at : at + 2]])
+            outcomes.add(scene.exercise(folder, data))
     assert outcomes == {True, False}
+
+
+@pytest.mark.parametrize("case", extremes.CASES)
+def test_a_file_past_a_limit_is_refused_by_that_limit(case, tmp_path, monkeypatch):
+    """At a hundredth of the size and of the limits. `fuzz/extremes.py` runs them in full."""
+    for limit in (limits.HEADER_BYTES, limits.STEPS, limits.ENTRIES):
+        monkeypatch.setenv(limit.variable, str(limit.default // 100))
+    variable, make = extremes.CASES[case]
+    (path := tmp_path / "input").write_bytes(make(10_000))
+    for job in (partial(ts.inspect, hash=True), ts.verify):
+        with pytest.raises(ts.TensorsmithError, match=f"TENSORSMITH_MAX_{variable}"):
+            job(path)
+
+
+def test_a_shared_long_list_is_not_turned_into_text_each_time(tmp_path):
+    log = ["x" * 900] * 1000
+    torch.save({"w": torch.ones(1), "logs": dict.fromkeys(range(50000), log), "epoch": 3}, tmp_path / "a.pt")
+    with mock.patch("json.dumps", wraps=json.dumps) as dumps, ts.open(tmp_path / "a.pt") as checkpoint:
+        assert (json.loads(checkpoint.metadata["logs.0"]), checkpoint.metadata["epoch"]) == (log, "3")
+        assert 0 < dumps.call_count < 100
+
+
+def test_a_limit_that_is_no_number_is_named(cli, tmp_path):
+    torch.save(torch.ones(1), tmp_path / "a.pt")
+    outcome = cli("inspect", "a.pt", env=os.environ | {"TENSORSMITH_MAX_STEPS": "lots"})
+    assert outcome.is_error("TENSORSMITH_MAX_STEPS must be a number")
 
 
 @pytest.mark.parametrize(
