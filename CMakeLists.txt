@@ -1,6 +1,10 @@
 cmake_minimum_required(VERSION 3.21)
 project(tensorsmith LANGUAGES CXX)
 
+if(MSVC)
+  message(FATAL_ERROR "The kernels use the vector types of GCC and Clang. Set CXX=clang++ and CMAKE_GENERATOR=Ninja.")
+endif()
+
 set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
@@ -23,7 +27,13 @@ function(add_kernels isa)
 endfunction()
 
 add_kernels(baseline)
-if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+# The compiler is asked, since a Mac may be building for the other processor.
+include(CheckCXXSymbolExists)
+check_cxx_symbol_exists(__x86_64__ "" TARGET_IS_X86)
+if(TARGET_IS_X86)
+  if(MINGW AND CMAKE_CXX_COMPILER_ID STREQUAL "GNU")  # which spills wide vectors to a stack that it can't align
+    add_compile_options(-Wa,-muse-unaligned-vector-move)
+  endif()
   add_kernels(avx2 -mavx2 -mf16c)
   add_kernels(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mf16c -mprefer-vector-width=512)
   target_compile_definitions(_native PRIVATE TS_X86)

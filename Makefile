@@ -15,6 +15,7 @@ lint: .venv/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	for platform in darwin win32; do $(BIN)/mypy --platform $$platform --cache-dir .mypy_cache/$$platform src/tensorsmith/storage/system.py || exit; done
 	$(BIN)/lint-imports
 
 benchmark: .venv/.installed-dev

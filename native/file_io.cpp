@@ -1,16 +1,38 @@
 #include "file_io.h"
 
-#include <unistd.h>
-
 #include <algorithm>
 #include <cerrno>
 
-namespace tensorsmith {
+#ifdef _WIN32
+#include <windows.h>
+#else
+#include <unistd.h>
+#endif
 
-int read_exactly(int descriptor, int64_t offset, size_t size, uint8_t* target) {
+namespace tensorsmith {
+namespace {
+
+// The bytes read, or -1 with errno set.
+int64_t read_some(intptr_t file, int64_t offset, size_t size, uint8_t* target) {
+#ifdef _WIN32
+  OVERLAPPED position{};
+  position.Offset = DWORD(offset);
+  position.OffsetHigh = DWORD(offset >> 32);
+  DWORD got = 0;
+  if (ReadFile(HANDLE(file), target, DWORD(size), &got, &position) || GetLastError() == ERROR_HANDLE_EOF) return got;
+  errno = GetLastError() == ERROR_LOCK_VIOLATION ? EACCES : EIO;
+  return -1;
+#else
+  return pread(int(file), target, size, offset);
+#endif
+}
+
+}  // namespace
+
+int read_exactly(intptr_t file, int64_t offset, size_t size, uint8_t* target) {
   constexpr size_t kLargestRead = size_t{1} << 30;  // macOS refuses 2 GiB and more
   while (size > 0) {
-    const ssize_t got = pread(descriptor, target, std::min(size, kLargestRead), offset);
+    const int64_t got = read_some(file, offset, std::min<size_t>(size, kLargestRead), target);
     if (got == 0) return kEndOfFile;
     if (got < 0) {
       if (errno == EINTR) continue;

@@ -9,7 +9,8 @@ namespace tensorsmith {
 
 constexpr int kEndOfFile = -1;
 
+// `file` is a descriptor, or on Windows a handle.
 // Fills `target` with `size` bytes from `offset`. Returns 0, an errno value or kEndOfFile.
-int read_exactly(int descriptor, int64_t offset, size_t size, uint8_t* target);
+int read_exactly(intptr_t file, int64_t offset, size_t size, uint8_t* target);
 
 }  // namespace tensorsmith

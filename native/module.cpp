@@ -201,7 +201,7 @@ void copy_runs(nb::handle source_object, const Integers& offsets, const Integers
   for (size_t i = 0; i < sizes.size(); next += sizes[i++]) memcpy(next, source.data() + offsets[i], sizes[i]);
 }
 
-bool read_runs(int descriptor, const Integers& offsets, const Integers& sizes, nb::handle target_object) {
+bool read_runs(intptr_t file, const Integers& offsets, const Integers& sizes, nb::handle target_object) {
   const Bytes target(target_object, PyBUF_WRITABLE);
   require_runs_fill(target, offsets, sizes);
   int status = 0;
@@ -209,7 +209,7 @@ bool read_runs(int descriptor, const Integers& offsets, const Integers& sizes, n
     nb::gil_scoped_release released;
     uint8_t* next = target.data();
     for (size_t i = 0; i < sizes.size() && status == 0; next += sizes[i++]) {
-      status = read_exactly(descriptor, offsets[i], sizes[i], next);
+      status = read_exactly(file, offsets[i], sizes[i], next);
     }
   }
   if (status > 0) {

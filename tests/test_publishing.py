@@ -1,18 +1,28 @@
 """Output appears whole or not at all."""
 
+import ctypes
+import errno
+import functools
+import itertools
+import json
 import os
 import resource
+import shutil
 import signal
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
+from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 from oracles import assert_holds
+from safetensors.torch import load_file
 
 import tensorsmith as ts
-from tensorsmith.storage import system
 
 OLD, NEW = {"a": torch.zeros(4), "b": torch.zeros(4)}, {"a": torch.ones(4), "b": torch.full((4,), 1e9)}
 
@@ -37,7 +47,7 @@ def test_existing_output_needs_force_and_is_replaced_after_a_sync(save, tmp_path
     still_old = []
     monkeypatch.setattr(os, "fsync", lambda _: still_old.append(ts.open(output)["a"].numpy()[0] == 0))
     files = save(NEW, force=True).files
-    assert still_old == [True] * len(files) + [False]
+    assert (still_old[: len(files)], still_old[-1]) == ([True] * len(files), False)
     assert_holds(output, NEW)
 
 
@@ -56,19 +66,167 @@ def test_a_failure_changes_nothing(save, tmp_path, exists, fault):
     assert snapshot(tmp_path) == before
 
 
-def test_a_failure_among_the_renames_is_rolled_back(tmp_path, monkeypatch):
+def no_links(*_):
+    raise OSError(errno.EPERM, "Operation not permitted")
+
+
+@pytest.mark.parametrize("has_links", [True, False])
+def test_a_failure_among_the_renames_is_rolled_back(tmp_path, monkeypatch, has_links):
     ts.save(OLD, tmp_path, max_shard_size=8)
-    before, rename = snapshot(tmp_path), system.rename_unless_taken
+    before, failures = snapshot(tmp_path), [OSError(errno.EIO, "Input/output error")]
 
-    def fail_on_the_index(source, target):
-        if target.suffix == ".json":
-            raise OSError(5, "Input/output error")
-        rename(source, target)
+    def failing(rename):
+        def fail_once_on_the_last_shard(source, target):
+            if failures and Path(target) == tmp_path / "model-00002-of-00002.safetensors":
+                raise failures.pop()
+            rename(source, target)
 
-    monkeypatch.setattr(system, "rename_unless_taken", fail_on_the_index)
+        return fail_once_on_the_last_shard
+
+    monkeypatch.setattr(os, "replace", failing(os.replace))
+    monkeypatch.setattr(os, "rename", failing(os.rename))
+    if not has_links:
+        monkeypatch.setattr(os, "link", no_links)
     with pytest.raises(ts.TensorsmithError, match="Input/output error"):
         ts.save(NEW, tmp_path, max_shard_size=8, force=True)
     assert snapshot(tmp_path) == before
+    assert not any(path.is_symlink() for path in tmp_path.iterdir())
+    ts.save(NEW, tmp_path, max_shard_size=8, force=True)
+    assert_holds(tmp_path, NEW)
+
+
+KILLED_AT_A_STEP = """
+import os, sys, tensorsmith as ts
+from tensorsmith.cli import main
+steps = int(sys.argv.pop(1))
+def count(event, _):
+    global steps
+    if event in ("os.rename", "os.link", "os.symlink", "os.remove", "os.truncate") and (steps := steps - 1) < 0:
+        os.kill(os.getpid(), 9)
+sys.addaudithook(count)
+main()
+"""
+
+
+def as_transformers_reads(folder):
+    """The weights, by the reference reader, and the config."""
+    files = ["model.safetensors"]
+    if not (folder / files[0]).is_file():
+        files = set(json.loads((folder / "model.safetensors.index.json").read_text())["weight_map"].values())
+    weights = {name: each.tolist() for file in files for name, each in load_file(folder / file).items()}
+    return weights, (folder / "config.json").read_text()
+
+
+@pytest.mark.parametrize(("old_size", "new_size"), [(8, 8), (8, 99), (99, 8)])
+def test_a_kill_at_any_step_leaves_the_old_folder_or_the_new(tmp_path, old_size, new_size):
+    for name, state, size in (("old", OLD, old_size), ("new", NEW, 99)):
+        ts.save(state, tmp_path / name, max_shard_size=size)
+        (tmp_path / name / "config.json").write_text(json.dumps({"name": name}))
+    models, seen = [as_transformers_reads(tmp_path / name) for name in ("old", "new")], []
+    for step in itertools.count():
+        out = shutil.copytree(tmp_path / "old", tmp_path / f"out-{step}")
+        arguments = [step, "convert", tmp_path / "new", out, "--force", "--max-shard-size", new_size]
+        status = subprocess.call([sys.executable, "-B", "-c", KILLED_AT_A_STEP, *map(str, arguments)])
+        seen.append(models.index(as_transformers_reads(out)))
+        assert_holds(out, (OLD, NEW)[seen[-1]])
+        assert ts.verify(out).ok
+        ts.save(OLD, out, force=True)  # the next run tidies up
+        assert not [path for path in out.iterdir() if path.is_symlink() or "switch" in path.name]
+        assert as_transformers_reads(out) == (models[0][0], models[seen[-1]][1])
+        if status != -signal.SIGKILL:
+            break
+    assert (status, seen, seen[0], seen[-2]) == (0, sorted(seen), 0, 1)
+
+
+def test_a_kill_at_any_step_leaves_the_old_file_or_the_new(tmp_path):
+    ts.save(NEW, source := tmp_path / "new.safetensors")
+    for step in itertools.count():
+        (out := tmp_path / "out.safetensors").write_text("old")
+        status = subprocess.call(
+            [sys.executable, "-B", "-c", KILLED_AT_A_STEP, str(step), "convert", source, out, "--force"]
+        )
+        assert out.read_bytes() in (b"old", source.read_bytes())
+        if status != -signal.SIGKILL:
+            break
+    assert (status, step > 2, out.read_bytes()) == (0, True, source.read_bytes())
+
+
+def test_a_folder_of_links_is_replaced_without_touching_what_they_lead_to(tmp_path):
+    ts.save(OLD, tmp_path / "blobs", max_shard_size=8)
+    (out := tmp_path / "out").mkdir()
+    for blob in (tmp_path / "blobs").iterdir():
+        (out / blob.name).symlink_to(f"../blobs/{blob.name}")
+    ts.save(NEW, out, max_shard_size=8, force=True)
+    assert_holds(out, NEW)
+    assert_holds(tmp_path / "blobs", OLD)
+
+
+@pytest.mark.parametrize("force", [False, True])
+@pytest.mark.parametrize(("slow_size", "quick_size"), [(8, 8), (8, 99), (99, 8)])
+def test_a_writer_that_is_overtaken_replaces_all_or_nothing(tmp_path, force, slow_size, quick_size):
+    overtake = functools.cache(lambda: ts.save(OLD, tmp_path / "out", max_shard_size=quick_size))
+    with nullcontext() if force else pytest.raises(ts.TensorsmithError, match="already exists"):
+        result = ts.save(NEW, tmp_path / "out", max_shard_size=slow_size, force=force, progress=lambda *_: overtake())
+    assert_holds(tmp_path / "out", NEW if force else OLD)
+    assert set((tmp_path / "out").iterdir()) == set((result if force else overtake()).files)
+
+
+@pytest.mark.parametrize("name", ["out/", "out.safetensors"])
+def test_writers_at_once_leave_the_output_of_one(tmp_path, name):
+    def write(number):
+        state = {key: torch.full((4,), number) for key in "abc"}
+        size = 32 * (number % 3 + 1) if name == "out/" else None
+        return ts.save(state, f"{tmp_path}/{name}", max_shard_size=size, force=True).files
+
+    with ThreadPoolExecutor(6) as pool:
+        for _ in range(5):
+            outputs = list(pool.map(write, range(6)))
+            (winner,) = {tensor.item(0) for tensor in ts.open(tmp_path / name).values()}
+            assert {path for path in tmp_path.rglob("*") if path.is_file()} == set(outputs[winner])
+
+
+@pytest.mark.parametrize("call", ["pwrite", "fsync"])
+def test_a_disk_that_fills_up_changes_nothing(save, tmp_path, monkeypatch, call):
+    save(OLD)
+    before = snapshot(tmp_path)
+    monkeypatch.setattr(os, call, mock.Mock(side_effect=OSError(errno.ENOSPC, "No space left on device")))
+    with pytest.raises(ts.TensorsmithError, match=r"can't write.*No space left"):
+        save(NEW, force=True)
+    assert snapshot(tmp_path) == before
+
+
+def obey_modes():
+    if os.getuid() == 0:
+        ctypes.CDLL(None).prctl(24, 1, 0, 0, 0)  # drops CAP_DAC_OVERRIDE
+
+
+@pytest.mark.parametrize("name", ["out/", "out/model.safetensors", "out/inner/"])
+def test_a_read_only_folder_is_named(cli, tmp_path, name):
+    torch.save(NEW, tmp_path / "a.pt")
+    ts.save(OLD, f"{tmp_path}/out/")
+    (tmp_path / "out").chmod(0o555)
+    before = snapshot(tmp_path)
+    assert cli("convert", "a.pt", name, "--force", preexec_fn=obey_modes).is_error("can't write in out", "denied")
+    assert snapshot(tmp_path) == before
+
+
+def test_ctrl_c_among_the_renames_waits_for_them(tmp_path, monkeypatch):
+    ts.save(OLD, tmp_path, max_shard_size=8)
+    symlink, previous = os.symlink, signal.signal(signal.SIGINT, signal.default_int_handler)
+    monkeypatch.setattr(os, "symlink", lambda *arguments: (signal.raise_signal(signal.SIGINT), symlink(*arguments)))
+    with pytest.raises(KeyboardInterrupt):
+        ts.save(NEW, tmp_path, force=True)
+    signal.signal(signal.SIGINT, previous)
+    assert os.listdir(tmp_path) == ["model.safetensors"]
+    assert_holds(tmp_path, NEW)
+
+
+def test_a_source_that_is_rewritten_at_the_same_size_is_an_error(tmp_path):
+    ts.save(NEW, source := tmp_path / "a.safetensors")
+    os.utime(source, (0, 0))
+    with pytest.raises(ts.TensorsmithError, match="changed while"):
+        ts.convert(source, tmp_path / "b.safetensors", progress=lambda *_: source.write_bytes(source.read_bytes()))
+    assert os.listdir(tmp_path) == ["a.safetensors"]
 
 
 def test_a_file_that_appears_meanwhile_is_not_replaced(tmp_path):

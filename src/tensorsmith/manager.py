@@ -8,10 +8,12 @@ from typing import TYPE_CHECKING, Any, TypeAlias, Unpack
 from tensorsmith.core import fills, intake, operations
 from tensorsmith.core.cast import Overflow
 from tensorsmith.core.checkpoint import Checkpoint, tie_key
+from tensorsmith.core.deferred import deferred_cast
 from tensorsmith.core.memory import Buffer, Memory
-from tensorsmith.core.scope import Resource, Scope, closing_on_error
+from tensorsmith.core.reading import materialized, materialized_together
+from tensorsmith.core.scope import Resource, Scope, closing_on_error, holdings_of
 from tensorsmith.core.sparse import SparseTensor
-from tensorsmith.core.tensor import Tensor, deferred_cast, materialized, materialized_together
+from tensorsmith.core.tensor import Tensor
 from tensorsmith.dtype import DTypeLike, as_dtype
 from tensorsmith.engines import dlpack, engine_for
 from tensorsmith.engines.base import Engine
@@ -93,7 +95,7 @@ class Manager(Scope):
     def debug_dump(self) -> str:
         """The tree of what this manager holds, one line each."""
         lines = [repr(self)]
-        for resource, lenders in self._snapshot():
+        for resource, lenders in holdings_of(self):
             text = resource.debug_dump() if isinstance(resource, Manager) else repr(resource)
             first, *rest = text.splitlines() or [""]
             lines += [f"  {line}" for line in (first + (" (borrowed)" if lenders else ""), *rest)]

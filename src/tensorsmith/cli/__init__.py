@@ -73,12 +73,12 @@ def main() -> None:
     try:
         status = run(sys.argv[1:])
         sys.stdout.flush()
-    except BrokenPipeError:  # the reader has seen enough, as `head` does
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        status = 141
     except KeyboardInterrupt:
         status = 130
     except (TensorsmithError, OSError, MemoryError) as error:
+        if isinstance(error, OSError) and system.is_closed_pipe(error):  # the reader has seen enough, as `head` does
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            sys.exit(141)
         print(f"error: {printable(str(error) or 'out of memory')}", file=sys.stderr)
         status = 2
     sys.exit(status)

@@ -8,10 +8,10 @@ from importlib import import_module
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-__all__ = ["assertions", "assignment", "export", "intake", "values"]
+__all__ = ["assertions", "assignment", "deferred", "export", "intake", "reading", "values"]
 
 if TYPE_CHECKING:
-    from tensorsmith.core import assertions, assignment, export, intake, values
+    from tensorsmith.core import assertions, assignment, deferred, export, intake, reading, values
 else:
 
     def __getattr__(name: str) -> ModuleType:

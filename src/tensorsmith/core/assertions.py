@@ -6,8 +6,9 @@ from collections.abc import Iterator, Mapping
 from itertools import islice
 
 from tensorsmith.core.comparison import Difference, Tolerance, compare, compare_range
+from tensorsmith.core.deferred import widened
 from tensorsmith.core.intake import asarray
-from tensorsmith.core.tensor import Tensor, widened
+from tensorsmith.core.tensor import Tensor
 from tensorsmith.errors import ArgumentError, MismatchError, some_of
 from tensorsmith.layout import unravel
 

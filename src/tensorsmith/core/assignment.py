@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from tensorsmith.core.deferred import deferred_cast, widened
 from tensorsmith.core.export import is_readonly
 from tensorsmith.core.intake import deferred_array
 from tensorsmith.core.memory import Buffer
-from tensorsmith.core.tensor import Tensor, deferred_cast, label, materialized, widened
+from tensorsmith.core.reading import materialized
+from tensorsmith.core.tensor import Tensor, label
 from tensorsmith.errors import ArgumentError
 
 

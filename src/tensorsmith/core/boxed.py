@@ -8,9 +8,11 @@ from collections.abc import Iterable, Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
+from tensorsmith.core.deferred import deferred_cast, widened
 from tensorsmith.core.intake import asarray
+from tensorsmith.core.reading import materialized
 from tensorsmith.core.source import Source
-from tensorsmith.core.tensor import Tensor, deferred_cast, materialized, widened
+from tensorsmith.core.tensor import Tensor
 from tensorsmith.dtype import DType
 from tensorsmith.engines import kernels
 from tensorsmith.engines.scratch import Scratch

@@ -6,10 +6,11 @@ from collections.abc import Hashable, ItemsView, Iterable, Iterator, Mapping, Se
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
-from tensorsmith.core.scope import Closeable, Handle, Scope
+from tensorsmith.core.scope import Closeable, Handle, Scope, holdings_of
 from tensorsmith.core.source import Broken
 from tensorsmith.core.tensor import Tensor
 from tensorsmith.errors import MissingTensorError, suggestion
+from tensorsmith.storage.base import File
 from tensorsmith.storage.places import Place
 from tensorsmith.text import notebook_table
 from tensorsmith.units import counted, format_size
@@ -159,3 +160,9 @@ class Checkpoint(Mapping[str, Tensor], Handle):
 
 def tie_key(tensor: Tensor) -> Hashable:
     return tensor.source.identity, tensor.layout
+
+
+def files_in(owner: Checkpoint | Scope) -> list[File]:
+    """The files that were opened for it."""
+    scope = owner._scope if isinstance(owner, Checkpoint) else owner
+    return [file for file, _ in holdings_of(scope) if isinstance(file, File)]

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from tensorsmith.core.executor import Executor
-from tensorsmith.core.tensor import Tensor, chunk_of, label, require_readable
+from tensorsmith.core.reading import chunk_of
+from tensorsmith.core.tensor import Tensor, label, require_readable
 from tensorsmith.dtype import DType
 from tensorsmith.engines import kernels
 from tensorsmith.errors import ArgumentError

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
+from tensorsmith.core.deferred import deferred_cast
 from tensorsmith.core.memory import Buffer, Memory
-from tensorsmith.core.tensor import Tensor, deferred_cast, label, materialized, require_readable
+from tensorsmith.core.reading import materialized
+from tensorsmith.core.tensor import Tensor, label, require_readable
 from tensorsmith.dtype import DTYPES
 from tensorsmith.engines import DLPACK_CUDA, dlpack
 from tensorsmith.engines.base import Engine

@@ -8,8 +8,10 @@ from typing import Any
 
 from tensorsmith import views
 from tensorsmith.core.cast import Overflow, as_overflow
+from tensorsmith.core.deferred import deferred_cast, deferred_reshape, unpaired
 from tensorsmith.core.memory import Buffer, Memory
-from tensorsmith.core.tensor import Tensor, deferred_cast, deferred_reshape, materialized, unpaired
+from tensorsmith.core.reading import materialized
+from tensorsmith.core.tensor import Tensor
 from tensorsmith.dtype import DTYPES, DType, DTypeLike, as_dtype, from_typestr
 from tensorsmith.engines import DLPACK_CUDA, dlpack, engine_for
 from tensorsmith.engines.base import Engine

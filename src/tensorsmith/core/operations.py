@@ -7,7 +7,8 @@ from typing import Any
 
 from tensorsmith.core.export import is_readonly, to_array
 from tensorsmith.core.intake import deferred_array
-from tensorsmith.core.tensor import Tensor, materialized
+from tensorsmith.core.reading import materialized
+from tensorsmith.core.tensor import Tensor
 from tensorsmith.dtype import DType
 from tensorsmith.engines.base import Engine
 from tensorsmith.errors import ArgumentError, BoundsError, MemoryLimitError, TensorsmithError

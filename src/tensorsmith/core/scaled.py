@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from math import prod
 
 from tensorsmith.core.boxed import Boxed
+from tensorsmith.core.deferred import deferred_cast, deferred_reshape
 from tensorsmith.core.rearranged import Rearranged
 from tensorsmith.core.source import Derived, Source
-from tensorsmith.core.tensor import Tensor, deferred_cast, deferred_reshape
+from tensorsmith.core.tensor import Tensor
 from tensorsmith.dtype import DTYPES, DType
 from tensorsmith.engines import kernels
 from tensorsmith.engines.scratch import Scratch

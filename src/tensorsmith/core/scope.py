@@ -224,6 +224,7 @@ class Scope:
                 _move([resource], None)
             return resource
 
-    def _snapshot(self) -> list[_Holding]:
-        with _lock:
-            return list(self._holdings.values())
+
+def holdings_of(scope: Scope) -> list[_Holding]:
+    with _lock:
+        return list(scope._holdings.values())

@@ -6,10 +6,12 @@ from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, Literal, SupportsIndex
 
 from tensorsmith import views
+from tensorsmith.core.deferred import deferred_cast
 from tensorsmith.core.intake import asarray
 from tensorsmith.core.memory import Buffer, Memory
+from tensorsmith.core.reading import materialized_together
 from tensorsmith.core.scope import Closeable, Handle, Scope, closing_on_error
-from tensorsmith.core.tensor import Tensor, deferred_cast, materialized_together
+from tensorsmith.core.tensor import Tensor
 from tensorsmith.dtype import DTYPES, DType
 from tensorsmith.engines.base import Engine
 from tensorsmith.errors import ArgumentError, BoundsError

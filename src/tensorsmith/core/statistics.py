@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 from tensorsmith.core.comparison import require_decodable
 from tensorsmith.core.executor import Executor
-from tensorsmith.core.tensor import Tensor, chunk_of
+from tensorsmith.core.reading import chunk_of
+from tensorsmith.core.tensor import Tensor
 from tensorsmith.engines import kernels
 
 _FLOAT16_OVERFLOW = 65520  # the least magnitude that rounds to infinity

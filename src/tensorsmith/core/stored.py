@@ -5,13 +5,11 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterator, Sequence
 from itertools import islice
 
-from tensorsmith.core.source import CHUNK_BYTES, Derived, Location, Source
+from tensorsmith.core.source import Derived, Location, Source
 from tensorsmith.dtype import DType
 from tensorsmith.engines import kernels
 from tensorsmith.layout import Layout
 from tensorsmith.storage.base import Storage
-
-_STREAMED = ("http://", "https://", "hf://")
 
 
 class Stored(Source):
@@ -33,8 +31,8 @@ class Stored(Source):
             kernels.swap_bytes(out, self.dtype)
 
     def chunk_bytes(self, layout: Layout) -> int:
-        """A web request is slow to start, so it asks for more. An object store's client would copy that twice."""
-        return max(super().chunk_bytes(layout), 2 * CHUNK_BYTES if self.storage.path.startswith(_STREAMED) else 0)
+        """A request fills about half of a chunk's buffers."""
+        return max(super().chunk_bytes(layout), 2 * self.storage.request_bytes)
 
     def mapped(self) -> memoryview | None:
         return None if self._big_endian else self.storage.mapped()
@@ -59,7 +57,7 @@ def stored_under(source: Source) -> Iterator[Stored]:
 
 def is_remote(source: Source) -> bool:
     """Whether reading mostly waits for a network, so that threads beyond the cores help."""
-    return any("://" in stored.storage.path for stored in islice(stored_under(source), 1))
+    return any(stored.storage.request_bytes for stored in islice(stored_under(source), 1))
 
 
 class ByteSwapped(Derived):

@@ -3,23 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
 from math import prod
 from typing import TYPE_CHECKING, Any, Self, SupportsIndex
 
 from tensorsmith import core, views
-from tensorsmith.core.cast import Cast, Overflow, as_overflow
-from tensorsmith.core.executor import Executor
+from tensorsmith.core.cast import Overflow, as_overflow
 from tensorsmith.core.memory import Buffer, Memory
 from tensorsmith.core.rearranged import Rearranged
-from tensorsmith.core.scope import Closeable, Handle, Scope, closing_on_error
+from tensorsmith.core.scope import Closeable, Handle
 from tensorsmith.core.source import Closed, Location, Source
-from tensorsmith.dtype import DTYPES, DType, DTypeLike, as_dtype
+from tensorsmith.dtype import DType, DTypeLike, as_dtype
 from tensorsmith.engines import engine_for, kernels
-from tensorsmith.engines.base import Engine
 from tensorsmith.engines.cpu import CPU
 from tensorsmith.engines.dlpack import BufferExporter
-from tensorsmith.engines.scratch import Scratch
 from tensorsmith.errors import ArgumentError, FormatError
 from tensorsmith.layout import Layout, Shape, ShapeLike
 
@@ -110,16 +106,8 @@ class Tensor(BufferExporter, Handle):
 
     # Views
 
-    def _view(self, layout: Layout) -> Tensor:
-        if layout.in_blocks(self.dtype.block_size) is None:
-            raise ArgumentError(
-                f"this view of {label(self)} would split blocks of {self.dtype}, which hold "
-                f"{self.dtype.block_size} elements each. Cast it with astype() first."
-            )
-        return Tensor(self.source, layout, self.name)
-
     def __getitem__(self, index: views.Index) -> Tensor:
-        return self._view(views.indexed(self.layout, index))
+        return view_of(self, views.indexed(self.layout, index))
 
     def __len__(self) -> int:
         if not self.shape:
@@ -131,11 +119,11 @@ class Tensor(BufferExporter, Handle):
 
     def slice(self, starts: ShapeLike, stops: ShapeLike) -> Tensor:
         """The box from `starts` up to `stops`. A negative number leaves that end open."""
-        return self._view(views.boxed(self.layout, starts, stops))
+        return view_of(self, views.boxed(self.layout, starts, stops))
 
     def broadcast_to(self, shape: ShapeLike) -> Tensor:
         """A read-only view, as in NumPy."""
-        view = self._view(views.broadcast(self.layout, shape))
+        view = view_of(self, views.broadcast(self.layout, shape))
         if self.memory:
             view.source = Memory(self.memory, self.dtype, readonly=True)
         return view
@@ -143,7 +131,7 @@ class Tensor(BufferExporter, Handle):
     def transpose(self, *axes: ShapeLike | None) -> Tensor:
         """Axis i of the result is axis `axes[i]`. Without any, the order is reversed."""
         order = range(self.ndim)[::-1] if not axes or axes[0] is None else _spread(axes)
-        return self._view(views.permuted(self.layout, order))
+        return view_of(self, views.permuted(self.layout, order))
 
     @property
     def T(self) -> Tensor:
@@ -151,7 +139,7 @@ class Tensor(BufferExporter, Handle):
 
     def reshape(self, *shape: ShapeLike) -> Tensor:
         """A view where the strides allow one, and otherwise a copy. One length may be -1."""
-        result = deferred_reshape(self, views.resolved_shape(_spread(shape), self.size))
+        result = core.deferred.deferred_reshape(self, views.resolved_shape(_spread(shape), self.size))
         return result if result.source is self.source else self._computed(result)
 
     # New tensors
@@ -159,21 +147,21 @@ class Tensor(BufferExporter, Handle):
     def _computed(self, deferred: Tensor) -> Tensor:
         """Work on a stored tensor stays deferred. In memory it is done now, for the same owner."""
         memory = self.memory
-        return deferred if memory is None else materialized(deferred, memory.engine, memory.owner)
+        return deferred if memory is None else core.reading.materialized(deferred, memory.engine, memory.owner)
 
     def copy(self) -> Tensor:
         """A row-major copy in memory. This is how a stored tensor is read."""
-        return self._computed(self) if self.memory else materialized(self)
+        return self._computed(self) if self.memory else core.reading.materialized(self)
 
     def to(self, device: str) -> Tensor:
         """The tensor in a device's memory: itself if it is there, and otherwise a copy with the same owner."""
         owner = self.memory.owner if self.memory else None
         engine = engine_for(device, getattr(owner, "engine", CPU))
-        return self if self.memory and self.device == engine.device else materialized(self, engine, owner)
+        return self if self.memory and self.device == engine.device else core.reading.materialized(self, engine, owner)
 
     def astype(self, dtype: DTypeLike, *, overflow: Overflow = "error", copy: bool = True) -> Tensor:
         """Round to nearest, ties to even. With `copy=False`, a tensor of that dtype already is shared."""
-        cast = deferred_cast(self, as_dtype(dtype), as_overflow(overflow))
+        cast = core.deferred.deferred_cast(self, as_dtype(dtype), as_overflow(overflow))
         return cast if cast.source is self.source and not copy else self._computed(cast)
 
     def copy_rows(self, ranges: Iterable[Sequence[SupportsIndex]]) -> Tensor:
@@ -249,8 +237,8 @@ class Tensor(BufferExporter, Handle):
 
     def tobytes(self) -> bytes:
         """Row-major and little-endian."""
-        dense = self if self.is_contiguous and self.source.resident() is not None else materialized(self)
-        with chunk_of(dense, 0, self.size) as data:
+        dense = self if self.is_contiguous and self.source.resident() is not None else core.reading.materialized(self)
+        with core.reading.chunk_of(dense, 0, self.size) as data:
             return bytes(data)
 
     def serialize(self) -> dict[str, Any]:
@@ -332,83 +320,10 @@ def require_readable(tensor: Tensor) -> None:
         raise FormatError(f"{label(tensor)} can't be read: {problem}")
 
 
-def _in_order(tensor: Tensor) -> Source:
-    """A source of the tensor's elements in row-major order."""
-    return Rearranged(tensor.source, tensor.layout, [0], [tensor.size])
-
-
-def deferred_reshape(tensor: Tensor, shape: Shape) -> Tensor:
-    """A view, or else a reordering that happens as the result is read."""
-    if (layout := views.reshaped(tensor.layout, shape)) is not None:
-        return tensor._view(layout)
-    return Tensor(_in_order(tensor), Layout.row_major(shape), tensor.name)
-
-
-def unpaired(source: Source, blocks: Layout) -> Tensor:
-    """From a layout that counts blocks, as torch's does for float4, to one that counts elements on the last axis."""
-    size = source.dtype.block_size
-    if size == 1:
-        return Tensor(source, blocks)
-    strides = (*(size * stride for stride in blocks.strides), 1)
-    tensor = Tensor(source, Layout((*blocks.shape, size), strides, size * blocks.offset))
-    return deferred_reshape(tensor, (*blocks.shape[:-1], size * blocks.shape[-1])) if blocks.shape else tensor
-
-
-def deferred_cast(tensor: Tensor, dtype: DType, overflow: Overflow = "error") -> Tensor:
-    """A cast that happens as the result is read, even in memory."""
-    if dtype.name == tensor.dtype.name:
-        return Tensor(tensor.source, tensor.layout, tensor.name)
-    if tensor.size % dtype.block_size:
+def view_of(tensor: Tensor, layout: Layout) -> Tensor:
+    if layout.in_blocks(tensor.dtype.block_size) is None:
         raise ArgumentError(
-            f"{label(tensor)} has {tensor.size:,} elements, but {dtype} packs them {dtype.block_size} to a block"
+            f"this view of {label(tensor)} would split blocks of {tensor.dtype}, which hold "
+            f"{tensor.dtype.block_size} elements each. Cast it with astype() first."
         )
-    if dtype.block_size > 1:  # blocks are made of neighbours in the result, and count from its start
-        tensor = Tensor(_in_order(tensor), Layout.row_major(tensor.shape), tensor.name, tensor.history)
-    return Tensor(Cast(tensor.source, dtype, overflow, label(tensor)), tensor.layout, tensor.name, tensor.history)
-
-
-def widened(tensor: Tensor) -> Tensor:
-    """A new handle on the same values in which any view is possible: packed ones are read as float32."""
-    return deferred_cast(tensor, DTYPES["float32"] if tensor.dtype.block_size > 1 else tensor.dtype)
-
-
-@contextmanager
-def chunk_of(tensor: Tensor, start: int, stop: int) -> Iterator[memoryview]:
-    """Lends the bytes from one row-major position to another. They must not be written to."""
-    source, layout, nbytes = tensor.source, tensor.layout, tensor.dtype.nbytes
-    memory = source.resident()
-    if memory is not None and layout.is_contiguous:
-        yield memory[nbytes(layout.offset + start) : nbytes(layout.offset + stop)]
-        return
-    with Scratch(nbytes(stop - start)) as chunk:
-        source.read_range(layout, start, stop, chunk)
-        yield chunk
-
-
-def materialized_together(tensors: Sequence[Tensor], engine: Engine, owner: Scope | None) -> list[Tensor]:
-    """Row-major copies in new memory. All of it is allocated before anything is read."""
-    buffers: list[Buffer] = []
-
-    def fill(number: int, start: int, stop: int) -> None:
-        tensor, nbytes = tensors[number], tensors[number].dtype.nbytes
-        tensor.source.send(tensor.layout, start, stop, engine, buffers[number].block[nbytes(start) : nbytes(stop)])
-
-    with ExitStack() as stack:
-        for tensor in tensors:
-            require_readable(tensor)
-            buffers.append(
-                stack.enter_context(closing_on_error(Buffer.allocate(engine, tensor.nbytes, owner, zeroed=False)))
-            )
-        if engine.is_parallel and all(tensor.source.lies_on(engine) for tensor in tensors):
-            for number, tensor in enumerate(tensors):
-                fill(number, 0, tensor.size)
-        else:
-            Executor().run([(tensor,) for tensor in tensors], fill)
-    return [
-        Tensor(Memory(buffer, tensor.dtype), Layout.row_major(tensor.shape), tensor.name)
-        for tensor, buffer in zip(tensors, buffers, strict=True)
-    ]
-
-
-def materialized(tensor: Tensor, engine: Engine = CPU, owner: Scope | None = None) -> Tensor:
-    return materialized_together([tensor], engine, owner)[0]
+    return Tensor(tensor.source, layout, tensor.name)

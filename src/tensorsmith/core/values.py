@@ -7,8 +7,9 @@ from math import prod
 from typing import Any
 
 from tensorsmith.core.cast import values_of
+from tensorsmith.core.deferred import deferred_cast, widened
 from tensorsmith.core.intake import asarray
-from tensorsmith.core.tensor import Tensor, deferred_cast, widened
+from tensorsmith.core.tensor import Tensor
 from tensorsmith.dtype import DTYPES, DTypeLike, as_dtype
 from tensorsmith.errors import ArgumentError, BoundsError
 from tensorsmith.layout import as_integers, as_shape, unravel

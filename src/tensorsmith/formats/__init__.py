@@ -5,14 +5,23 @@ Modules are imported one at a time, as they are tried, so a common file never pa
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import cache
 from importlib import import_module
-from typing import NamedTuple
+from typing import Literal, NamedTuple, TypeAlias
 
 from tensorsmith.core.checkpoint import Checkpoint
 from tensorsmith.errors import ArgumentError, TensorsmithError, UnknownFormatError, some_of
 from tensorsmith.formats.base import FilePlan, Input, parsing
+
+Ability: TypeAlias = Literal[
+    "ties",  # a tied tensor is stored once anyway
+    "metadata",  # entries of any name
+    "typed metadata",
+    "quantized",
+    "shards",  # a model folder, whose files a cluster can write
+    "in order",  # all literals come first, so the file can be uploaded as a stream
+]
 
 
 class Format(NamedTuple):
@@ -20,6 +29,8 @@ class Format(NamedTuple):
     reader: str | None  # modules
     writer: str | None = None
     extensions: tuple[str, ...] = ()  # that choose it for writing
+    # What its files can hold, and how they can be written. Another package's format is taken to have none of these.
+    abilities: frozenset[Ability] = frozenset()
 
     def plan(self, checkpoint: Checkpoint, *, big_endian: bool = False) -> FilePlan:
         module = import_module(str(self.writer))
@@ -29,24 +40,25 @@ class Format(NamedTuple):
         return plan
 
 
-def _built_in(name: str, module: str, *extensions: str) -> Format:
-    return Format(name, path := f"{__name__}.{module}", path if extensions else None, extensions)
+def _built_in(name: str, module: str, *extensions: str, can: Iterable[Ability] = (), writer: str = "") -> Format:
+    written_by = f"{__name__}.{writer or module}" if extensions else None
+    return Format(name, f"{__name__}.{module}", written_by, extensions, frozenset(can))
 
 
 # In the order in which they are tried: the commonest first, and those with the weakest signature last.
 BUILT_IN = (
-    _built_in("safetensors", "safetensors", ".safetensors", ".sft"),
-    Format("pytorch", f"{__name__}.pytorch", f"{__name__}.pytorch.write", (".pt", ".pth", ".bin", ".ckpt")),
-    _built_in("gguf", "gguf", ".gguf"),
+    _built_in("safetensors", "safetensors", ".safetensors", ".sft", can=("metadata", "shards", "in order")),
+    _built_in("pytorch", "pytorch", ".pt", ".pth", ".bin", ".ckpt", can=("ties",), writer="pytorch.write"),
+    _built_in("gguf", "gguf", ".gguf", can=("metadata", "typed metadata", "quantized")),
     _built_in("dcp", "pytorch.distributed.dcp"),
     _built_in("dtensor", "pytorch.distributed.ranks"),
     _built_in("deepspeed", "pytorch.distributed.zero"),
     _built_in("folder", "folder"),
     _built_in("npy", "numpy.npy", ".npy"),
     _built_in("npz", "numpy.npz", ".npz"),
-    _built_in("hdf5", "hdf5", ".h5", ".hdf5"),
+    _built_in("hdf5", "hdf5", ".h5", ".hdf5", can=("ties",)),
     _built_in("ndlist", "djl", ".ndlist"),
-    _built_in("burnpack", "burn.pack", ".bpk"),
+    _built_in("burnpack", "burn.pack", ".bpk", can=("metadata",)),
     _built_in("burn", "burn.record"),
     _built_in("onnx", "onnx"),
     Format("raw", None, f"{__name__}.raw", (".dat",)),

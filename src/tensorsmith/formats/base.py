@@ -26,7 +26,7 @@ from tensorsmith.errors import ArgumentError, FormatError, MemoryLimitError, Ten
 from tensorsmith.layout import Layout, ShapeLike, as_shape
 from tensorsmith.storage import system
 from tensorsmith.storage.base import Storage
-from tensorsmith.storage.places import Place, open_file
+from tensorsmith.storage.places import Place, names_in, open_file
 
 if TYPE_CHECKING:
     from tensorsmith.storage.archive import Archive
@@ -63,7 +63,7 @@ class Input:
     def names(self) -> list[str]:
         """What a folder holds, sorted. Empty for a file."""
         with system.explaining("read", self.path):
-            return sorted(entry.name for entry in self.path.iterdir()) if self.is_folder else []
+            return names_in(self.path) if self.is_folder else []
 
     @cached_property
     def storage(self) -> Storage:

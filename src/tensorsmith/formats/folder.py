@@ -22,6 +22,7 @@ from tensorsmith.errors import TensorsmithError, UnknownFormatError, some_of
 from tensorsmith.formats import safetensors
 from tensorsmith.formats.base import FilePlan, Input
 from tensorsmith.layout import Layout
+from tensorsmith.storage.places import names_in
 from tensorsmith.units import batches
 
 # In the order in which transformers looks for them.
@@ -139,7 +140,7 @@ def stale_shards(origin: Origin) -> list[str]:
         return []
     used = {path.name for path in (origin.path, *origin.shards)}
     families = {_SHARD_NUMBERS.sub("", name) for name in used}
-    names = sorted(path.name for path in origin.folder.iterdir())
+    names = names_in(origin.folder)
     return [name for name in names if name not in used and _SHARD_NUMBERS.sub("", name) in families - {name}]
 
 
@@ -166,7 +167,7 @@ class ConfigChanges(NamedTuple):
 
 class FolderPlan(NamedTuple):
     files: dict[str, FilePlan]  # the file that readers start from comes last
-    obsolete: list[str]  # weights of an earlier output, which would shadow or litter the new ones
+    family: re.Pattern[str]  # the weights of an earlier output, which would shadow or litter the new ones
     notes: list[str]
 
 
@@ -187,9 +188,7 @@ def plan_folder(checkpoint: Checkpoint, target: Input, max_shard_size: int, conf
         index = {"metadata": {"total_size": checkpoint.nbytes}, "weight_map": weight_map}
         files[f"{stem}.safetensors.index.json"] = _json_plan(index)
 
-    ours = re.compile(rf"{stem}(-\d{{5}}-of-\d{{5}})?\.safetensors(\.index\.json)?")
-    obsolete = [name for name in target.names if ours.fullmatch(name) and name not in files]
-    return FolderPlan(files, sorted(obsolete, reverse=True), notes)
+    return FolderPlan(files, re.compile(rf"{stem}(-\d{{5}}-of-\d{{5}})?\.safetensors(\.index\.json)?"), notes)
 
 
 def _json_plan(content: object) -> FilePlan:

@@ -101,6 +101,7 @@ class _Walk:
     def _add(self, scope: tuple[str, ...], named: tuple[str, Tensor]) -> None:
         self.found.append((scope, *named))
         self._entries.spend()
+        self._wire.steps.spend(15)
         self._wire.text_bytes.spend(sum(map(len, scope)))  # which may become a prefix of the name
 
     def graph(self, graph: Field, scope: tuple[str, ...]) -> None:

@@ -34,7 +34,7 @@ class Wire:
     def __init__(self, storage: Storage) -> None:
         self.storage = storage
         self.whole = Field(0, BYTES, 0, storage.size)
-        self._steps = limits.Budget(limits.STEPS, storage.path)
+        self.steps = limits.Budget(limits.STEPS, storage.path)
         self.text_bytes = limits.Budget(limits.HEADER_BYTES, storage.path)
         self._buffer, self._start = b"", 0
 
@@ -77,7 +77,7 @@ class Wire:
     def fields(self, message: Field) -> Iterator[Field]:
         position = self._content(message).start
         while position < message.stop:
-            self._steps.spend(3)
+            self.steps.spend(3)
             field = self.field(position)
             if field.stop > message.stop:
                 if message is self.whole:

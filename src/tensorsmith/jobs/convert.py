@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypedDict, Unpack
 
 from tensorsmith import __version__
 from tensorsmith.core.cast import Overflow
-from tensorsmith.core.checkpoint import Checkpoint
+from tensorsmith.core.checkpoint import Checkpoint, files_in
 from tensorsmith.core.executor import Executor, Progress
 from tensorsmith.core.scope import Scope
 from tensorsmith.core.stored import stored_under
@@ -28,9 +28,6 @@ from tensorsmith.storage.publish import Draft
 
 if TYPE_CHECKING:
     from tensorsmith.jobs.cluster import Scheduler
-
-_KEEP_TIES = ("pytorch", "hdf5")  # and so store a tied tensor once anyway
-_KEEP_METADATA = ("safetensors", "gguf", "burnpack")
 
 
 class PlannedTensor(NamedTuple):
@@ -176,17 +173,18 @@ def _save(
     progress: Progress | None = None,
 ) -> Conversion:
     target, executor = Destination.parse(destination, format, max_shard_size, byte_order), Executor(threads, progress)
-    if quantize and target.format.name != "gguf":
+    can = target.format.abilities
+    if quantize and "quantized" not in can:
         raise ArgumentError(f"--quantize is for GGUF output, and {target.format.name} has no quantised types")
-    if job and job.scheduler and target.format.name != "safetensors":
+    if job and job.scheduler and "shards" not in can:
         raise ArgumentError(f"a cluster writes safetensors only, not {target.format.name}")
     refuse_unwritable(checkpoint)
-    if dedupe and target.format.name not in _KEEP_TIES:
-        if target.format.name not in _KEEP_METADATA and checkpoint.ties:
+    if dedupe and "ties" not in can:
+        if "metadata" not in can and checkpoint.ties:
             raise ArgumentError(f"--dedupe records the other names as metadata, which {target.format.name} can't hold")
         checkpoint = transforms.dedupe(checkpoint)
     checkpoint = transforms.cast(checkpoint, dtype, overflow, keep_dtype, quantize)
-    checkpoint = transforms.with_metadata(checkpoint, metadata or {}, keeps_arrays=target.format.name == "gguf")
+    checkpoint = transforms.with_metadata(checkpoint, metadata or {}, keeps_arrays="typed metadata" in can)
     config = ConfigChanges(None if dtype is None else as_dtype(dtype).name, checkpoint.origin.dequantized)
 
     with Scope() as scope:
@@ -198,6 +196,8 @@ def _save(
             with plan.publication.drafting(fingerprint, resume=bool(job and job.resume)) as draft:
                 executor.expect(sum(file.payload_bytes for file in plan.files.values()) * (2 if verify else 1))
                 _write_missing(plan, draft, job, executor, threads)
+                for file in files_in(checkpoint):
+                    file.require_unchanged()
                 if verify:
                     read_back(plan, draft, checkpoint, target.format, executor)
     return Conversion(
@@ -234,5 +234,5 @@ def convert(
         casting: dict[str, Any] = {name: others[name] for name in ("dtype", "overflow", "keep_dtype") if name in others}
         places = list(map(portable, places))
         recipe = partial(_reopened, places, reading, casting)
-        job = _Job(recipe, list(map(str, places)), opening.file_versions(checkpoint._scope), scheduler, resume)
+        job = _Job(recipe, list(map(str, places)), opening.file_versions(checkpoint), scheduler, resume)
         return _save(checkpoint, destination, job, **others)

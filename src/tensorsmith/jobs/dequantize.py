@@ -9,10 +9,11 @@ from dataclasses import replace
 from typing import Any
 
 from tensorsmith.core.checkpoint import Checkpoint
+from tensorsmith.core.deferred import deferred_cast
 from tensorsmith.core.scaled import reinterpreted, scaled
 from tensorsmith.core.scope import Scope
 from tensorsmith.core.source import Broken
-from tensorsmith.core.tensor import Tensor, deferred_cast
+from tensorsmith.core.tensor import Tensor
 from tensorsmith.dtype import DTYPES
 from tensorsmith.errors import ArgumentError, TensorsmithError, some_of
 from tensorsmith.formats.base import Input, parsing

@@ -9,9 +9,10 @@ from typing import Any, Unpack
 from tensorsmith.core import fills
 from tensorsmith.core.cast import Overflow, as_overflow
 from tensorsmith.core.checkpoint import Checkpoint, Origin
+from tensorsmith.core.deferred import deferred_cast
 from tensorsmith.core.scope import Scope
 from tensorsmith.core.source import Source
-from tensorsmith.core.tensor import Tensor, deferred_cast
+from tensorsmith.core.tensor import Tensor
 from tensorsmith.dtype import DTYPES, DType, DTypeLike, as_dtype
 from tensorsmith.errors import ArgumentError
 from tensorsmith.jobs import opening, transforms

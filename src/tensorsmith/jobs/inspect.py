@@ -6,7 +6,8 @@ from typing import Any, Unpack
 
 from tensorsmith.core.checkpoint import Checkpoint
 from tensorsmith.core.executor import Executor, Progress
-from tensorsmith.core.tensor import Tensor, chunk_of
+from tensorsmith.core.reading import chunk_of
+from tensorsmith.core.tensor import Tensor
 from tensorsmith.engines import kernels
 from tensorsmith.jobs import opening
 from tensorsmith.jobs.opening import Reading, Sources

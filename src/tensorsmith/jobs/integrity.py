@@ -6,8 +6,9 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 
 from tensorsmith.core.executor import Executor
+from tensorsmith.core.reading import chunk_of
 from tensorsmith.core.stored import stored_under
-from tensorsmith.core.tensor import Tensor, chunk_of
+from tensorsmith.core.tensor import Tensor
 from tensorsmith.engines import kernels
 from tensorsmith.errors import FormatError, StorageError, some_of
 from tensorsmith.storage.checked import Checked, ChecksumError

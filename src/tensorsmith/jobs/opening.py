@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import TypeAlias, TypedDict, Unpack
 
 from tensorsmith import core, formats, limits
-from tensorsmith.core.checkpoint import Checkpoint, Origin
+from tensorsmith.core.checkpoint import Checkpoint, Origin, files_in
 from tensorsmith.core.scope import Scope, closing_on_error
 from tensorsmith.core.source import Broken
 from tensorsmith.core.tensor import Tensor
@@ -15,7 +15,6 @@ from tensorsmith.formats.base import Input
 from tensorsmith.jobs import transforms
 from tensorsmith.jobs.select import Patterns, as_list, filtered, require_matches, subtree
 from tensorsmith.jobs.transforms import Permutations, Renames
-from tensorsmith.storage.base import File
 from tensorsmith.storage.places import PathLike, as_place
 
 Sources: TypeAlias = "PathLike | Sequence[PathLike]"
@@ -25,9 +24,8 @@ def each_source(sources: Sources) -> list[PathLike]:
     return list(sources) if isinstance(sources, Sequence) and not isinstance(sources, str) else [sources]
 
 
-def file_versions(scope: Scope) -> list[tuple[int, str]]:
-    """The size and version of each file that a scope has opened."""
-    return [(file.size, file.version) for file, _ in scope._snapshot() if isinstance(file, File)]
+def file_versions(owner: Checkpoint | Scope) -> list[tuple[int, str]]:
+    return [(file.size, file.version) for file in files_in(owner)]
 
 
 def as_checkpoint(tensors: Mapping[str, object]) -> Checkpoint:
@@ -124,7 +122,7 @@ def open(source: Sources, **options: Unpack[Reading]) -> Checkpoint:
 
 def refuse_expansion(checkpoint: Checkpoint, tensors: Iterable[Tensor] | None = None) -> None:
     """Zero strides, sparsity and shared references let a tiny file describe more data than can ever be read."""
-    if on_disk := sum(size for size, _ in file_versions(checkpoint._scope)):
+    if on_disk := sum(file.size for file in files_in(checkpoint)):
         nbytes = sum(
             each.nbytes for each in (checkpoint.values() if tensors is None else tensors) if not each.source.problem
         )

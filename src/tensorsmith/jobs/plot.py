@@ -7,9 +7,11 @@ import threading
 from math import prod
 from typing import TYPE_CHECKING, Any
 
+from tensorsmith.core.deferred import deferred_cast
 from tensorsmith.core.executor import Executor
+from tensorsmith.core.reading import chunk_of
 from tensorsmith.core.statistics import Summary
-from tensorsmith.core.tensor import Tensor, chunk_of, deferred_cast
+from tensorsmith.core.tensor import Tensor
 from tensorsmith.dtype import DTYPES
 from tensorsmith.errors import ArgumentError
 from tensorsmith.extras import require

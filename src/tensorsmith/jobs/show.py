@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from typing import Any, Unpack
 
 from tensorsmith import views
+from tensorsmith.core.deferred import widened
 from tensorsmith.core.executor import Executor, Progress
 from tensorsmith.core.scope import Scope
 from tensorsmith.core.statistics import histogram, summarize
-from tensorsmith.core.tensor import require_readable, widened
+from tensorsmith.core.tensor import require_readable
 from tensorsmith.errors import ArgumentError
 from tensorsmith.jobs.opening import Reading, prepared, refuse_expansion
 from tensorsmith.layout import Shape

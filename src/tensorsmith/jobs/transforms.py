@@ -9,7 +9,8 @@ from typing import TypeAlias
 
 from tensorsmith.core.cast import Overflow, as_overflow
 from tensorsmith.core.checkpoint import Checkpoint, TypedText, tie_key
-from tensorsmith.core.tensor import Tensor, deferred_cast
+from tensorsmith.core.deferred import deferred_cast
+from tensorsmith.core.tensor import Tensor
 from tensorsmith.dtype import DTypeLike, as_dtype
 from tensorsmith.errors import ArgumentError, BoundsError, some_of
 from tensorsmith.jobs.select import Patterns, as_list, matcher, require_matches

@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 
 from tensorsmith.core.checkpoint import Checkpoint, tie_key
 from tensorsmith.core.executor import Executor, Progress
+from tensorsmith.core.reading import chunk_of
 from tensorsmith.core.scope import Scope
 from tensorsmith.core.source import Broken
 from tensorsmith.core.statistics import Summary, summarize_range
-from tensorsmith.core.tensor import Tensor, chunk_of
+from tensorsmith.core.tensor import Tensor
 from tensorsmith.engines import kernels
 from tensorsmith.errors import FormatError, StorageError, TensorsmithError, UnknownFormatError
 from tensorsmith.formats.base import Input

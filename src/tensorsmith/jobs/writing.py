@@ -10,8 +10,9 @@ from typing import NamedTuple
 from tensorsmith import formats
 from tensorsmith.core.checkpoint import Checkpoint
 from tensorsmith.core.executor import Executor
+from tensorsmith.core.reading import chunk_of
 from tensorsmith.core.scope import Scope
-from tensorsmith.core.tensor import Tensor, chunk_of
+from tensorsmith.core.tensor import Tensor
 from tensorsmith.errors import ArgumentError, some_of
 from tensorsmith.formats.base import FilePlan, Input, stored_tensor
 from tensorsmith.formats.folder import ConfigChanges, plan_folder
@@ -52,7 +53,7 @@ class Destination(NamedTuple):
             if formats.writer_for_extension(path.suffix):
                 raise ArgumentError(f"shards go in a folder, but {path} is one file. End the destination with '/'.")
         format = format or formats.writer_named("safetensors")
-        if format.name != "safetensors" or big_endian:
+        if "shards" not in format.abilities or big_endian:
             raise ArgumentError("a model folder is written as little-endian safetensors only")
         shard_size = _DEFAULT_SHARD_BYTES if max_shard_size is None else parse_size(max_shard_size)
         if shard_size < 1:
@@ -88,14 +89,14 @@ def plan_output(
     if destination.max_shard_size is None:
         file = destination.format.plan(checkpoint, big_endian=destination.big_endian)
         folder, files = destination.path.parent, {destination.path.name: file}
-        obsolete, notes = list[str](), list(file.notes)
+        family, notes = None, list(file.notes)
     else:
         folder = destination.path
-        files, obsolete, notes = plan_folder(checkpoint, Input(folder, scope), destination.max_shard_size, config)
+        files, family, notes = plan_folder(checkpoint, Input(folder, scope), destination.max_shard_size, config)
     sizes = {name: file.size for name, file in files.items()}
-    if not isinstance(folder, Path) and destination.format.name != "safetensors":
+    if not isinstance(folder, Path) and "in order" not in destination.format.abilities:
         raise ArgumentError(f"only safetensors is written to an object store, not {destination.format.name}")
-    return Plan(files, publication(folder, sizes, force=force, obsolete=obsolete), notes)
+    return Plan(files, publication(folder, sizes, force=force, family=family), notes)
 
 
 def write_file(draft: Draft, name: str, file: FilePlan, executor: Executor) -> None:
@@ -141,9 +142,9 @@ def read_back(plan: Plan, draft: Draft, checkpoint: Checkpoint, format: formats.
                 system.sync(path, drop_cache=True)
     with Scope() as scope:
         found: Mapping[str, Tensor]
-        if format.name == "raw":
-            storage = Input(paths[-1], scope).storage
-            found = {name: stored_tensor(storage, 0, each.dtype, each.shape) for name, each in checkpoint.items()}
+        if format.reader is None:  # so the plan must say where they are
+            storage, file = Input(paths[-1], scope).storage, next(reversed(plan.files.values()))
+            found = {str(each.name): stored_tensor(storage, at, each.dtype, each.shape) for at, each in file.payloads}
         elif len(found := read_unchecked(paths[-1], scope)) == len(checkpoint) == 1:  # perhaps without its name
             found = dict(zip(checkpoint, found.values(), strict=True))
         pairs = ((tensor, found.get(name)) for name, tensor in checkpoint.items())

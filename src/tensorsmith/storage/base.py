@@ -42,6 +42,11 @@ class Storage(ABC):
         """The storage whose checksum covers these bytes."""
         return None
 
+    @property
+    def request_bytes(self) -> int:
+        """How much a read should ask for, if each one waits for a network. Otherwise 0."""
+        return 0
+
     def require(self, offset: int, size: int) -> None:
         if offset < 0 or size < 0 or offset + size > self.size:
             raise FormatError(
@@ -73,6 +78,9 @@ class File(Storage):
     def file_offset(self) -> int:
         return 0
 
+    def require_unchanged(self) -> None:
+        """Raise if it was written to since it was opened. A remote file finds that out with each read."""
+
     @abstractmethod
     def close(self) -> None: ...
 
@@ -103,6 +111,10 @@ class Window(Storage):
     @property
     def checked(self) -> Checked | None:
         return self._parent.checked
+
+    @property
+    def request_bytes(self) -> int:
+        return self._parent.request_bytes
 
     def mapped(self) -> memoryview | None:
         whole = self._parent.mapped()

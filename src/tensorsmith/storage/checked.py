@@ -60,6 +60,10 @@ class Checked(Storage):
     def file_offset(self) -> int | None:
         return self._inner.file_offset
 
+    @property
+    def request_bytes(self) -> int:
+        return self._inner.request_bytes
+
     def mapped(self) -> memoryview | None:
         return self._inner.mapped()
 

@@ -66,6 +66,10 @@ class Decoded(Storage):
     def checked(self) -> Checked | None:
         return self._encoded.checked
 
+    @property
+    def request_bytes(self) -> int:
+        return self._encoded.request_bytes
+
     def _nearest(self, offset: int) -> _Bookmark:
         with _bookmarks_lock:
             marks = [mark for mark in _bookmarks if mark.storage() is self and mark.position <= offset]

@@ -27,6 +27,10 @@ class _Descriptor:
         weakref.finalize(self, os.close, number)
 
 
+def _version_of(status: os.stat_result) -> tuple[int, int, int]:
+    return status.st_ino, status.st_size, status.st_mtime_ns
+
+
 class LocalFile(File):
     def __init__(self, path: str | os.PathLike[str]) -> None:
         super().__init__(os.fspath(path), 0)
@@ -45,7 +49,7 @@ class LocalFile(File):
             status = os.fstat(descriptor.number)
         if not stat.S_ISREG(status.st_mode):
             raise StorageError(f"can't read {self.path}: it is not a regular file")
-        version = (status.st_ino, status.st_size, status.st_mtime_ns)
+        version = _version_of(status)
         if self._version not in (None, version):
             raise self._changed()
         self._version, self.size = version, status.st_size
@@ -64,6 +68,12 @@ class LocalFile(File):
 
     def _changed(self) -> StorageError:
         return StorageError(f"{self.path} changed while it was being read. Wait until it is written, and try again.")
+
+    def require_unchanged(self) -> None:
+        if (descriptor := self._descriptor) is None:
+            self._open()
+        elif _version_of(os.fstat(descriptor.number)) != self._version:
+            raise self._changed()
 
     def close(self) -> None:
         self._closed = True

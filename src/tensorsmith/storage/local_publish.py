@@ -5,11 +5,11 @@ from __future__ import annotations
 import os
 import shutil
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 
 from tensorsmith.errors import StorageError
-from tensorsmith.storage import system
+from tensorsmith.storage import switch, system
 from tensorsmith.storage.publish import Draft, Publication, WriteAt, random_name
 from tensorsmith.units import format_size
 
@@ -84,18 +84,34 @@ class LocalPublication(Publication):
     def _publish(self, draft: Draft) -> None:
         assert isinstance(draft, LocalDraft)
         with system.explaining("write in", self.folder):
-            if self._replaced:  # old data is given up only for data that is safely on disk
-                for name in self._sizes:
-                    system.sync(draft.path(name))
-            with system.signals_deferred():
-                if not os.path.lexists(self.folder) and self._publish_as_new_folder(draft):
-                    return
-                if len(self._sizes) == 1 and self._replaced == list(self._sizes):
-                    os.replace(draft.path(self._replaced[0]), self.folder / self._replaced[0])
-                else:
-                    self._publish_one_by_one(draft)
-            if self._replaced:
+            is_synced = bool(self._in_the_way())
+            if is_synced:  # slow, so it comes before the lock, and Ctrl-C still works
+                self._sync(draft)
+            if not os.path.lexists(self.folder) and self._publish_as_new_folder(draft):
+                return
+            with system.locked(self.folder) if self._family else nullcontext():
+                if self._family:
+                    switch.settle_abandoned(self.folder)
+                if (replaced := self._in_the_way()) and not is_synced:
+                    self._sync(draft)
+                with system.signals_deferred():
+                    self._move_in(draft, replaced)
+            if replaced:
                 system.sync(self.folder)
+
+    def _sync(self, draft: LocalDraft) -> None:
+        """Old data is given up only for data that is safely on disk."""
+        for name in self._sizes:
+            system.sync(draft.path(name))
+
+    def _move_in(self, draft: LocalDraft, replaced: list[str]) -> None:
+        names = list(self._sizes)
+        if len(names) == 1 and (replaced == names or (self._force and not replaced)):
+            os.replace(draft.path(names[0]), self.folder / names[0])
+        elif not (
+            replaced and system.CAN_RENAME_OVER_LINKS and switch.switch(self.folder, replaced, draft.path(""), names)
+        ):
+            self._move_one_by_one(draft, replaced)
 
     def _publish_as_new_folder(self, draft: LocalDraft) -> bool:
         """False if someone else made the folder meanwhile."""
@@ -108,11 +124,11 @@ class LocalPublication(Publication):
             raise
         return True
 
-    def _publish_one_by_one(self, draft: LocalDraft) -> None:
+    def _move_one_by_one(self, draft: LocalDraft, replaced: list[str]) -> None:
         """Move the old files out and then the new ones in, so that the two sets never mix."""
         done: list[tuple[Path, Path]] = []
         try:
-            for name in self._replaced:
+            for name in replaced:
                 set_aside = draft.folder / f"old-{name.replace('/', '-')}"
                 os.rename(self.folder / name, set_aside)
                 done.append((self.folder / name, set_aside))

@@ -40,5 +40,11 @@ def without_secrets(text: str) -> str:
     return re.sub(r"://(?:[^/?#\s]*@)?([^?#\s]*)\S*", r"://\1", text)
 
 
+def names_in(folder: Place) -> list[str]:
+    from tensorsmith.storage.switch import is_placeholder
+
+    return sorted(path.name for path in folder.iterdir() if not (isinstance(path, Path) and is_placeholder(path)))
+
+
 def open_file(place: Place) -> File:
     return LocalFile(place) if isinstance(place, Path) else place.open()

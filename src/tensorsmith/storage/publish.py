@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from re import Pattern
 from typing import ClassVar, TypeAlias
 
 from tensorsmith.errors import StorageError, some_of
@@ -44,17 +45,24 @@ class Draft(ABC):
 class Publication(ABC):
     """Files that are to appear together in one folder.
 
-    `sizes` ends with the file that readers start from, such as an index. `obsolete` names files of
-    an earlier output that must go although none of the new ones has their name.
+    `sizes` ends with the file that readers start from, such as an index. `family` matches the names that
+    an earlier output may have had, which must go even if none of the new files has them.
     """
 
-    def __init__(self, folder: Place, sizes: Mapping[str, int], *, force: bool, obsolete: Sequence[str] = ()) -> None:
+    def __init__(self, folder: Place, sizes: Mapping[str, int], *, force: bool, family: Pattern[str] | None) -> None:
         self.folder = folder
-        self._sizes = sizes
-        # In the order of removal: what readers start from goes first.
-        self._replaced = self._existing([*obsolete, *reversed(list(sizes))])
-        if self._replaced and not force:
-            raise self._taken(self._replaced)
+        self._sizes, self._force, self._family = sizes, force, family
+        with system.explaining("write in", folder):
+            self._in_the_way()
+
+    def _in_the_way(self) -> list[str]:
+        """The files to replace, starting with what readers start from. Another writer may change that at any time."""
+        listed = [path.name for path in self.folder.iterdir()] if self._family and self.folder.is_dir() else []
+        relatives = sorted((name for name in listed if self._family and self._family.fullmatch(name)), reverse=True)
+        names = self._existing(list(dict.fromkeys((*relatives, *reversed(list(self._sizes))))))
+        if names and not self._force:
+            raise self._taken(names)
+        return names
 
     def _taken(self, names: Sequence[str]) -> StorageError:
         paths = [str(self.folder / name) for name in names]
@@ -93,11 +101,13 @@ class Publication(ABC):
     def _discard(self, draft: Draft) -> None: ...
 
 
-def publication(folder: Place, sizes: Mapping[str, int], *, force: bool, obsolete: Sequence[str] = ()) -> Publication:
+def publication(
+    folder: Place, sizes: Mapping[str, int], *, force: bool, family: Pattern[str] | None = None
+) -> Publication:
     if isinstance(folder, Path):
         from tensorsmith.storage.local_publish import LocalPublication
 
-        return LocalPublication(folder, sizes, force=force, obsolete=obsolete)
+        return LocalPublication(folder, sizes, force=force, family=family)
     from tensorsmith.storage.remote.publish import RemotePublication
 
-    return RemotePublication(folder, sizes, force=force, obsolete=obsolete)
+    return RemotePublication(folder, sizes, force=force, family=family)

@@ -1,20 +1,35 @@
-"""Every call whose form depends on the operating system."""
+"""Every call whose form depends on the operating system. `native/file_io.cpp` has the one that is made from C++."""
 
-import ctypes
 import errno
 import mmap
 import os
 import signal
 import sys
+import threading
+import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 from tensorsmith import _native
 from tensorsmith.errors import StorageError
+from tensorsmith.units import MIB
 
-_HUGE_PAGE = 2 << 20
+if sys.platform == "win32":
+    import msvcrt
+else:
+    import fcntl
+
+CAN_RENAME_OVER_LINKS = sys.platform != "win32"  # to folders
+
+_HUGE_PAGE = 2 * MIB
 _MAP_NORESERVE = 0x4000  # lets a file larger than memory be mapped; Python names it from 3.13
+_SYNC_STEP = 16 * MIB
+_START_WRITING, _WRITE_AND_WAIT = 2, 7  # flags of sync_file_range
+_LOCK_SECONDS = 10
+_TERMINATIONS = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP", "SIGBREAK") if hasattr(signal, name)]
+_seeking = threading.Lock()
 
 
 @contextmanager
@@ -32,10 +47,21 @@ def failure(action: str, path: object, error: OSError) -> StorageError:
     return StorageError(f"can't {action} {path}: {error.strerror or error}")
 
 
+def _linux_call(name: str, *arguments: int, wide: Sequence[int]) -> int:
+    """A call that Python lacks. `wide` has the positions of the 64-bit arguments. Gives errno, or 0."""
+    import ctypes
+
+    typed = [(ctypes.c_int64 if at in wide else ctypes.c_int)(value) for at, value in enumerate(arguments)]
+    return ctypes.get_errno() if getattr(ctypes.CDLL(None, use_errno=True), name)(*typed) else 0
+
+
+# The machine
+
+
 def boot_id() -> str:
     """Differs after a restart. Where the system doesn't say, it differs every time."""
     with suppress(OSError):
-        return Path("/proc/sys/kernel/random/boot_id").read_text()[:8]
+        return Path("/proc/sys/kernel/random/boot_id").read_bytes()[:8].decode()
     return os.urandom(4).hex()
 
 
@@ -48,12 +74,28 @@ def usable_cores() -> int:
 def allocate_pages(nbytes: int, *, huge: bool) -> memoryview:
     """Zeroed pages that go back to the system with their last view. Huge ones fault far less often."""
     if not huge or sys.platform != "linux":
-        return memoryview(mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE))
+        return memoryview(mmap.mmap(-1, nbytes, access=mmap.ACCESS_COPY))
     # The kernel aligns a mapping to huge pages only if its length is a multiple of one.
-    pages = mmap.mmap(-1, nbytes + -nbytes % _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
+    pages = mmap.mmap(-1, nbytes + -nbytes % _HUGE_PAGE, access=mmap.ACCESS_COPY)
     with suppress(OSError):  # a kernel built without them
         pages.madvise(mmap.MADV_HUGEPAGE)
     return memoryview(pages)[:nbytes]
+
+
+# Reading
+
+
+def open_to_read(path: str) -> int:
+    if sys.platform == "win32":
+        return os.open(path, os.O_RDONLY | os.O_BINARY)
+    return os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # so that opening a pipe doesn't wait for a writer
+
+
+def read_runs(descriptor: int, offsets: Sequence[int], sizes: Sequence[int], out: memoryview) -> bool:
+    """Fill `out` by positional reads. False means that the file ended first."""
+    if sys.platform == "win32":
+        descriptor = msvcrt.get_osfhandle(descriptor)
+    return _native.read_runs(descriptor, offsets, sizes, out)
 
 
 def map_file(descriptor: int, size: int) -> memoryview:
@@ -62,49 +104,68 @@ def map_file(descriptor: int, size: int) -> memoryview:
     The pages under it are copy-on-write, because torch ignores DLPack's read-only flag: a write
     through it then changes a private page, where it would otherwise crash the process.
     """
-    flags = mmap.MAP_PRIVATE | (_MAP_NORESERVE if sys.platform == "linux" else 0)
-    return memoryview(mmap.mmap(descriptor, size, flags=flags)).toreadonly()
+    if sys.platform == "linux":
+        return memoryview(mmap.mmap(descriptor, size, flags=mmap.MAP_PRIVATE | _MAP_NORESERVE)).toreadonly()
+    return memoryview(mmap.mmap(descriptor, size, access=mmap.ACCESS_COPY)).toreadonly()
 
 
-def open_to_read(path: str) -> int:
-    return os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # so that opening a pipe doesn't wait for a writer
+# Writing
 
 
-def read_runs(descriptor: int, offsets: Sequence[int], sizes: Sequence[int], out: memoryview) -> bool:
-    """Fill `out` by positional reads. False means that the file ended first."""
-    return _native.read_runs(descriptor, offsets, sizes, out)
+def free_space(folder: Path) -> int | None:
+    """None where the file system doesn't say, as with some network mounts."""
+    if sys.platform == "win32":
+        import shutil
 
-
-def write_at(descriptor: int, offset: int, data: bytes | memoryview) -> None:
-    left = memoryview(data)
-    while left:
-        written = os.pwrite(descriptor, left, offset)
-        left, offset = left[written:], offset + written
+        return shutil.disk_usage(folder).free
+    status = os.statvfs(folder)
+    return status.f_bfree * status.f_frsize if status.f_blocks else None
 
 
 def reserve(descriptor: int, size: int) -> None:
     """Give a new file its size, with its blocks where that is cheap: writes are then faster."""
     if sys.platform == "linux" and size:
         # Not posix_fallocate, which falls back on writing to every block.
-        libc = ctypes.CDLL(None, use_errno=True)
-        failed = libc.fallocate(descriptor, 0, ctypes.c_int64(0), ctypes.c_int64(size))
-        if failed and (code := ctypes.get_errno()) in (errno.ENOSPC, errno.EDQUOT):
+        code = _linux_call("fallocate", descriptor, 0, 0, size, wide=(2, 3))
+        if code in (errno.ENOSPC, errno.EDQUOT):
             raise OSError(code, os.strerror(code))
     os.ftruncate(descriptor, size)
 
 
-def free_space(folder: Path) -> int | None:
-    """None where the file system doesn't say, as with some network mounts."""
-    status = os.statvfs(folder)
-    return status.f_bfree * status.f_frsize if status.f_blocks else None
+def write_at(descriptor: int, offset: int, data: bytes | memoryview) -> None:
+    left = memoryview(data)
+    while left:
+        if sys.platform == "win32":
+            with _seeking:
+                os.lseek(descriptor, offset, os.SEEK_SET)
+                written = os.write(descriptor, left)
+        else:
+            written = os.pwrite(descriptor, left, offset)
+        left, offset = left[written:], offset + written
+
+
+def _write_back(descriptor: int) -> None:
+    """In steps, since Ctrl-C can't interrupt one call, and fsync alone may have gigabytes to write."""
+    for offset in range(0, os.fstat(descriptor).st_size - _SYNC_STEP, _SYNC_STEP):
+        _linux_call("sync_file_range", descriptor, offset, 4 * _SYNC_STEP, _START_WRITING, wide=(1, 2))
+        code = _linux_call("sync_file_range", descriptor, offset, _SYNC_STEP, _WRITE_AND_WAIT, wide=(1, 2))
+        if code in (errno.EIO, errno.ENOSPC, errno.EDQUOT):  # which fsync would not report again
+            raise OSError(code, os.strerror(code))
 
 
 def sync(path: Path, *, drop_cache: bool = False) -> None:
     """Wait until a file, or a folder's list of files, is on disk. With `drop_cache`, it is next read from there."""
-    descriptor = os.open(path, os.O_RDONLY)
+    if sys.platform == "win32" and path.is_dir():
+        return
+    descriptor = os.open(path, os.O_RDWR if sys.platform == "win32" else os.O_RDONLY)
     try:
+        if sys.platform == "linux":
+            _write_back(descriptor)
         os.fsync(descriptor)
-        if drop_cache and sys.platform == "linux":
+        if sys.platform == "darwin":  # where fsync stops at the drive's own cache
+            with suppress(OSError):
+                fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+        if sys.platform == "linux" and drop_cache:
             os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
     except OSError as error:
         if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # some mounts can't sync
@@ -115,6 +176,9 @@ def sync(path: Path, *, drop_cache: bool = False) -> None:
 
 def rename_unless_taken(source: Path, target: Path) -> None:
     """Rename a file, or raise FileExistsError, even if the target appeared a moment ago."""
+    if sys.platform == "win32":  # where that is what a rename does
+        os.rename(source, target)
+        return
     try:
         os.link(source, target)
     except OSError as error:
@@ -126,17 +190,54 @@ def rename_unless_taken(source: Path, target: Path) -> None:
 
 
 @contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Keep our other processes out of a folder, where the system can. A kill releases it.
+
+    We hold it for a few renames, so whoever keeps it for long is another program, such as `flock`, and is ignored.
+    """
+    with ExitStack() as stack:
+        if sys.platform != "win32":
+            with suppress(OSError):
+                stack.callback(os.close, descriptor := os.open(folder, os.O_RDONLY))
+                deadline = time.monotonic() + _LOCK_SECONDS
+                while time.monotonic() < deadline:
+                    with suppress(BlockingIOError):
+                        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                        break
+                    time.sleep(0.01)
+        yield
+
+
+# Signals
+
+
+@contextmanager
 def signals_deferred() -> Iterator[None]:
-    """Hold back Ctrl-C and polite kills, for a few steps that must all happen."""
-    previous = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM, signal.SIGHUP})
+    """Hold back Ctrl-C and polite kills, for a few steps that must all happen.
+
+    By handler and not by mask: another thread would take a masked signal, and Python would still raise it here.
+    """
+    received: list[int] = []
+    handlers: dict[int, Any] = {}
+    if threading.current_thread() is threading.main_thread():
+        for number in (signal.SIGINT, *_TERMINATIONS):
+            if signal.getsignal(number) is not None:  # None is a handler from outside Python, which can't be put back
+                handlers[number] = signal.signal(number, lambda number, _: received.append(number))
     try:
         yield
     finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, previous)
+        for each, handler in handlers.items():
+            signal.signal(each, handler)
+        for each in dict.fromkeys(received):
+            signal.raise_signal(each)
 
 
 def interrupt_on_termination() -> None:
     """Make a polite kill or a closed terminal unwind like Ctrl-C, so that temporary files go."""
-    for number in (signal.SIGTERM, signal.SIGHUP):
+    for number in _TERMINATIONS:
         if signal.getsignal(number) == signal.SIG_DFL:  # nohup's choice stands
             signal.signal(number, signal.default_int_handler)
+
+
+def is_closed_pipe(error: OSError) -> bool:
+    return isinstance(error, BrokenPipeError) or (sys.platform == "win32" and error.errno == errno.EINVAL)

@@ -18,6 +18,7 @@ from tensorsmith.storage.base import Storage
 from tensorsmith.units import format_size
 
 _TYPESTR = re.compile(r"[<>|=]?(?P<kind>[biufcmMSUV])(?P<count>\d{1,18})(\[\w+\])?")
+_STEPS_OF_A_HEADER = 80
 _CAUSES = {
     "O": "it is an array of Python objects, stored as a pickle, which is never loaded from a NumPy file",
     "S": "it is an array of byte strings, not of numbers",
@@ -47,7 +48,7 @@ def read_arrays(storage: Storage, first_name: str) -> tuple[list[tuple[str, Tens
             return tensors, []
         if not starts_array(storage, end):
             return tensors, [f"{format_size(storage.size - end)} after {name!r} that belongs to no array"]
-        limits.ENTRIES.check(len(tensors), storage.path)
+        limits.STEPS.check(_STEPS_OF_A_HEADER * len(tensors), storage.path)
         name = f"{first_name}_{len(tensors)}"
         try:
             header = read_header(storage, end)

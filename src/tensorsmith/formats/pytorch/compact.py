@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
+from tensorsmith.core.deferred import deferred_cast
 from tensorsmith.core.scaled import scaled
 from tensorsmith.core.scattered import Scattered
 from tensorsmith.core.source import Absent
-from tensorsmith.core.tensor import Tensor, deferred_cast
+from tensorsmith.core.tensor import Tensor
 from tensorsmith.dtype import DTYPES, DType
 from tensorsmith.errors import FormatError
 from tensorsmith.layout import Layout, Shape, as_axis

@@ -8,9 +8,10 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from tensorsmith import limits
+from tensorsmith.core.deferred import unpaired
 from tensorsmith.core.source import Absent, Broken, Source
 from tensorsmith.core.stored import SignFlipped
-from tensorsmith.core.tensor import Tensor, unpaired
+from tensorsmith.core.tensor import Tensor
 from tensorsmith.dtype import DTYPES, DType, opaque
 from tensorsmith.formats.base import stored_tensor
 from tensorsmith.formats.pytorch import arrays

@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 from tensorsmith.core.checkpoint import Checkpoint
 from tensorsmith.core.comparison import EXACT, Difference, Tolerance, compare_chunks, require_decodable
 from tensorsmith.core.executor import Executor, Progress
+from tensorsmith.core.reading import chunk_of
 from tensorsmith.core.scope import Scope
-from tensorsmith.core.tensor import Tensor, chunk_of
+from tensorsmith.core.tensor import Tensor
 from tensorsmith.dtype import DType
 from tensorsmith.engines import kernels
 from tensorsmith.engines.scratch import Scratch

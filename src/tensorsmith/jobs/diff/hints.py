@@ -11,8 +11,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import permutations
 
 from tensorsmith.core.comparison import EXACT, Tolerance, compare, compare_range
+from tensorsmith.core.deferred import deferred_cast, widened
 from tensorsmith.core.executor import Executor
-from tensorsmith.core.tensor import Tensor, deferred_cast, widened
+from tensorsmith.core.tensor import Tensor
 from tensorsmith.dtype import DTYPES, DType
 from tensorsmith.jobs.diff.report import TensorDiff
 from tensorsmith.layout import Shape

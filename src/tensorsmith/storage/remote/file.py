@@ -45,6 +45,10 @@ class RemoteFile(File):
         self.store, self.key, self.version = store, key, stat.version
         self._closed = False
 
+    @property
+    def request_bytes(self) -> int:
+        return self.store.request_bytes
+
     def close(self) -> None:
         self._closed = True
 

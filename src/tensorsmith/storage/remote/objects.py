@@ -9,9 +9,12 @@ from typing import Any
 from tensorsmith.errors import ArgumentError, StorageError, TensorsmithError
 from tensorsmith.extras import require
 from tensorsmith.storage.remote.path import Stat, Store
+from tensorsmith.units import MIB
 
 
 class ObjectStore(Store):
+    request_bytes = 1 * MIB  # its client holds two more copies
+
     def __init__(self, scheme: str) -> None:
         self._scheme = scheme
         fsspec = require("fsspec", "remote", f"{scheme}://")

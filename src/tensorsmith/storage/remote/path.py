@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from tensorsmith.errors import StorageError
 from tensorsmith.storage.base import File
+from tensorsmith.units import MIB
 
 
 class Stat(NamedTuple):
@@ -18,6 +19,8 @@ class Stat(NamedTuple):
 
 class Store(ABC):
     """Keys have no slash at either end. Every failure is a StorageError whose text has no credentials."""
+
+    request_bytes = 2 * MIB  # a request is slow to start, and those in flight must fit in memory
 
     @abstractmethod
     def url(self, key: str) -> str:

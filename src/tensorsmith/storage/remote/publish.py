@@ -83,9 +83,8 @@ class RemotePublication(Publication):
         assert isinstance(draft, RemoteDraft)
         store, placed = _store_of(self.folder), []
         with store.explaining("write in", self.folder.key):
-            if taken := [name for name in self._existing(list(self._sizes)) if name not in self._replaced]:
-                raise self._taken(taken)
-            for name in self._replaced if self._replaced != list(self._sizes) else ():
+            replaced = self._in_the_way()
+            for name in replaced if replaced != list(self._sizes) else ():
                 store.files.rm_file((self.folder / name).key)
             try:
                 for name in self._sizes:

@@ -9,7 +9,8 @@ from math import prod
 from typing import TypeAlias
 
 from tensorsmith.core.boxed import Piece
-from tensorsmith.core.tensor import Tensor, deferred_reshape
+from tensorsmith.core.deferred import deferred_reshape
+from tensorsmith.core.tensor import Tensor
 from tensorsmith.dtype import DTYPES
 from tensorsmith.errors import ArgumentError
 from tensorsmith.formats.pytorch.distributed.cover import assembled, broken

@@ -7,8 +7,9 @@ from typing import Any
 
 from tensorsmith import limits
 from tensorsmith.core.checkpoint import Checkpoint, tie_key
+from tensorsmith.core.deferred import deferred_cast
 from tensorsmith.core.source import Absent
-from tensorsmith.core.tensor import Tensor, deferred_cast
+from tensorsmith.core.tensor import Tensor
 from tensorsmith.dtype import DTYPES, opaque
 from tensorsmith.formats.base import Input, parsing
 from tensorsmith.formats.pytorch.distributed.cover import broken
