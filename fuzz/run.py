@@ -6,6 +6,7 @@ Each new kind of failure is saved as FOLDER/failure-*, and fuzzing goes on.
 
 import pickle
 import pkgutil
+import resource
 import sys
 import tempfile
 import traceback
@@ -41,5 +42,6 @@ with tempfile.TemporaryDirectory(dir=CORPUS.parent) as scratch:
     for number, scene in enumerate(SCENES):
         scene.set_up(Path(scratch, str(number)))
     longest = max(len(scene.seed) for scene in SCENES) + 1024
-    atheris.Setup([*sys.argv, f"-max_len={longest}", "-timeout=60", "-rss_limit_mb=1024"], try_one)
+    resource.setrlimit(resource.RLIMIT_DATA, (2**30, 2**30))
+    atheris.Setup([*sys.argv, f"-max_len={longest}", "-timeout=60", "-rss_limit_mb=1100"], try_one)
     atheris.Fuzz()

@@ -198,11 +198,14 @@ TS_INLINE size_t byte_offset(int type, size_t elements) {
   return elements / kTypes[type].block_size * kTypes[type].block_bytes;
 }
 
+// Past the end of the data this is harmless.
+TS_INLINE void prefetch(const u8* data, size_t offset) {
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(data) + offset));
+}
+
 // A batch is about a page long, and the processor doesn't fetch ahead across pages by itself.
-// A prefetch past the end of the data is harmless.
 TS_INLINE void prefetch_after(const u8* batch, size_t size) {
-  const uintptr_t next = reinterpret_cast<uintptr_t>(batch) + size;
-  for (size_t byte = 0; byte < 1024; byte += 64) __builtin_prefetch(reinterpret_cast<const void*>(next + byte));
+  for (size_t byte = 0; byte < 1024; byte += 64) prefetch(batch, size + byte);
 }
 
 // Gives batches of a stored array as `Wide` values, in place where they are stored as such.

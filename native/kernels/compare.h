@@ -43,6 +43,10 @@ Comparison compare_finite(const u8* left, const u8* right, Tolerance tolerance) 
     Counts mismatches{};
     for (size_t i = lane; i < kBatch; i += kLanes) {
       const Doubles a = load_doubles<A>(left, i), b = load_doubles<B>(right, i);
+      // The next batch arrives while this one is worked on. Each pass asks for its own share of it.
+      const size_t ahead = kBatch + (lane * kBatch + (i - lane) * kWidth) / kLanes;
+      prefetch(left, ahead * sizeof(A));
+      prefetch(right, ahead * sizeof(B));
       const Doubles error = absolute(a - b), scale = absolute(b);
       mismatches -= error > tolerance.absolute + tolerance.relative * scale;
       max_abs = larger(error, max_abs);

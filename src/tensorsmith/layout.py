@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Iterable, Iterator, Sequence
+from functools import lru_cache
 from math import prod
 from typing import Any, NamedTuple, SupportsIndex, TypeAlias
 
@@ -74,6 +75,16 @@ def boxes_of_range(shape: Shape, start: int, stop: int) -> Iterator[tuple[Shape,
         start += end - inside
 
 
+@lru_cache(maxsize=256)  # it is asked several times of each tensor, and a model has few shapes
+def _is_contiguous(shape: Shape, strides: Shape) -> bool:
+    expected = 1
+    for length, stride in zip(shape[::-1], strides[::-1], strict=True):
+        if length != 1 and stride != expected:
+            return 0 in shape
+        expected *= length
+    return True
+
+
 class Layout(NamedTuple):
     """The element at `index` lies at `offset + sum(index * strides)`. Strides may be zero or negative."""
 
@@ -99,12 +110,7 @@ class Layout(NamedTuple):
     @property
     def is_contiguous(self) -> bool:
         """Whether row-major order is the order in storage, with no gaps."""
-        expected = 1
-        for length, stride in zip(self.shape[::-1], self.strides[::-1], strict=True):
-            if length != 1 and stride != expected:
-                return 0 in self.shape
-            expected *= length
-        return True
+        return _is_contiguous(self.shape, self.strides)
 
     @property
     def is_transposed(self) -> bool:

@@ -8,12 +8,13 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from math import lcm
 from typing import TYPE_CHECKING, Generic, NamedTuple, TypeAlias, TypeVar
 
 from tensorsmith.core.source import CHUNK_BYTES, WIDE_CHUNK_BYTES
 from tensorsmith.core.stored import is_remote
+from tensorsmith.engines.scratch import keeping_large_buffers
 from tensorsmith.errors import ArgumentError
 from tensorsmith.storage import system
 from tensorsmith.units import KIB, MIB
@@ -29,10 +30,12 @@ Job: TypeAlias = Sequence["Tensor"]
 
 _DEFAULT_THREADS = 8  # more than saturates a disk
 _MOST_THREADS = 16  # each has a few MiB of buffers
+_REMOTE_THREADS = 16
 _MOST_WIDE_CHUNKS = 2
 _TASK_BYTES = 4 * MIB  # small tensors are batched up to this
 _CHUNKS_IN_A_TASK = 8  # a thread reads these in a row, which keeps read-ahead working
 _OVERHEAD_BYTES = 32 * KIB  # what a tensor costs beyond its data, when small ones are batched
+_NO_SLOT = nullcontext()
 
 
 class _Stretch(NamedTuple):
@@ -43,6 +46,12 @@ class _Stretch(NamedTuple):
     stop: int
     step: int
     is_wide: bool
+
+
+class _Task(NamedTuple):
+    stretches: list[_Stretch]
+    # Whether it is mostly Python. Two such tasks at once are slower than one, as they pass the GIL to and fro.
+    is_fiddly: bool
 
 
 def _chunk_length(job: Job, budget: int) -> int:
@@ -59,27 +68,31 @@ def _chunk_length(job: Job, budget: int) -> int:
     return max(unit, most - most % unit)
 
 
-def _tasks(jobs: Sequence[Job], in_order: bool) -> Iterator[list[_Stretch]]:
-    task: list[_Stretch] = []
+def _tasks(jobs: Sequence[Job], in_order: bool, is_waiting: bool) -> Iterator[_Task]:
+    stretches: list[_Stretch] = []
     task_bytes = 0
+
+    def task() -> _Task:
+        return _Task(stretches, not is_waiting and task_bytes < 2 * _OVERHEAD_BYTES * len(stretches))
+
     for number, job in enumerate(jobs):
         size = job[0].size
-        nbytes = int(size * sum(tensor.source.footprint for tensor in job))
-        budget, step = CHUNK_BYTES, size or 1
+        nbytes = int(size * sum([tensor.source.footprint for tensor in job]))
+        step = length = size or 1
+        is_wide = False
         if nbytes > CHUNK_BYTES:
             budget = max(tensor.source.chunk_bytes(tensor.layout) for tensor in job)
-            step = _chunk_length(job, budget)
-        is_wide = budget >= WIDE_CHUNK_BYTES and nbytes > WIDE_CHUNK_BYTES // 8
-        length = max(size, 1) if in_order else step * min(_CHUNKS_IN_A_TASK, max(1, WIDE_CHUNK_BYTES // budget))
+            step, is_wide = _chunk_length(job, budget), budget >= WIDE_CHUNK_BYTES and nbytes > WIDE_CHUNK_BYTES // 8
+            length = size if in_order else step * min(_CHUNKS_IN_A_TASK, max(1, WIDE_CHUNK_BYTES // budget))
         for start in range(0, size, length):
             stop = min(size, start + length)
-            task.append(_Stretch(number, start, stop, step, is_wide))
+            stretches.append(_Stretch(number, start, stop, step, is_wide))
             task_bytes += nbytes * (stop - start) // size + _OVERHEAD_BYTES
             if task_bytes >= _TASK_BYTES:
-                yield task
-                task, task_bytes = [], 0
-    if task:
-        yield task
+                yield task()
+                stretches, task_bytes = [], 0
+    if stretches:
+        yield task()
 
 
 class Executor:
@@ -111,11 +124,10 @@ class Executor:
         """
         if self._progress:
             self._total = max(self._total, self._done + sum(job[0].nbytes for job in jobs))
-        run = _Run(jobs, work, merge, in_order, self.advance if self._progress else None)
-        is_waiting = self._is_default and any(
-            is_remote(tensor.source) for job in (*jobs[:1], *jobs[-1:]) for tensor in job
-        )
-        return run.finish(_MOST_THREADS if is_waiting else self.threads)
+        is_waiting = any(is_remote(tensor.source) for job in (*jobs[:1], *jobs[-1:]) for tensor in job)
+        run = _Run(jobs, _tasks(jobs, in_order, is_waiting), work, merge, self.advance if self._progress else None)
+        with keeping_large_buffers():
+            return run.finish(_REMOTE_THREADS if is_waiting and self._is_default else self.threads)
 
     def advance(self, nbytes: int) -> None:
         """Count bytes as done, here or elsewhere."""
@@ -129,15 +141,16 @@ class _Run(Generic[Result]):
     def __init__(
         self,
         jobs: Sequence[Job],
+        tasks: Iterator[_Task],
         work: Callable[[int, int, int], Result],
         merge: Callable[[Result, Result], Result] | None,
-        in_order: bool,
         advance: Callable[[int], None] | None,
     ) -> None:
         self._jobs, self._work, self._merge, self._advance = jobs, work, merge, advance
-        self._tasks = enumerate(_tasks(jobs, in_order))
+        self._tasks = enumerate(tasks)
         self._lock = threading.Lock()
         self._wide_slots = threading.Semaphore(_MOST_WIDE_CHUNKS)
+        self._fiddly_slot = threading.Lock()
         self._results: list[Result | None] = [None] * len(jobs)
         self._unmerged: dict[int, list[tuple[int, Result]]] = {}
         self._next_to_merge = 0
@@ -164,15 +177,17 @@ class _Run(Generic[Result]):
             raise self._errors[min(self._errors)]
         return self._results
 
-    def _take(self) -> tuple[int, list[_Stretch]] | None:
+    def _take(self) -> tuple[int, _Task] | None:
         with self._lock:
             return next(self._tasks, None)
 
-    def _drain(self, task: tuple[int, list[_Stretch]] | None) -> None:
+    def _drain(self, task: tuple[int, _Task] | None) -> None:
         while task and task[0] < self._give_up_from:
-            number, stretches = task
+            number, (stretches, is_fiddly) = task
             try:
-                self._collect(number, list(self._perform(number, stretches)))
+                with self._fiddly_slot if is_fiddly else _NO_SLOT:
+                    results = list(self._perform(number, stretches))
+                self._collect(number, results)
             except Exception as error:
                 with self._lock:
                     self._errors[number] = error
@@ -181,10 +196,9 @@ class _Run(Generic[Result]):
 
     def _perform(self, number: int, stretches: list[_Stretch]) -> Iterator[tuple[int, Result]]:
         for job, first, end, step, is_wide in stretches:
-            slot: AbstractContextManager[object] = self._wide_slots if is_wide else nullcontext()
             for start in range(first, end, step):
                 stop = min(end, start + step)
-                with slot:
+                with self._wide_slots if is_wide else _NO_SLOT:
                     if number >= self._give_up_from:
                         return
                     result = self._work(job, start, stop)

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from math import prod
 
 from tensorsmith.core.boxed import Boxed
+from tensorsmith.core.checkpoint import tie_key
 from tensorsmith.core.deferred import deferred_cast, deferred_reshape
 from tensorsmith.core.rearranged import Rearranged
 from tensorsmith.core.source import Derived, Source
@@ -64,6 +65,10 @@ class _Scaled(Boxed):
     @property
     def inputs(self) -> Sequence[Source]:
         return [tensor.source for tensor in (self._values, *self._factors)]
+
+    @property
+    def identity(self) -> Hashable:
+        return self.shape, self._blocks, *map(tie_key, (self._values, *self._factors))
 
     @property
     def footprint(self) -> float:

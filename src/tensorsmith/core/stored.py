@@ -34,6 +34,10 @@ class Stored(Source):
         """A request fills about half of a chunk's buffers."""
         return max(super().chunk_bytes(layout), 2 * self.storage.request_bytes)
 
+    @property
+    def problem(self) -> None:
+        return None
+
     def mapped(self) -> memoryview | None:
         return None if self._big_endian else self.storage.mapped()
 

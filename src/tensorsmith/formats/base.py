@@ -21,7 +21,7 @@ from tensorsmith.core.scope import Scope
 from tensorsmith.core.source import Broken
 from tensorsmith.core.stored import Stored
 from tensorsmith.core.tensor import Tensor
-from tensorsmith.dtype import DType
+from tensorsmith.dtype import DTYPES, DType
 from tensorsmith.errors import ArgumentError, FormatError, MemoryLimitError, TensorsmithError, some_of
 from tensorsmith.layout import Layout, ShapeLike, as_shape
 from tensorsmith.storage import system
@@ -182,6 +182,10 @@ def stored_tensor(
         )
         return Tensor(Broken(dtype, problem), layout)
     return Tensor(Stored(storage.window(offset, end - offset), dtype, big_endian=big_endian), layout)
+
+
+def bytes_of(storage: Storage) -> Tensor:
+    return Tensor(Stored(storage, DTYPES["uint8"]), Layout.row_major((storage.size,)))
 
 
 def require_dtypes(checkpoint: Checkpoint, format: str, dtypes: Iterable[str]) -> None:

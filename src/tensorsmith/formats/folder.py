@@ -15,12 +15,11 @@ from typing import NamedTuple
 from tensorsmith import formats, limits
 from tensorsmith.core.checkpoint import Checkpoint, Origin
 from tensorsmith.core.source import Broken
-from tensorsmith.core.stored import Stored
 from tensorsmith.core.tensor import Tensor
-from tensorsmith.dtype import DTYPES, opaque
+from tensorsmith.dtype import opaque
 from tensorsmith.errors import TensorsmithError, UnknownFormatError, some_of
 from tensorsmith.formats import safetensors
-from tensorsmith.formats.base import FilePlan, Input
+from tensorsmith.formats.base import FilePlan, Input, bytes_of
 from tensorsmith.layout import Layout
 from tensorsmith.storage.places import names_in
 from tensorsmith.units import batches
@@ -225,5 +224,5 @@ def _companions(checkpoint: Checkpoint, target: Input, config: ConfigChanges) ->
 
 
 def _copy_plan(file: Input) -> FilePlan:
-    content = Tensor(Stored(file.storage, DTYPES["uint8"]), Layout.row_major((file.storage.size,)))
+    content = bytes_of(file.storage)
     return FilePlan(content.nbytes, [], [(0, content)])

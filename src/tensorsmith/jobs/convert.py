@@ -200,6 +200,8 @@ def _save(
                     file.require_unchanged()
                 if verify:
                     read_back(plan, draft, checkpoint, target.format, executor)
+                for owner in (scope, checkpoint) if job else (scope,):  # Windows can't replace a file that is open
+                    owner.close()
     return Conversion(
         {plan.publication.folder / name: file.size for name, file in plan.files.items()},
         tuple(checkpoint),

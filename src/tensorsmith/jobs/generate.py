@@ -114,8 +114,10 @@ def generate(
     if not isinstance(seed, int) or not 0 <= seed < 2**64:
         raise ArgumentError(f"the seed is an integer from 0 to 2^64 - 1, not {seed!r}")
     wanted: list[tuple[str, Shape, DType]] = []
+    tied_to: dict[str, str] = {}
     if like is not None:
         with opening.open(like) as model:
+            tied_to = {name: first for first, *others in model.ties for name in others}
             wanted += [(name, tensor.shape, tensor.dtype) for name, tensor in model.items()]
     if isinstance(tensors, Mapping):
         wanted += [(name, as_shape(shape), default) for name, shape in tensors.items()]
@@ -129,5 +131,8 @@ def generate(
         source = _Generated(_fill(kind, values, dtype, layout.size), key, layout.size)
         return deferred_cast(Tensor(source, layout, name, (f"filled with {fill}",)), dtype, as_overflow(overflow))
 
-    checkpoint = Checkpoint(((spec[0], tensor(*spec)) for spec in wanted), {}, Origin(), Scope())
+    made = [(spec[0], tensor(*spec)) for spec in wanted]
+    by_name = dict(made)
+    tied = ((name, by_name[tied_to[name]] if name in tied_to else each) for name, each in made)
+    checkpoint = Checkpoint(tied, {}, Origin(), Scope())
     return save(transforms.permute(checkpoint, permute), destination, **writing)

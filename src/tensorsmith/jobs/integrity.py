@@ -11,7 +11,9 @@ from tensorsmith.core.stored import stored_under
 from tensorsmith.core.tensor import Tensor
 from tensorsmith.engines import kernels
 from tensorsmith.errors import FormatError, StorageError, some_of
+from tensorsmith.formats.base import bytes_of
 from tensorsmith.storage.checked import Checked, ChecksumError
+from tensorsmith.units import MIB
 
 
 @contextmanager
@@ -19,9 +21,9 @@ def watching(tensors: Mapping[str, Tensor], *, stop_on_failure: bool) -> Iterato
     """Tally the checksums under these tensors while they are read. Gives each with the names that use it."""
     users: dict[Checked, list[str]] = {}
     for name, tensor in tensors.items():
-        for checked in {stored.storage.checked for stored in stored_under(tensor.source)}:
-            if checked is not None:
-                users.setdefault(checked, []).append(name)
+        for stored in stored_under(tensor.source):
+            if (checked := stored.storage.checked) is not None and users.setdefault(checked, [name])[-1] != name:
+                users[checked].append(name)
     for checked in users:
         checked.watch(stop_on_failure=stop_on_failure)
     try:
@@ -31,15 +33,29 @@ def watching(tensors: Mapping[str, Tensor], *, stop_on_failure: bool) -> Iterato
             checked.unwatch()
 
 
+def check(checked: Checked, threads: int) -> None:
+    """A transposed tensor is read in scraps, which tally nothing. Its storage is then read again, on all threads."""
+    if checked.uncovered_bytes > max(checked.size // 2, 16 * MIB):
+        content = bytes_of(checked)
+
+        def read(_: int, start: int, stop: int) -> None:
+            with chunk_of(content, start, stop):
+                pass
+
+        checked.watch(stop_on_failure=False)
+        Executor(threads).run([(content,)], read)
+    checked.check()
+
+
 @contextmanager
-def checking_sums(tensors: Mapping[str, Tensor]) -> Iterator[None]:
+def checking_sums(tensors: Mapping[str, Tensor], threads: int) -> Iterator[None]:
     """Raise if a storage that the block reads whole, or mostly, is damaged."""
     with watching(tensors, stop_on_failure=True) as users:
         try:
             yield
             for checked in users:
                 if checked.is_mostly_read:
-                    checked.check()
+                    check(checked, threads)
         except ChecksumError as error:
             names = some_of(users.get(error.storage, []))
             raise FormatError(f"{error} That member holds {names}. If it was downloaded, fetch it again.") from None
@@ -57,10 +73,10 @@ def require_same_bytes(pairs: Iterable[tuple[Tensor, Tensor | None]], where: obj
             raise refuse(planned)
         jobs.append((planned, found))
 
-    def check(number: int, start: int, stop: int) -> None:
+    def compare(number: int, start: int, stop: int) -> None:
         planned, found = jobs[number]
         with chunk_of(planned, start, stop) as expected, chunk_of(found, start, stop) as actual:
             if not kernels.same_bytes(expected, actual):
                 raise refuse(planned)
 
-    executor.run(jobs, check)
+    executor.run(jobs, compare)

@@ -18,7 +18,7 @@ from tensorsmith.engines import kernels
 from tensorsmith.errors import FormatError, StorageError, TensorsmithError, UnknownFormatError
 from tensorsmith.formats.base import Input
 from tensorsmith.formats.folder import stale_shards
-from tensorsmith.jobs.integrity import watching
+from tensorsmith.jobs.integrity import check, watching
 from tensorsmith.jobs.opening import read_unchecked, refuse_expansion
 from tensorsmith.jobs.select import Patterns, select
 from tensorsmith.limits import LimitError
@@ -126,7 +126,7 @@ def _findings(checkpoint: Checkpoint, executor: Executor, *, is_whole: bool) -> 
         found = dict(zip(distinct, _read(list(distinct.values()), executor), strict=True))
         for checked, names in users.items():
             try:
-                checked.check()
+                check(checked, executor.threads)
             except (FormatError, StorageError):
                 yield from (
                     Finding("checksum", name, f"its zip member {checked.name!r} fails its CRC checksum")

@@ -7,6 +7,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
+from zlib_ng import zlib_ng
+
 from tensorsmith import formats
 from tensorsmith.core.checkpoint import Checkpoint
 from tensorsmith.core.executor import Executor
@@ -102,13 +104,12 @@ def plan_output(
 def write_file(draft: Draft, name: str, file: FilePlan, executor: Executor) -> None:
     """The file joins the draft only if the checksums of what was read are right."""
     tensors = {tensor.name or name: tensor for _, tensor in file.payloads}
-    with draft.create(name, file.size) as write_at, checking_sums(tensors):
+    with draft.create(name, file.size) as write_at, checking_sums(tensors, executor.threads):
         (_fill_in_order if draft.is_sequential else fill)(file, write_at, executor)
 
 
 def fill(file: FilePlan, write_at: WriteAt, executor: Executor) -> None:
     """Carry out a plan, through a function that writes at any offset from any thread."""
-    from zlib_ng import zlib_ng
 
     def write(number: int, start: int, stop: int) -> tuple[int, int]:
         offset, tensor = file.payloads[number]

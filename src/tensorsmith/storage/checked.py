@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Sequence
+from typing import Literal
+
+from zlib_ng import zlib_ng
 
 from tensorsmith.errors import FormatError
 from tensorsmith.storage.base import Storage
@@ -16,17 +19,14 @@ _lock = threading.Lock()
 class _Tally:
     """The CRCs of stretches that were read. Neighbours are joined as they meet."""
 
-    __slots__ = ("by_end", "by_start", "bytes_read", "stops_on_failure")
+    __slots__ = ("by_end", "by_start", "bytes_read")
 
-    def __init__(self, stops_on_failure: bool) -> None:
+    def __init__(self) -> None:
         self.by_start: dict[int, tuple[int, int]] = {}  # to (end, CRC)
         self.by_end: dict[int, int] = {}  # to start
         self.bytes_read = 0
-        self.stops_on_failure = stops_on_failure
 
     def add(self, start: int, data: memoryview | bytes) -> None:
-        from zlib_ng import zlib_ng
-
         end, crc = start + len(data), zlib_ng.crc32(data)
         with _lock:
             if start in self.by_start or end in self.by_end or len(self.by_start) > _MOST_STRETCHES:
@@ -43,14 +43,16 @@ class _Tally:
 class Checked(Storage):
     """Reads cost nothing extra until `watch()` is called."""
 
-    __slots__ = ("_crc", "_inner", "_tally", "name")
+    __slots__ = ("_crc", "_found", "_inner", "_on_failure", "_tally", "name")
 
     def __init__(self, inner: Storage, name: str, crc: int) -> None:
         super().__init__(inner.path, inner.size)
         self.name = name
         self._inner = inner
         self._crc = crc
-        self._tally: _Tally | None = None
+        self._on_failure: Literal["stop", "go on"] | None = None  # None unless it is watched
+        self._tally: _Tally | None = None  # only while it is partly read, since a file may have very many
+        self._found: int | None = None  # the CRC, once the reads have covered everything
 
     @property
     def checked(self) -> Checked:
@@ -69,33 +71,44 @@ class Checked(Storage):
 
     def watch(self, *, stop_on_failure: bool) -> None:
         """With `stop_on_failure`, the read that completes a wrong CRC raises."""
-        self._tally = _Tally(stop_on_failure)
+        self.unwatch()
+        self._on_failure = "stop" if stop_on_failure else "go on"
 
     def unwatch(self) -> None:
-        self._tally = None
+        self._on_failure = self._tally = self._found = None
 
     @property
     def is_mostly_read(self) -> bool:
-        return self._tally is not None and 2 * self._tally.bytes_read > self.size
+        return self._found is not None or (self._tally is not None and 2 * self._tally.bytes_read > self.size)
+
+    @property
+    def uncovered_bytes(self) -> int:
+        """What `check` would have to read."""
+        covered = sum(end - start for start, (end, _) in self._tally.by_start.items()) if self._tally else 0
+        return self.size - covered if self._found is None else 0
 
     def read_runs(self, offsets: Sequence[int], sizes: Sequence[int], out: memoryview) -> None:
         self._inner.read_runs(offsets, sizes, out)
-        if (tally := self._tally) is None or not out:
+        if self._on_failure is None or self._found is not None or not out:
             return
-        tally.bytes_read += len(out)
-        if len(offsets) == 1 and self._whole_crc(tally) is None:
+        if len(offsets) == 1 and len(out) == self.size:
+            self._finish(zlib_ng.crc32(out))
+            return
+        with _lock:
+            tally = self._tally = self._tally or _Tally()
+            tally.bytes_read += len(out)
+        if len(offsets) == 1:
             tally.add(offsets[0], out)
-            if tally.stops_on_failure and self._whole_crc(tally) not in (None, self._crc):
-                raise ChecksumError(self)
+            end, crc = tally.by_start.get(0, (0, 0))
+            if end == self.size:
+                self._finish(crc)
 
-    def _whole_crc(self, tally: _Tally) -> int | None:
-        end, crc = tally.by_start.get(0, (0, 0))
-        return crc if end == self.size else None
+    def _finish(self, crc: int) -> None:
+        self._found, self._tally = crc, None
+        if crc != self._crc and self._on_failure == "stop":
+            raise ChecksumError(self)
 
-    def check(self) -> None:
-        """Raise if the CRC is wrong, reading only what the watched reads didn't cover."""
-        from zlib_ng import zlib_ng
-
+    def _complete_crc(self) -> int:
         known, position, crc = dict(self._tally.by_start) if self._tally else {}, 0, 0
         while position < self.size:
             if position in known:
@@ -104,7 +117,11 @@ class Checked(Storage):
                 end = min([position + MIB, self.size, *(start for start in known if start > position)])
                 part = zlib_ng.crc32(self._inner.read(position, end - position))
             position, crc = end, zlib_ng.crc32_combine(crc, part, end - position)
-        if crc != self._crc:
+        return crc
+
+    def check(self) -> None:
+        """Raise if the CRC is wrong, reading only what the watched reads didn't cover."""
+        if (self._complete_crc() if self._found is None else self._found) != self._crc:
             raise ChecksumError(self)
 
 

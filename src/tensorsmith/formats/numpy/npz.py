@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
+from zlib_ng.zlib_ng import crc32, crc32_combine
+
 from tensorsmith.core.checkpoint import Checkpoint
 from tensorsmith.core.tensor import Tensor
 from tensorsmith.errors import ArgumentError, FormatError, some_of
@@ -94,8 +96,6 @@ def plan(checkpoint: Checkpoint) -> FilePlan:
     layout = ZipLayout(zip((name + _SUFFIX for name in checkpoint), sizes, strict=True))
 
     def seal(crcs: Sequence[int]) -> Iterable[tuple[int, bytes]]:
-        from zlib_ng.zlib_ng import crc32, crc32_combine
-
         pairs = zip(arrays, crcs, strict=True)
         return layout.headers([crc32_combine(crc32(header), crc, tensor.nbytes) for (header, tensor), crc in pairs])
 
