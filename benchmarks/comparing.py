@@ -35,8 +35,8 @@ def rows(folder):
     model = models.model_pt(folder)
     for work, name, change, target in (
         ("Diff the 2 GB `.pt` and its safetensors copy", "same", lambda t: t, 8),
-        ("The same, when every element differs", "tuned", lambda t: t * 1.01, None),
-        ("The same, against its bfloat16 copy", "rounded", lambda t: t.bfloat16(), None),
+        ("Diff when every element differs", "tuned", lambda t: t * 1.01, None),
+        ("Diff against its bfloat16 copy", "rounded", lambda t: t.bfloat16(), None),
     ):
 
         def make(path, change=change):

@@ -14,6 +14,11 @@ import json, sys, torch
 state = torch.load(sys.argv[1], mmap=True, weights_only=True)
 print(json.dumps([[name, str(t.dtype), list(t.shape)] for name, t in state.items()]))
 """
+ZTENSOR_CONVERT = "import sys, ztensor; ztensor.convert(*sys.argv[1:], align=4096)"
+ZTENSOR_LIST = """
+import json, sys, ztensor
+print(json.dumps([[t.name, t.dtype, t.shape] for t in ztensor.index(sys.argv[1]).values()]))
+"""
 
 
 def rows(folder):
@@ -28,14 +33,21 @@ def rows(folder):
             {"cp": Command(["cp", source, out], output=out)},
         )
 
+    def repacking(what, source):
+        """ztensor always syncs its file, and we do when we replace one."""
+        ours = tensorsmith("convert", source, out, "--force", output=out, replaces=True)
+        peers = {"ztensor": script(ZTENSOR_CONVERT, source, out, output=out)}
+        return Row(f"{what} to each tool's own container, synced", ours, peers)
+
     model = models.model_pt(folder)
     yield conversion("2 GB float32 `.pt` to bfloat16 safetensors", model, "bfloat16", 5)
-    yield conversion("The same, kept in float32", model, "float32", None)
-    yield Row(
-        "List that file as JSON",
-        tensorsmith("inspect", model, "--json"),
-        {"torch": script(TORCH_LIST, model)},
-        7,
-    )
+    yield conversion("2 GB `.pt` to safetensors, kept in float32", model, "float32", None)
+    yield repacking("2 GB `.pt`", model)
+    for peer, code, target in (("torch", TORCH_LIST, 7), ("ztensor", ZTENSOR_LIST, None)):
+        yield Row(
+            "List that file as JSON", tensorsmith("inspect", model, "--json"), {peer: script(code, model)}, target
+        )
     yield conversion("One 1 GB column-major tensor to bfloat16", models.column_major_pt(folder), "bfloat16", None)
-    yield conversion("10,000 tensors of 4 kB to bfloat16", models.many_tensors_pt(folder, 10_000), "bfloat16", None)
+    for count in (10_000, 100_000):
+        yield conversion(f"{count:,} tensors of 4 kB to bfloat16", models.many_tensors_pt(folder, count), "bfloat16", 2)
+    yield repacking("10,000 tensors", models.many_tensors_pt(folder, 10_000))

@@ -3,6 +3,7 @@
 import gguf
 import models
 import numpy as np
+from converting import ZTENSOR_LIST
 from harness import Row, script, tensorsmith
 
 GGUF_LIST = "import sys, gguf; print([(t.name, t.shape) for t in gguf.GGUFReader(sys.argv[1]).tensors])"
@@ -23,6 +24,7 @@ def vocabulary_gguf(path):
 def rows(folder):
     path = models.made(folder / "vocabulary.gguf", vocabulary_gguf)
     yield Row("List a GGUF with 260,000 tokens", tensorsmith("inspect", path), {"gguf": script(GGUF_LIST, path)}, 20)
+    yield Row("List that GGUF", tensorsmith("inspect", path), {"ztensor": script(ZTENSOR_LIST, path)})
 
     def writing(source, extension, *options):
         out = folder / f"out{extension}"

@@ -29,6 +29,7 @@ class Command:
     arguments: list
     output: Path | None = None
     status: int = 0
+    replaces: bool = False  # whether an empty output is there beforehand
 
     def _remove_output(self):
         if self.output and self.output.exists():
@@ -36,6 +37,8 @@ class Command:
 
     def __call__(self):
         self._remove_output()
+        if self.replaces:
+            self.output.touch()
         os.sync()
         # Installed packages have their bytecode cached; let an editable checkout have that too.
         environment = {key: value for key, value in os.environ.items() if key != "PYTHONDONTWRITEBYTECODE"}
@@ -76,6 +79,7 @@ class Row:
     peers: dict
     target: float | None = None  # times faster than the fastest peer
     floors: dict | None = None  # what does less work, such as `cp`
+    is_long: bool = False  # run once, without warming up
 
 
 HEADER = """\
@@ -92,14 +96,16 @@ def measure(row, rounds):
     """A line of the table: median times, and the highest peak memory. The first round only warms up."""
     floors = row.floors or {}
     contenders = {"ours": row.ours, **row.peers, **floors}
-    samples = [{name: run() for name, run in contenders.items()} for _ in range(rounds + 1)][1:]
+    samples = [{name: run() for name, run in contenders.items()} for _ in range(1 if row.is_long else rounds + 1)][
+        -rounds:
+    ]
     seconds = {name: statistics.median(sample[name][0] for sample in samples) for name in contenders}
     memory = {name: max(sample[name][1] or 0 for sample in samples) or None for name in contenders}
     cells = [row.work, _shown(seconds["ours"], memory["ours"]), "", "", "", ""]
     if row.peers:
         peer = min(row.peers, key=seconds.get)
         ratio = seconds[peer] / seconds["ours"]
-        cells[2:4] = f"{peer}: {_shown(seconds[peer], memory[peer])}", f"{ratio:.1f}x"
+        cells[2:4] = f"{peer}: {_shown(seconds[peer], memory[peer])}", f"{ratio:.{1 if ratio >= 2 else 2}f}x"
         cells[4] = f"{row.target:g}x{'' if ratio >= row.target else ', missed'}" if row.target else ""
     cells[5] = "; ".join(f"{name}: {_shown(seconds[name], None)}" for name in floors)
     return f"| {' | '.join(cells)} |"

@@ -25,6 +25,8 @@ def row(work, array, target, ours, with_torch, with_numpy, floor=None):
 
 
 def cast_row(array, source, target):
+    # The floor is a plain copy with as much traffic: half of these bytes are read, and half written.
+    traffic = array.size * (np.dtype(source).itemsize + np.dtype(target).itemsize)
     return row(
         f"{source} to {target}",
         ts.asarray(array, source).numpy(),
@@ -32,6 +34,7 @@ def cast_row(array, source, target):
         lambda t: t.astype(target),
         lambda t: t.to(getattr(torch, target)),
         lambda a: a.astype(target),
+        {"plain copy": call(ts.asarray(np.ones(traffic // 2, np.uint8)).copy)},
     )
 
 

@@ -3,17 +3,23 @@
 import torch
 
 
-def language_model(layers=10, width=2048):
-    """Shaped like a Llama. Ten layers make 2 GB of float32."""
-    generator = torch.Generator().manual_seed(0)
+def language_model_shapes(layers=10, width=2048, hidden=4864):
+    """Like a Llama's. The defaults make 2 GB of float32."""
     shapes = {"model.embed_tokens.weight": (16000, width)}
     for layer in range(layers):
         prefix = f"model.layers.{layer}"
         shapes |= {f"{prefix}.self_attn.{name}_proj.weight": (width, width) for name in "qkvo"}
-        shapes |= {f"{prefix}.mlp.{name}_proj.weight": (4864, width) for name in ("gate", "up")}
-        shapes[f"{prefix}.mlp.down_proj.weight"] = (width, 4864)
+        shapes |= {f"{prefix}.mlp.{name}_proj.weight": (hidden, width) for name in ("gate", "up")}
+        shapes[f"{prefix}.mlp.down_proj.weight"] = (width, hidden)
         shapes |= {f"{prefix}.{name}_layernorm.weight": (width,) for name in ("input", "post_attention")}
-    return {name: torch.randn(shape, generator=generator) * 0.02 for name, shape in shapes.items()}
+    return shapes
+
+
+def language_model(*size):
+    generator = torch.Generator().manual_seed(0)
+    return {
+        name: torch.randn(shape, generator=generator) * 0.02 for name, shape in language_model_shapes(*size).items()
+    }
 
 
 def made(path, make):

@@ -12,6 +12,7 @@ import formats
 import harness
 import in_memory
 import remote
+import scale
 
 SUITES = {
     "converting": converting.rows,
@@ -22,19 +23,22 @@ SUITES = {
     "remote": remote.rows,
     "in-memory": in_memory.rows,
     "casts": in_memory.other_casts,
+    "scale": scale.rows,
 }
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--suite", action="append", choices=SUITES, help="the default is all")
+    parser.add_argument(
+        "--suite", action="append", choices=SUITES, help="the default is all but scale, which needs 60 GB"
+    )
     parser.add_argument("--only", default="", help="run the rows whose description contains this")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--data", type=Path, default=Path(tempfile.gettempdir(), "tensorsmith-benchmarks"))
     options = parser.parse_args()
     options.data.mkdir(parents=True, exist_ok=True)
     print(harness.HEADER)
-    for suite in options.suite or SUITES:
+    for suite in options.suite or [name for name in SUITES if name != "scale"]:
         for row in SUITES[suite](options.data):
             if options.only in row.work:
                 print(harness.measure(row, options.rounds), flush=True)

@@ -82,3 +82,10 @@ def test_mistakes(cli, tmp_path, arguments, phrase):
 
 def test_memory_is_constant(peak_mebibytes):
     assert peak_mebibytes("generate", "a.gguf", "--tensor", "x=8192x8192:bf16", "--fill", "uniform") < 150
+
+
+def test_like_keeps_ties(tmp_path):
+    tied = ts.asarray([1.0, 2.0])
+    ts.save({"a": tied, "b": tied, "c": tied.copy()}, tmp_path / "model.pt")
+    ts.generate(tmp_path / "like.pt", like=tmp_path / "model.pt", fill="normal")
+    assert ts.inspect(tmp_path / "like.pt")["ties"] == [["a", "b"]]

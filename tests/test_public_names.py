@@ -1,18 +1,60 @@
 """What is public is kept in every later release, so adding to it must be deliberate."""
 
+import inspect
 import os
 import subprocess
 import sys
+from importlib import import_module
+from pathlib import Path
 
 import tensorsmith as ts
+from tensorsmith.cli import COMMANDS
+from tensorsmith.cli.options import Parser
+from tensorsmith.core.source import Location
+from tensorsmith.jobs.convert import Conversion, PlannedTensor
+from tensorsmith.jobs.diff.report import Diff, TensorDiff
+from tensorsmith.jobs.show import Preview
+from tensorsmith.jobs.verify import Finding, Verification
+
+# Shared between our own modules, and so without an underscore. docs/python.md says that they are not public.
+INTERNAL = {"source", "layout", "history", "derive", "where", "each_nbytes", "of", "cells", "rows"}
+RESULTS = (Conversion, PlannedTensor, Diff, TensorDiff, Preview, Verification, Finding, Location)
 
 
-def test_the_public_names():
-    assert sorted(ts.__all__) == [
-        "Checkpoint", "DType", "Manager", "SparseTensor", "Tensor", "TensorsmithError", "asarray", "assert_close",
-        "concatenate", "convert", "decode", "diff", "encode", "generate", "inspect", "open", "save", "show", "verify",
-    ]  # fmt: skip
-    assert all(getattr(ts, name).__doc__ for name in ts.__all__)
+def described(name, function):
+    def parameters():
+        for each in inspect.signature(function).parameters.values():
+            if each.kind == each.VAR_KEYWORD and "Unpack" in str(each.annotation):
+                options = function.__globals__[each.annotation.removeprefix("Unpack[").removesuffix("]")]
+                yield from (f"{key}=" for key in sorted(options.__optional_keys__))
+            elif each.name != "self":
+                yield str(each.replace(annotation=each.empty))
+
+    return f"{name}({', '.join(parameters())})"
+
+
+def members(kind):
+    names = {*dir(kind), *getattr(kind, "__annotations__", ())} - {*dir(tuple), *INTERNAL}
+    for name in sorted(name for name in names if not name.startswith("_")):
+        member, full_name = getattr(kind, name, None), f"{kind.__name__}.{name}"
+        yield described(full_name, member) if inspect.isfunction(member) else full_name
+
+
+def interface():
+    for name in sorted(ts.__all__):
+        value = getattr(ts, name)
+        assert value.__doc__
+        yield from [described(name, value)] if inspect.isfunction(value) or value is ts.Manager else [name]
+        yield from members(value) if inspect.isclass(value) and value is not ts.TensorsmithError else ()
+    for kind in RESULTS:
+        yield from members(kind)
+    for command in COMMANDS:
+        import_module(f"tensorsmith.cli.{command}").add_arguments(parser := Parser(""))
+        yield f"tensorsmith {command} {' '.join(sorted(parser.options))}"
+
+
+def test_the_public_interface():
+    assert list(interface()) == Path(__file__).with_name("public_interface.txt").read_text().splitlines()
 
 
 def test_importing_loads_nothing_else():

@@ -208,3 +208,10 @@ def test_merged_metadata_and_aliases_are_not_lost(tmp_path):
     assert ts.convert(tmp_path / "a.pt", tmp_path / "c.pt", dedupe=True).tensors == ("a", "b")
     with pytest.raises(ts.TensorsmithError, match="can't hold"):
         ts.convert(tmp_path / "a.pt", tmp_path / "c.npz", dedupe=True)
+
+
+def test_dequantised_weights_stay_tied_only_if_their_scales_are(tmp_path):
+    weight, scale = fp8(2, 2), torch.tensor(2.0)
+    scales = {"a.weight_scale": scale, "b.weight_scale": scale, "c.weight_scale": scale + 1}
+    torch.save({f"{name}.weight": weight for name in "abc"} | scales, tmp_path / "a.pt")
+    assert ts.inspect(tmp_path / "a.pt", dequantize=True)["ties"] == [["a.weight", "b.weight"]]

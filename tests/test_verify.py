@@ -93,3 +93,14 @@ def test_bytes_that_no_tensor_reads(tmp_path):
     path.write_bytes(path.read_bytes() + bytes(400))
     assert "400 B" in ts.verify(path).warnings[0].message
     assert "400 B" in ts.diff(path, {"w": [1]}).left_out[0]
+
+
+def test_a_flipped_byte_in_a_large_transposed_tensor(tmp_path):
+    torch.save({"w": torch.ones(3000, 4000).T}, path := tmp_path / "a.pt")
+    ts.convert(path, tmp_path / "sound.safetensors", dtype="bfloat16")
+    with path.open("r+b") as file:
+        file.seek(30_000_000)
+        file.write(b"\1")
+    assert [(each.kind, each.tensor) for each in ts.verify(path).faults] == [("checksum", "w")]
+    with pytest.raises(ts.TensorsmithError, match=r"CRC.*'w'"):
+        ts.convert(path, tmp_path / "b.safetensors", dtype="bfloat16")

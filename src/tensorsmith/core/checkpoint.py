@@ -47,6 +47,8 @@ class Origin:
 class Checkpoint(Mapping[str, Tensor], Handle):
     """Tensors by name, in the file's order. Closing it closes the files behind them."""
 
+    metadata: dict[str, str]
+
     def __init__(
         self,
         tensors: Iterable[tuple[str, Tensor]],

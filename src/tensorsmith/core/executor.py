@@ -13,7 +13,7 @@ from math import lcm
 from typing import TYPE_CHECKING, Generic, NamedTuple, TypeAlias, TypeVar
 
 from tensorsmith.core.source import CHUNK_BYTES, WIDE_CHUNK_BYTES
-from tensorsmith.core.stored import is_remote
+from tensorsmith.core.stored import network_under
 from tensorsmith.engines.scratch import keeping_large_buffers
 from tensorsmith.errors import ArgumentError
 from tensorsmith.storage import system
@@ -30,7 +30,6 @@ Job: TypeAlias = Sequence["Tensor"]
 
 _DEFAULT_THREADS = 8  # more than saturates a disk
 _MOST_THREADS = 16  # each has a few MiB of buffers
-_REMOTE_THREADS = 16
 _MOST_WIDE_CHUNKS = 2
 _TASK_BYTES = 4 * MIB  # small tensors are batched up to this
 _CHUNKS_IN_A_TASK = 8  # a thread reads these in a row, which keeps read-ahead working
@@ -124,10 +123,12 @@ class Executor:
         """
         if self._progress:
             self._total = max(self._total, self._done + sum(job[0].nbytes for job in jobs))
-        is_waiting = any(is_remote(tensor.source) for job in (*jobs[:1], *jobs[-1:]) for tensor in job)
-        run = _Run(jobs, _tasks(jobs, in_order, is_waiting), work, merge, self.advance if self._progress else None)
-        with keeping_large_buffers():
-            return run.finish(_REMOTE_THREADS if is_waiting and self._is_default else self.threads)
+        ends = (network_under(tensor.source) for job in (*jobs[:1], *jobs[-1:]) for tensor in job)
+        requests = min((network.requests for network in ends if network), default=0)
+        tasks = _tasks(jobs, in_order, is_waiting=bool(requests))
+        run = _Run(jobs, tasks, work, merge, self.advance if self._progress else None)
+        with keeping_large_buffers():  # threads beyond the cores help only while they wait for a network
+            return run.finish(requests if requests and self._is_default else self.threads)
 
     def advance(self, nbytes: int) -> None:
         """Count bytes as done, here or elsewhere."""

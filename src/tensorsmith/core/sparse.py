@@ -44,6 +44,9 @@ class SparseTensor(Handle):
     Values at one position add up.
     """
 
+    format: Format
+    shape: Shape
+
     def __init__(
         self,
         format: Format,
@@ -55,7 +58,7 @@ class SparseTensor(Handle):
         owner: Scope | None,
     ) -> None:
         self.format = format
-        self.shape: Shape = as_shape(shape)
+        self.shape = as_shape(shape)
         self._engine = engine
         parts = [asarray(data), _index_tensor("indices", indices)]
         parts += [_index_tensor("indptr", indptr)] if format == "csr" else []

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterator, Sequence
-from itertools import islice
 
 from tensorsmith.core.source import Derived, Location, Source
 from tensorsmith.dtype import DType
 from tensorsmith.engines import kernels
 from tensorsmith.layout import Layout
-from tensorsmith.storage.base import Storage
+from tensorsmith.storage.base import Network, Storage
 
 
 class Stored(Source):
@@ -31,8 +30,8 @@ class Stored(Source):
             kernels.swap_bytes(out, self.dtype)
 
     def chunk_bytes(self, layout: Layout) -> int:
-        """A request fills about half of a chunk's buffers."""
-        return max(super().chunk_bytes(layout), 2 * self.storage.request_bytes)
+        network = self.storage.network
+        return max(super().chunk_bytes(layout), network.chunk_bytes if network else 0)
 
     @property
     def problem(self) -> None:
@@ -59,9 +58,9 @@ def stored_under(source: Source) -> Iterator[Stored]:
         yield from stored_under(inner)
 
 
-def is_remote(source: Source) -> bool:
-    """Whether reading mostly waits for a network, so that threads beyond the cores help."""
-    return any(stored.storage.request_bytes for stored in islice(stored_under(source), 1))
+def network_under(source: Source) -> Network | None:
+    """Judged by the first file that it reads."""
+    return next((stored.storage.network for stored in stored_under(source)), None)
 
 
 class ByteSwapped(Derived):

@@ -35,21 +35,24 @@ class _Member(NamedTuple):
     header_offset: int
 
 
+def _end_offset(storage: Storage) -> int:
+    for comment_length in (0, _LONGEST_COMMENT):  # a comment is rare
+        start = max(0, storage.size - zip_layout.END.size - comment_length)
+        tail = storage.read(start, storage.size - start)
+        if (at := tail.rfind(b"PK\5\6", 0, max(0, len(tail) - zip_layout.END.size + 4))) >= 0:
+            return start + at
+    raise ValueError("no end record")
+
+
 def _directory(storage: Storage) -> tuple[bytes, int]:
     """The directory, and what to add to its offsets: a zip is found from its end, so anything may come before."""
-    end, locator, wide_end = zip_layout.END, zip_layout.ZIP64_LOCATOR, zip_layout.ZIP64_END
-    for most in (0, _LONGEST_COMMENT):  # a comment is rare
-        length = min(storage.size, wide_end.size + locator.size + end.size + most)
-        tail = storage.read(storage.size - length, length)
-        if (at := tail.rfind(b"PK\5\6", 0, length - end.size + 4)) >= 0:
-            break
-    else:
-        raise ValueError("no end record")
-    *_, count, size, offset, _ = end.unpack_from(tail, at)
-    if at >= wide_end.size + locator.size and tail.startswith(b"PK\6\7", at - locator.size):
-        at -= wide_end.size + locator.size
-        *_, count, size, offset = wide_end.unpack_from(tail, at)
-    if (start := storage.size - length + at - size) < 0:
+    at, locator = _end_offset(storage), zip_layout.ZIP64_LOCATOR
+    *_, count, size, offset, _ = zip_layout.END.unpack(storage.read(at, zip_layout.END.size))
+    if (wide_at := at - locator.size - zip_layout.ZIP64_END.size) >= 0:
+        records = storage.read(wide_at, at - wide_at)
+        if records.startswith(b"PK\6\6") and records[-locator.size :].startswith(b"PK\6\7"):
+            at, (*_, count, size, offset) = wide_at, zip_layout.ZIP64_END.unpack_from(records)
+    if (start := at - size) < 0:
         raise ValueError("a directory that is larger than the file")
     limits.ENTRIES.check(count, storage.path)
     limits.HEADER_BYTES.check(size, storage.path)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import io
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from tensorsmith.errors import FormatError
 
@@ -13,6 +13,13 @@ if TYPE_CHECKING:
     from _typeshed import WriteableBuffer
 
     from tensorsmith.storage.checked import Checked
+
+
+class Network(NamedTuple):
+    """How to keep a network busy. A request is slow to start, but all that is in flight must fit in memory."""
+
+    requests: int  # at once
+    chunk_bytes: int  # of buffers for each
 
 
 class Storage(ABC):
@@ -43,9 +50,9 @@ class Storage(ABC):
         return None
 
     @property
-    def request_bytes(self) -> int:
-        """How much a read should ask for, if each one waits for a network. Otherwise 0."""
-        return 0
+    def network(self) -> Network | None:
+        """None unless reads wait for one."""
+        return None
 
     def require(self, offset: int, size: int) -> None:
         if offset < 0 or size < 0 or offset + size > self.size:
@@ -113,8 +120,8 @@ class Window(Storage):
         return self._parent.checked
 
     @property
-    def request_bytes(self) -> int:
-        return self._parent.request_bytes
+    def network(self) -> Network | None:
+        return self._parent.network
 
     def mapped(self) -> memoryview | None:
         whole = self._parent.mapped()

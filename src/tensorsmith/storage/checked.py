@@ -9,7 +9,7 @@ from typing import Literal
 from zlib_ng import zlib_ng
 
 from tensorsmith.errors import FormatError
-from tensorsmith.storage.base import Storage
+from tensorsmith.storage.base import Network, Storage
 from tensorsmith.units import MIB
 
 _MOST_STRETCHES = 1024
@@ -63,8 +63,8 @@ class Checked(Storage):
         return self._inner.file_offset
 
     @property
-    def request_bytes(self) -> int:
-        return self._inner.request_bytes
+    def network(self) -> Network | None:
+        return self._inner.network
 
     def mapped(self) -> memoryview | None:
         return self._inner.mapped()

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from typing import NamedTuple, Protocol, Self
 
 from tensorsmith.errors import FormatError
-from tensorsmith.storage.base import Storage
+from tensorsmith.storage.base import Network, Storage
 from tensorsmith.storage.checked import Checked
 from tensorsmith.units import KIB
 
@@ -67,8 +67,8 @@ class Decoded(Storage):
         return self._encoded.checked
 
     @property
-    def request_bytes(self) -> int:
-        return self._encoded.request_bytes
+    def network(self) -> Network | None:
+        return self._encoded.network
 
     def _nearest(self, offset: int) -> _Bookmark:
         with _bookmarks_lock:

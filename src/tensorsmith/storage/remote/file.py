@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
 
 from tensorsmith.errors import ClosedError
-from tensorsmith.storage.base import File
+from tensorsmith.storage.base import File, Network
 from tensorsmith.storage.remote.path import Stat, Store
 from tensorsmith.units import KIB, MIB
 
@@ -46,8 +46,8 @@ class RemoteFile(File):
         self._closed = False
 
     @property
-    def request_bytes(self) -> int:
-        return self.store.request_bytes
+    def network(self) -> Network | None:
+        return self.store.network
 
     def close(self) -> None:
         self._closed = True

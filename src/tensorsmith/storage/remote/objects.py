@@ -8,12 +8,13 @@ from typing import Any
 
 from tensorsmith.errors import ArgumentError, StorageError, TensorsmithError
 from tensorsmith.extras import require
+from tensorsmith.storage.base import Network
 from tensorsmith.storage.remote.path import Stat, Store
 from tensorsmith.units import MIB
 
 
 class ObjectStore(Store):
-    request_bytes = 1 * MIB  # its client holds two more copies
+    network = Network(requests=12, chunk_bytes=2 * MIB)  # its client is larger, and copies each reply twice
 
     def __init__(self, scheme: str) -> None:
         self._scheme = scheme

@@ -8,7 +8,7 @@ from pathlib import PurePosixPath
 from typing import Any, NamedTuple
 
 from tensorsmith.errors import StorageError
-from tensorsmith.storage.base import File
+from tensorsmith.storage.base import File, Network
 from tensorsmith.units import MIB
 
 
@@ -20,7 +20,7 @@ class Stat(NamedTuple):
 class Store(ABC):
     """Keys have no slash at either end. Every failure is a StorageError whose text has no credentials."""
 
-    request_bytes = 2 * MIB  # a request is slow to start, and those in flight must fit in memory
+    network = Network(requests=22, chunk_bytes=3 * MIB)
 
     @abstractmethod
     def url(self, key: str) -> str:
