@@ -25,7 +25,9 @@ def described(name, function):
     def parameters():
         for each in inspect.signature(function).parameters.values():
             if each.kind == each.VAR_KEYWORD and "Unpack" in str(each.annotation):
-                options = function.__globals__[each.annotation.removeprefix("Unpack[").removesuffix("]")]
+                options = inspect.unwrap(function).__globals__[
+                    each.annotation.removeprefix("Unpack[").removesuffix("]")
+                ]
                 yield from (f"{key}=" for key in sorted(options.__optional_keys__))
             elif each.name != "self":
                 yield str(each.replace(annotation=each.empty))
@@ -70,4 +72,6 @@ def test_shell_completion(cli):
 
     assert offered("tensorsmith con") == ["convert"]
     assert offered("tensorsmith convert a.pt --de") == ["--dedupe", "--densify", "--dequantize"]
-    assert offered("tensorsmith convert a") == []
+    assert offered("tensorsmith convert a") == offered("tensorsmith convert ") == []
+    assert offered("tensorsmith convert --dtype b") == ["bfloat16"]
+    assert offered("tensorsmith convert --overflow ") == ["error", "saturate", "ieee"]

@@ -141,7 +141,7 @@ def as_dtype(dtype: DTypeLike) -> DType:
     name = _ALIASES.get(name, name)
     if name in DTYPES:
         return DTYPES[name]
-    if candidates := [known for known in DTYPES if name and known.startswith(name)]:
+    if len(candidates := [known for known in DTYPES if name and known.startswith(name)]) > 1:
         raise ArgumentError(f"the dtype {spelling!r} is ambiguous. Choose from {', '.join(candidates)}.")
     hint = suggestion(name, DTYPES) or f" The dtypes are {', '.join(DTYPES)}."
     raise ArgumentError(f"there is no dtype {spelling!r}.{hint}")

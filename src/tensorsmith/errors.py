@@ -15,6 +15,10 @@ class ArgumentError(TensorsmithError, ValueError):
     """A shape, dtype, option or request that can't be honoured."""
 
 
+class ArgumentTypeError(ArgumentError, TypeError):
+    """An argument of the wrong type, or a keyword that the function doesn't have."""
+
+
 class BoundsError(TensorsmithError, IndexError, ValueError):
     """An index or an axis that is out of range. NumPy's AxisError has the same two bases."""
 
@@ -40,6 +44,10 @@ class UnknownFormatError(FormatError):
 
 class StorageError(TensorsmithError, OSError):
     """A file that can't be read or written."""
+
+
+class OutputExistsError(StorageError, FileExistsError):
+    """Output that is there already, and may not be replaced."""
 
 
 class ClosedError(TensorsmithError, ValueError):

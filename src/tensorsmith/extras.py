@@ -12,5 +12,5 @@ def require(module: str, extra: str, purpose: str) -> Any:
     except ImportError as error:
         package = module.partition(".")[0]
         raise MissingExtraError(
-            f"{purpose} needs {package}. Install that, or tensorsmith with its [{extra}] extra."
+            f"{purpose} needs {package}. Run `pip install {package}`, or install tensorsmith with its [{extra}] extra."
         ) from error

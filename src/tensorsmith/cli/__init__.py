@@ -20,27 +20,16 @@ COMMANDS = {
 }
 
 
-def _completions(line: str) -> list[str]:
-    """For bash's `complete -C`. With none, the shell offers file names."""
-    from tensorsmith.cli.options import Parser
-
-    *words, last = line.split(" ")[1:] or [""]
-    offered = [] if words else list(COMMANDS)
-    if words and words[0] in COMMANDS and last.startswith("-"):
-        import_module(f"tensorsmith.cli.{words[0]}").add_arguments(parser := Parser(""))
-        offered = sorted(parser.options)
-    return [word for word in offered if word.startswith(last)]
-
-
 def run(arguments: list[str]) -> int:
     from tensorsmith import __version__
     from tensorsmith.cli.options import Parser
     from tensorsmith.engines import kernels
 
     if line := os.environ.get("COMP_LINE"):
-        sys.stdout.writelines(
-            f"{word}\n" for word in _completions(line[: int(os.environ.get("COMP_POINT", len(line)))])
-        )
+        from tensorsmith.cli.completion import completions
+
+        typed = line[: int(os.environ.get("COMP_POINT", len(line)))]
+        sys.stdout.writelines(f"{word}\n" for word in completions(typed))
         return 0
     if arguments and arguments[0] in COMMANDS:
         command = import_module(f"tensorsmith.cli.{arguments[0]}")

@@ -5,6 +5,8 @@ from argparse import Namespace
 import tensorsmith as ts
 from tensorsmith.cli.options import Parser
 from tensorsmith.cli.writing import add_destination, add_overflow, add_writing, run_writing
+from tensorsmith.errors import OutputExistsError, StorageError, some_of
+from tensorsmith.storage.places import without_secrets
 
 
 def add_arguments(parser: Parser) -> None:
@@ -12,7 +14,11 @@ def add_arguments(parser: Parser) -> None:
     add_destination(parser)
     parser.add_reading()
     parser.add_flag("--last-wins", "let a later SRC replace a tensor of an earlier one")
-    parser.add_argument("--dtype", metavar="T", help="cast the floating-point tensors, to bfloat16 for example")
+    parser.add_argument(
+        "--dtype",
+        metavar="T",
+        help="cast the floating-point tensors: bf16, fp16, fp32, fp64, float8_e4m3fn, float8_e5m2 and others",
+    )
     parser.add_argument(
         "--quantize", metavar="q8_0|q4_0", help="for GGUF: quantise the matrices whose rows are whole blocks"
     )
@@ -36,4 +42,15 @@ def add_arguments(parser: Parser) -> None:
 
 
 def run(options: Namespace) -> int:
-    return run_writing(ts.convert, options)
+    try:
+        return run_writing(ts.convert, options)
+    except StorageError as error:
+        # A forgotten DST or an unquoted glob shifts the arguments, and --force would then replace a source.
+        is_about_a_name = isinstance(error, OutputExistsError) or isinstance(error.__cause__, FileNotFoundError)
+        if not (is_about_a_name and (len(options.source) > 1 or options.last_wins)):
+            raise
+        sources, output = some_of(list(map(without_secrets, options.source))), without_secrets(options.destination)
+        raise StorageError(
+            f"{str(error).rstrip('.')}. But check first: the sources are {sources}, and the last argument, {output!r}, "
+            f"is the output. A glob needs quotes, and a flag of its own."
+        ) from error

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable
 from typing import Any, NoReturn
 
-from tensorsmith.errors import ArgumentError
+from tensorsmith.errors import ArgumentError, suggestion
 from tensorsmith.storage.places import without_secrets
 
 # The options of `tensorsmith.open`, in the order in which they apply. One without a metavar is a flag.
@@ -31,6 +31,9 @@ class Parser(argparse.ArgumentParser):
     def options(self) -> list[str]:
         return list(self._option_string_actions)
 
+    def choices_of(self, option: str) -> list[str]:
+        return list(self._option_string_actions[option].choices or ()) if option in self.options else []
+
     def error(self, message: str) -> NoReturn:
         raise ArgumentError(f"{without_secrets(message)}. See `{self.prog} --help`.")
 
@@ -41,7 +44,15 @@ class Parser(argparse.ArgumentParser):
             if joined and re.fullmatch(r"--[a-z-]+", joined[-1]) and re.match(r"-[\d.]", argument):
                 argument = f"{joined.pop()}={argument}"
             joined.append(argument)
-        return self.parse_intermixed_args(joined)
+        options, unknown = self.parse_known_intermixed_args(joined)
+        if unknown:
+            name = unknown[0].partition("=")[0]
+            is_output = name in ("-o", "--out", "--output") and "destination" in options
+            hint = " The output is the argument DST, with no flag." if is_output else suggestion(name, self.options)
+            raise ArgumentError(
+                f"unrecognized arguments: {without_secrets(' '.join(unknown))}.{hint} See `{self.prog} --help`."
+            )
+        return options
 
     def add_examples(self, *examples: str) -> None:
         self.epilog = "examples:\n" + "\n".join(f"  {self.prog} {example}" for example in examples)

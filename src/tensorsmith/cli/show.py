@@ -1,11 +1,13 @@
 """`tensorsmith show`"""
 
+import os
 from argparse import Namespace
 
 import tensorsmith as ts
 from tensorsmith.cli.options import Parser, keywords
 from tensorsmith.cli.progress import progress_bar
 from tensorsmith.cli.text import table
+from tensorsmith.errors import ArgumentError
 from tensorsmith.jobs.show import Preview
 from tensorsmith.text import figure, printable
 
@@ -40,6 +42,8 @@ def _histogram(preview: Preview) -> str:
 
 
 def run(options: Namespace) -> int:
+    if os.path.exists(options.name) and not os.path.exists(options.source) and "://" not in options.source:
+        raise ArgumentError(f"there is no file {options.source!r}. The file comes first, and then the tensor's name.")
     with progress_bar("Reading") as progress:
         preview = ts.show(**keywords(options), progress=progress)
     stats = "  ".join(f"{key} {figure(value)}" for key, value in preview.stats.items() if key != "overflows_float16")

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from tensorsmith.cli.options import Parser, keywords
 from tensorsmith.cli.progress import progress_bar
 from tensorsmith.cli.text import table
+from tensorsmith.formats import BUILT_IN
 from tensorsmith.jobs.convert import Conversion, PlannedTensor
 from tensorsmith.storage.places import without_secrets
 from tensorsmith.text import printable
@@ -14,7 +15,9 @@ from tensorsmith.units import counted, format_size
 
 
 def add_destination(parser: Parser) -> None:
-    parser.add_argument("destination", metavar="DST", help="a file, or with a final / a Hugging Face model folder")
+    extensions = " ".join(format.extensions[0] for format in BUILT_IN if format.extensions)
+    help = f"a file ({extensions}), or with a final / a Hugging Face model folder"
+    parser.add_argument("destination", metavar="DST", help=help)
 
 
 def add_overflow(parser: Parser) -> None:

@@ -118,8 +118,8 @@ class Cast(Derived):
             value = values_of(block, raw_dtype)[position % raw_dtype.block_size]
             shown = f"{value:.9g}" if isinstance(value, float) else value
             raise CastOverflowError(
-                f"{self._label} holds {shown}, which overflows {self.dtype}. Choose a wider dtype, "
-                f"or set overflow to 'saturate' to clamp such values or to 'ieee' to allow infinity or NaN."
+                f"{self._label} holds {shown}, which overflows {self.dtype}. Leave it wider (--keep-dtype), "
+                f"clamp such values (--overflow saturate), or allow infinity or NaN (--overflow ieee)."
             )
 
     @property

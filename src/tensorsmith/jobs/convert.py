@@ -19,6 +19,7 @@ from tensorsmith.errors import ArgumentError
 from tensorsmith.formats.base import FilePlan
 from tensorsmith.formats.folder import ConfigChanges
 from tensorsmith.jobs import opening, transforms
+from tensorsmith.jobs.keywords import checking_keywords
 from tensorsmith.jobs.opening import Reading, Sources, as_checkpoint
 from tensorsmith.jobs.select import Patterns
 from tensorsmith.jobs.writing import Destination, Plan, plan_output, read_back, refuse_unwritable, write_file
@@ -142,6 +143,7 @@ def _write_missing(plan: Plan, draft: Draft, job: _Job | None, executor: Executo
         distribute(job.scheduler, job.recipe, job.versions, _write_shard, shards, count)
 
 
+@checking_keywords(Saving)
 def save(tensors: Mapping[str, object], destination: PathLike, **options: Unpack[Saving]) -> Conversion:
     """Stream a checkpoint, or a mapping of tensors or other libraries' arrays, to a file or a folder.
 
@@ -210,6 +212,7 @@ def _save(
     )
 
 
+@checking_keywords(Converting)
 def convert(
     source: Sources,
     destination: PathLike,

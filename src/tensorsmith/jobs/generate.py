@@ -17,6 +17,7 @@ from tensorsmith.dtype import DTYPES, DType, DTypeLike, as_dtype
 from tensorsmith.errors import ArgumentError
 from tensorsmith.jobs import opening, transforms
 from tensorsmith.jobs.convert import Conversion, Writing, save
+from tensorsmith.jobs.keywords import checking_keywords
 from tensorsmith.jobs.transforms import Permutations
 from tensorsmith.layout import Layout, Shape, ShapeLike, as_shape
 from tensorsmith.storage.places import PathLike
@@ -93,6 +94,7 @@ def _parse_tensor(text: str, default: DType) -> tuple[str, Shape, DType]:
     return spec["name"], as_shape(map(int, re.findall(r"\d+", spec["shape"]))), as_dtype(spec["dtype"] or default)
 
 
+@checking_keywords(Writing)
 def generate(
     destination: PathLike,
     tensors: str | Iterable[str] | Mapping[str, ShapeLike] = (),

@@ -10,6 +10,7 @@ from tensorsmith.core.reading import chunk_of
 from tensorsmith.core.tensor import Tensor
 from tensorsmith.engines import kernels
 from tensorsmith.jobs import opening
+from tensorsmith.jobs.keywords import checking_keywords
 from tensorsmith.jobs.opening import Reading, Sources
 
 
@@ -60,6 +61,7 @@ def describe(checkpoint: Checkpoint) -> dict[str, Any]:
     }
 
 
+@checking_keywords(Reading)
 def inspect(
     source: Sources,
     *,

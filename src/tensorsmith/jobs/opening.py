@@ -13,7 +13,8 @@ from tensorsmith.core.tensor import Tensor
 from tensorsmith.errors import ArgumentError, FormatError, some_of
 from tensorsmith.formats.base import Input
 from tensorsmith.jobs import transforms
-from tensorsmith.jobs.select import Patterns, as_list, filtered, require_matches, subtree
+from tensorsmith.jobs.keywords import checking_keywords
+from tensorsmith.jobs.select import Patterns, as_list, filtered, idle_excludes, require_matches, subtree
 from tensorsmith.jobs.transforms import Permutations, Renames
 from tensorsmith.storage.places import PathLike, as_place
 
@@ -21,7 +22,7 @@ Sources: TypeAlias = "PathLike | Sequence[PathLike]"
 
 
 def each_source(sources: Sources) -> list[PathLike]:
-    return list(sources) if isinstance(sources, Sequence) and not isinstance(sources, str) else [sources]
+    return list(sources) if isinstance(sources, Sequence) and not isinstance(sources, str | bytes) else [sources]
 
 
 def file_versions(owner: Checkpoint | Scope) -> list[tuple[int, str]]:
@@ -99,13 +100,16 @@ def prepared(
     wholes = [read_unchecked(path, scope) for path in paths]
     trees = [subtree(decoded(whole, dequantize=dequantize, densify=densify, others=wholes), root) for whole in wholes]
     include, exclude, rename = as_list(include), as_list(exclude), transforms.as_rules(rename)
-    require_matches(
-        [name for tree in trees for name in tree], "--include", include, trees[0].where if len(trees) == 1 else ""
-    )
-    parts = [transforms.rename(filtered(tree, include, exclude), rename) for tree in trees]
-    return transforms.permute(transforms.merge(parts, last_wins=last_wins), permute)
+    names = [name for tree in trees for name in tree]
+    require_matches(names, "--include", include, trees[0].where if len(trees) == 1 else "")
+    parts = [filtered(tree, include, exclude) for tree in trees]
+    merged = transforms.merge([transforms.rename(part, rename) for part in parts], last_wins=last_wins)
+    if idle := idle_excludes(names, exclude) + transforms.idle_rules([name for part in parts for name in part], rename):
+        merged = merged.derive(notes=idle)
+    return transforms.permute(merged, permute)
 
 
+@checking_keywords(Reading)
 def open(source: Sources, **options: Unpack[Reading]) -> Checkpoint:
     """Open a file, a folder or an index, or several as one, reading only metadata.
 

@@ -34,6 +34,15 @@ def require_matches(names: Collection[str], option: str, patterns: Patterns, whe
             raise ArgumentError(f"{where}{option} {pattern!r} matches no tensor.{hint or listing}")
 
 
+def idle_excludes(names: Collection[str], patterns: list[str]) -> list[str]:
+    """Notes and not errors, so that one list of patterns can serve many files."""
+    return [
+        f"nothing for --exclude {each!r}, which matches no name"
+        for each in patterns
+        if not any(map(matcher(each), names))
+    ]
+
+
 def subtree(checkpoint: Checkpoint, root: str | None) -> Checkpoint:
     if not root:
         return checkpoint

@@ -12,6 +12,7 @@ from tensorsmith.core.scope import Scope
 from tensorsmith.core.statistics import histogram, summarize
 from tensorsmith.core.tensor import require_readable
 from tensorsmith.errors import ArgumentError
+from tensorsmith.jobs.keywords import checking_keywords
 from tensorsmith.jobs.opening import Reading, prepared, refuse_expansion
 from tensorsmith.layout import Shape
 from tensorsmith.storage.places import PathLike
@@ -47,6 +48,7 @@ def parse_index(text: str) -> views.Index:
         raise ArgumentError(f"{text!r} is not a slice. Write it as in NumPy, like '0:4, :8'.") from None
 
 
+@checking_keywords(Reading)
 def show(
     source: PathLike,
     name: str,

@@ -34,17 +34,30 @@ def as_rules(rules: Renames) -> list[tuple[str, str]]:
     return parsed
 
 
+def _substituted(names: list[str], rules: list[tuple[str, str]]) -> tuple[list[str], list[str]]:
+    """The new names, and the rules that changed none."""
+    idle = []
+    for pattern, replacement in rules:
+        try:
+            expression = re.compile(pattern)
+            old, names = names, [expression.sub(replacement, name) for name in names]
+        except (re.error, IndexError) as error:
+            raise ArgumentError(
+                f"the rule '{pattern}={replacement}' is not valid: {error}. It takes a regular expression, not a glob."
+            ) from None
+        idle += [f"{pattern}={replacement}"] if names == old else []
+    return names, idle
+
+
+def idle_rules(names: list[str], rules: list[tuple[str, str]]) -> list[str]:
+    return [f"the rule '{rule}', which renames nothing" for rule in _substituted(names, rules)[1]]
+
+
 def rename(checkpoint: Checkpoint, rules: Renames) -> Checkpoint:
     """Apply each rule in turn, as `re.sub` does."""
     if not (parsed := as_rules(rules)):
         return checkpoint
-    names = list(checkpoint)
-    for pattern, replacement in parsed:
-        try:
-            expression = re.compile(pattern)
-            names = [expression.sub(replacement, name) for name in names]
-        except (re.error, IndexError) as error:
-            raise ArgumentError(f"the rule '{pattern}={replacement}' is not valid: {error}") from None
+    names, _ = _substituted(list(checkpoint), parsed)
     firsts: dict[str, str] = {}
     for old, new in zip(checkpoint, names, strict=True):
         if not new:

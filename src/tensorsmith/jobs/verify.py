@@ -19,6 +19,7 @@ from tensorsmith.errors import FormatError, StorageError, TensorsmithError, Unkn
 from tensorsmith.formats.base import Input
 from tensorsmith.formats.folder import stale_shards
 from tensorsmith.jobs.integrity import check, watching
+from tensorsmith.jobs.keywords import checking_keywords
 from tensorsmith.jobs.opening import read_unchecked, refuse_expansion
 from tensorsmith.jobs.select import Patterns, select
 from tensorsmith.limits import LimitError
@@ -144,6 +145,7 @@ def _findings(checkpoint: Checkpoint, executor: Executor, *, is_whole: bool) -> 
         yield Finding("stale_shard", None, f"{file} is a stale shard: it is not part of {checkpoint.origin.path}")
 
 
+@checking_keywords()
 def verify(
     source: PathLike,
     *,

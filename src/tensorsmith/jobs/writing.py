@@ -48,8 +48,11 @@ class Destination(NamedTuple):
             if max_shard_size is None:
                 if format := format or formats.writer_for_extension(path.suffix):
                     return cls(path, format, None, big_endian)
+                slash = (
+                    "End it" if isinstance(given, str) else "Give it as text, since a Path drops a slash, and end it"
+                )
                 raise ArgumentError(
-                    f"can't tell from its name which format {path} should have. End it with '/' for a model folder, "
+                    f"the name {path} shows no format that can be written. {slash} with '/' for a model folder, "
                     f"or use --format or an extension: {formats.writer_choices()}."
                 )
             if formats.writer_for_extension(path.suffix):

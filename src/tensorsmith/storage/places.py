@@ -7,6 +7,7 @@ import re
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
 
+from tensorsmith.errors import ArgumentTypeError
 from tensorsmith.storage.base import File
 from tensorsmith.storage.local import LocalFile
 
@@ -26,6 +27,11 @@ def as_place(given: PathLike) -> Place:
         return parse_url(given)
     if isinstance(given, str | os.PathLike):
         return Path(os.path.expanduser(os.fspath(given).removeprefix("file://")))
+    if not hasattr(given, "store"):  # as a RemotePath has, whose package imports this module
+        raise ArgumentTypeError(
+            f"expected a path or a URL, not {type(given).__name__}. "
+            f"For bytes there is decode(), and for tensors in memory save() and assert_close()."
+        )
     return given
 
 

@@ -14,7 +14,7 @@ from pathlib import Path
 from re import Pattern
 from typing import ClassVar, TypeAlias
 
-from tensorsmith.errors import StorageError, some_of
+from tensorsmith.errors import OutputExistsError, StorageError, some_of
 from tensorsmith.storage import system
 from tensorsmith.storage.places import Place
 
@@ -66,7 +66,7 @@ class Publication(ABC):
 
     def _taken(self, names: Sequence[str]) -> StorageError:
         paths = [str(self.folder / name) for name in names]
-        return StorageError(f"the output already exists: {some_of(paths)}. Use --force to replace it.")
+        return OutputExistsError(f"the output already exists: {some_of(paths)}. Use --force to replace it.")
 
     @contextmanager
     def drafting(self, job: str | None = None, *, resume: bool = False) -> Iterator[Draft]:

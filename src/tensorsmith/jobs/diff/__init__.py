@@ -19,6 +19,7 @@ from tensorsmith.errors import ArgumentError
 from tensorsmith.jobs import transforms
 from tensorsmith.jobs.diff.hints import Explainer, rounded_sides, rounding_hint
 from tensorsmith.jobs.diff.report import Diff, TensorDiff
+from tensorsmith.jobs.keywords import checking_keywords
 from tensorsmith.jobs.opening import as_checkpoint, decoded, file_versions, read_unchecked, refuse_unreadable
 from tensorsmith.jobs.select import Patterns, as_list, filtered, require_matches, subtree
 from tensorsmith.jobs.transforms import Permutations, Renames
@@ -142,6 +143,7 @@ def _compare(
     )
 
 
+@checking_keywords()
 def diff(
     a: Side,
     b: Side,
