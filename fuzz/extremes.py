@@ -40,7 +40,7 @@ def repeated_entry(count, member):
     data = zipped({"00000000.npy": member})
     start, end = data.rindex(b"PK\1\2"), data.rindex(b"PK\5\6")
     directory = b"".join(data[start:end].replace(b"00000000", b"%08d" % n) for n in range(count))
-    return data[:start] + directory + struct.pack("<4s8x2IH", b"PK\5\6", len(directory), start, 0)
+    return data[:start] + directory + struct.pack("<4s6xH2IH", b"PK\5\6", count % 2**16, len(directory), start, 0)
 
 
 def safetensors(header):
@@ -100,6 +100,7 @@ CASES = {
         lambda n: pickled(TENSOR, text(900), b"q\2", b"}h\2" * 150, b"(", b"h\0h\1R" * (n // 10), b"l", b"s" * 150),
     ),
     "pickle of containers": ("ENTRIES", lambda n: pickled(b"(]]a", b"]" * 5 * n, b"]]]aal")),
+    "pickle of plain values": ("STEPS", lambda n: pickled(b"(]]a]a", b"N" * 9 * n, b"]]a]a\x85l")),
     "pickle of tensors": ("ENTRIES", lambda n: pickled(TENSOR, b"(", b"h\0h\1R" * 2 * n, b"l")),
     "pickle that doubles": ("ENTRIES", lambda n: pickled(TENSOR, b"h\0h\1R", b"2\x86" * 40)),
     "pickle that nests": ("NESTING", lambda n: pickled(TENSOR, b"h\0h\1R", b"\x85" * (n // 2))),

@@ -108,6 +108,12 @@ main()
 """
 
 
+def killed_at(step, *arguments):
+    return (
+        subprocess.call([sys.executable, "-B", "-c", KILLED_AT_A_STEP, *map(str, (step, "convert", *arguments))]) == -9
+    )
+
+
 def as_transformers_reads(folder):
     """The weights, by the reference reader, and the config."""
     files = ["model.safetensors"]
@@ -125,30 +131,63 @@ def test_a_kill_at_any_step_leaves_the_old_folder_or_the_new(tmp_path, old_size,
     models, seen = [as_transformers_reads(tmp_path / name) for name in ("old", "new")], []
     for step in itertools.count():
         out = shutil.copytree(tmp_path / "old", tmp_path / f"out-{step}")
-        arguments = [step, "convert", tmp_path / "new", out, "--force", "--max-shard-size", new_size]
-        status = subprocess.call([sys.executable, "-B", "-c", KILLED_AT_A_STEP, *map(str, arguments)])
+        is_killed = killed_at(step, tmp_path / "new", out, "--force", "--max-shard-size", new_size)
         seen.append(models.index(as_transformers_reads(out)))
         assert_holds(out, (OLD, NEW)[seen[-1]])
         assert ts.verify(out).ok
         ts.save(OLD, out, force=True)  # the next run tidies up
         assert not [path for path in out.iterdir() if path.is_symlink() or "switch" in path.name]
         assert as_transformers_reads(out) == (models[0][0], models[seen[-1]][1])
-        if status != -signal.SIGKILL:
+        if not is_killed:
             break
-    assert (status, seen, seen[0], seen[-2]) == (0, sorted(seen), 0, 1)
+    assert (seen, seen[0], seen[-2]) == (sorted(seen), 0, 1)
+
+
+def test_a_kill_leaves_an_empty_folder_without_a_model_or_with_all_of_it(tmp_path):
+    ts.save(NEW, source := tmp_path / "new.safetensors")
+    for step in itertools.count():
+        (out := tmp_path / str(step)).mkdir()
+        if not killed_at(step, source, out, "--max-shard-size", 8):
+            break
+        if not any(path.is_file() for path in out.iterdir()):
+            ts.convert(source, out, max_shard_size=8, resume=True)
+        assert_holds(out, NEW)
+    assert step > 10
+
+
+def test_a_link_that_a_kill_left_can_be_renamed(tmp_path):
+    ts.save(NEW, source := tmp_path / "new.safetensors")
+    for step in itertools.count():
+        ts.save(OLD, f"{(out := tmp_path / str(step))}/")
+        assert killed_at(step, source, out, "--force", "--max-shard-size", 8)
+        if (out / "model.safetensors").is_symlink():
+            break
+    (out / "model.safetensors").rename(out / "backup.safetensors")
+    shutil.copy(out / "backup.safetensors", out / "copy.safetensors", follow_symlinks=False)
+    ts.convert(source, out, force=True)
+    for name, state in (("backup", OLD), ("copy", OLD), ("model", NEW)):
+        assert_holds(out / f"{name}.safetensors", state)
+
+
+def test_old_files_that_cant_be_put_back_are_kept(tmp_path, monkeypatch):
+    ts.save(OLD, tmp_path, max_shard_size=8)
+    before, rename, allowed = set(snapshot(tmp_path).values()), os.rename, iter(range(2))
+    monkeypatch.setattr(os, "link", no_links)
+    monkeypatch.setattr(os, "rename", lambda *paths: (no_links if next(allowed, None) is None else rename)(*paths))
+    with pytest.raises(ts.TensorsmithError, match=r"are in .*\.tmp, as old-"):
+        ts.save(NEW, tmp_path, force=True)
+    assert before < set(snapshot(tmp_path).values())
 
 
 def test_a_kill_at_any_step_leaves_the_old_file_or_the_new(tmp_path):
     ts.save(NEW, source := tmp_path / "new.safetensors")
     for step in itertools.count():
         (out := tmp_path / "out.safetensors").write_text("old")
-        status = subprocess.call(
-            [sys.executable, "-B", "-c", KILLED_AT_A_STEP, str(step), "convert", source, out, "--force"]
-        )
+        is_killed = killed_at(step, source, out, "--force")
         assert out.read_bytes() in (b"old", source.read_bytes())
-        if status != -signal.SIGKILL:
+        if not is_killed:
             break
-    assert (status, step > 2, out.read_bytes()) == (0, True, source.read_bytes())
+    assert (step > 2, out.read_bytes()) == (True, source.read_bytes())
 
 
 def test_a_folder_of_links_is_replaced_without_touching_what_they_lead_to(tmp_path):

@@ -297,3 +297,30 @@ def test_a_trainer_folder_opens_as_its_model(tmp_path):
     write_zero(tmp_path, 3)
     safetensors.torch.save_file({"w": torch.ones(2)}, tmp_path / "model.safetensors")
     assert_holds(tmp_path, {"w": torch.ones(2)})
+
+
+def test_sub_meshes_are_replicas_only_if_their_values_are_equal(saved):
+    refuses(saved / "ranks-experts", "'experts'.*separate meshes")
+    assert_holds(
+        saved / "ranks-experts", {"same": torch.zeros(4, 2), "running_mean": torch.tensor(0.0)}, exclude="experts"
+    )
+    assert "'running_mean' on ranks other than 0" in ts.inspect(saved / "ranks-experts")["left_out"][0]
+
+
+@pytest.mark.parametrize("wrapper", ["_checkpoint_wrapped_module.", "unknown."])
+def test_zero_parameters_whose_names_have_a_wrapper(tmp_path, wrapper):
+    expected = write_zero(tmp_path, stage=2)
+    model = torch.load(path := tmp_path / "global_step4/mp_rank_00_model_states.pt")
+    model["param_shapes"][1] = {wrapper + name: shape for name, shape in model["param_shapes"][1].items()}
+    torch.save(model, path)
+    if wrapper == "unknown.":
+        assert "'unknown.c': under those, the weights may have only 16 bits" in ts.inspect(tmp_path)["left_out"][0]
+    else:
+        assert_holds(tmp_path, expected)
+
+
+def test_the_limit_on_an_index_grows_with_the_data(copy, monkeypatch):
+    monkeypatch.setenv("TENSORSMITH_MAX_STEPS", "1000")
+    refuses(folder := copy("dcp-fsdp"), "TENSORSMITH_MAX_STEPS")
+    os.truncate(folder / "__0_0.distcp", 100 * 2**30)
+    assert "model.head.weight" in ts.open(folder)

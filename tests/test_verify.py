@@ -2,6 +2,7 @@
 
 import os
 import zipfile
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -104,3 +105,21 @@ def test_a_flipped_byte_in_a_large_transposed_tensor(tmp_path):
     assert [(each.kind, each.tensor) for each in ts.verify(path).faults] == [("checksum", "w")]
     with pytest.raises(ts.TensorsmithError, match=r"CRC.*'w'"):
         ts.convert(path, tmp_path / "b.safetensors", dtype="bfloat16")
+
+
+@pytest.mark.parametrize("options", [{}, {"resume": True}, {"scheduler": ThreadPoolExecutor(1)}])
+def test_a_flipped_byte_in_a_storage_that_is_spread_over_shards(tmp_path, options):
+    torch.save(dict(zip("abc", torch.full((3, 100), 1234.5), strict=True)), path := tmp_path / "a.pt")
+    path.write_bytes(path.read_bytes().replace(torch.tensor(1234.5).numpy().tobytes(), bytes(4), 1))
+    for _ in range(2):  # the second time, a resumed run finds shards and reads nothing for them
+        with pytest.raises(ts.TensorsmithError, match=r"CRC.*'a', 'b', 'c'"):
+            ts.convert(path, tmp_path / "out", max_shard_size=400, **options)
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_zip_entry_that_swallows_the_others(tmp_path):
+    ts.save({name: [1] for name in "abc"}, path := tmp_path / "a.npz")
+    data = bytearray(path.read_bytes())
+    data[data.index(b"PK\1\2") + 33] ^= 1  # the length of its comment
+    path.write_bytes(data)
+    assert not ts.verify(path).ok

@@ -81,6 +81,12 @@ def main(folder, rank):
     moments = distribute_tensor(torch.full((8, 8), 1234.5), line, [Shard(0)])
     dcp.save({**state, **extras, "optimizer": {"moments": moments}}, checkpoint_id=folder / "dcp-training")
 
+    experts = torch.full((4, 2), float(rank // 2))
+    on_rows = {
+        name: distribute_tensor(each, grid["tensor"], [Shard(0)])
+        for name, each in (("experts", experts), ("same", experts * 0))
+    }
+    save_ranks("ranks-experts", {**on_rows, "running_mean": torch.tensor(float(rank))})
     save_ranks("ranks-partial", {"sum": DTensor.from_local(torch.ones(2), line, [Partial()])})
     spec = ChunkShardingSpec(0, [f"rank:{each}/cpu" for each in range(WORLD)])
     save_ranks("ranks-fsdp1", {"w": sharded_tensor.ones(spec, 8, 2)})

@@ -43,10 +43,10 @@ class Limit(NamedTuple):
 class Budget:
     """What is left of a limit, for work that adds up as a file is parsed."""
 
-    __slots__ = ("_limit", "_where", "left")
+    __slots__ = ("_limit", "_where", "left", "scale")
 
-    def __init__(self, limit: Limit, where: object) -> None:
-        self._limit, self._where, self.left = limit, where, limit.value
+    def __init__(self, limit: Limit, where: object, scale: int = 1) -> None:
+        self._limit, self._where, self.scale, self.left = limit, where, scale, limit.value * scale
 
     def spend(self, amount: int = 1) -> None:
         self.left -= amount

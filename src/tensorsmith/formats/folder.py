@@ -109,6 +109,8 @@ def _read_index(index: Input) -> Checkpoint:
                 problems[file] = f"its shard {file} is a folder or an index, not a file of tensors"
             else:
                 shards[file] = formats.read(shard)
+        except limits.LimitError:
+            raise
         except TensorsmithError as error:
             problems[file] = str(error).removesuffix(".")
 

@@ -91,8 +91,10 @@ class Tensors:
         fields, runs = defaultdict[int, list[Field]](list), defaultdict[int, list[Run]](list)
         for field in self._wire.fields(message):
             if field.number in _WIRES and field.wire in (BYTES, _WIRES[field.number]):
+                self._wire.steps.spend()
                 add_run(runs[field.number], field)
             elif field.number in (_DIMS, _DATA_TYPE, _SEGMENT, _NAME, _RAW, _EXTERNAL, _LOCATION):
+                self._wire.steps.spend(3)
                 fields[field.number].append(field)
         name, layout = name or self._wire.text(*fields[_NAME]), self._layout(fields[_DIMS])
         code, is_external = (fields[number][-1].value if fields[number] else 0 for number in (_DATA_TYPE, _LOCATION))

@@ -77,7 +77,7 @@ class Wire:
     def fields(self, message: Field) -> Iterator[Field]:
         position = self._content(message).start
         while position < message.stop:
-            self.steps.spend(3)
+            self.steps.spend()
             field = self.field(position)
             if field.stop > message.stop:
                 if message is self.whole:
@@ -91,6 +91,7 @@ class Wire:
         groups: dict[int, list[Field]] = {number: [] for number in numbers}
         for field in self.fields(message):
             if field.number in groups:
+                self.steps.spend(3)
                 groups[field.number].append(field)
         return list(groups.values())
 

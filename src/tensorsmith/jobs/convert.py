@@ -22,7 +22,15 @@ from tensorsmith.jobs import opening, transforms
 from tensorsmith.jobs.keywords import checking_keywords
 from tensorsmith.jobs.opening import Reading, Sources, as_checkpoint
 from tensorsmith.jobs.select import Patterns
-from tensorsmith.jobs.writing import Destination, Plan, plan_output, read_back, refuse_unwritable, write_file
+from tensorsmith.jobs.writing import (
+    Destination,
+    Plan,
+    checking_across_files,
+    plan_output,
+    read_back,
+    refuse_unwritable,
+    write_file,
+)
 from tensorsmith.layout import Shape
 from tensorsmith.storage.places import PathLike, Place, as_place, portable
 from tensorsmith.storage.publish import Draft
@@ -191,13 +199,17 @@ def _save(
 
     with Scope() as scope:
         plan = plan_output(checkpoint, target, scope, config, force=force)
-        if not (job and job.resume):  # whose draft has taken some of the room already
+        resume = bool(job and job.resume)
+        if not resume:  # whose draft has taken some of the room already
             plan.publication.check_room()
         if not dry_run:
-            fingerprint = job.fingerprint(plan, overflow) if job and (job.resume or len(plan.files) > 1) else None
-            with plan.publication.drafting(fingerprint, resume=bool(job and job.resume)) as draft:
+            fingerprint = job.fingerprint(plan, overflow) if job and (resume or len(plan.files) > 1) else None
+            with plan.publication.drafting(fingerprint, resume=resume) as draft:
                 executor.expect(sum(file.payload_bytes for file in plan.files.values()) * (2 if verify else 1))
-                _write_missing(plan, draft, job, executor, threads)
+                with checking_across_files(
+                    plan, executor.threads, is_read_here=not (resume or (job and job.scheduler))
+                ):
+                    _write_missing(plan, draft, job, executor, threads)
                 for file in files_in(checkpoint):
                     file.require_unchanged()
                 if verify:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import TypeAlias
 
 from tensorsmith.core.executor import Executor
 from tensorsmith.core.reading import chunk_of
@@ -15,21 +17,37 @@ from tensorsmith.formats.base import bytes_of
 from tensorsmith.storage.checked import Checked, ChecksumError
 from tensorsmith.units import MIB
 
+Users: TypeAlias = dict[Checked, list[str]]  # the names of the tensors that read each storage
 
-@contextmanager
-def watching(tensors: Mapping[str, Tensor], *, stop_on_failure: bool) -> Iterator[dict[Checked, list[str]]]:
-    """Tally the checksums under these tensors while they are read. Gives each with the names that use it."""
-    users: dict[Checked, list[str]] = {}
-    for name, tensor in tensors.items():
+
+def users_of(tensors: Iterable[tuple[str, Tensor]]) -> Users:
+    users: Users = {}
+    for name, tensor in tensors:
         for stored in stored_under(tensor.source):
             if (checked := stored.storage.checked) is not None and users.setdefault(checked, [name])[-1] != name:
                 users[checked].append(name)
-    for checked in users:
+    return users
+
+
+def shared_among(groups: Sequence[Iterable[tuple[str, Tensor]]]) -> Users:
+    """The storages that several groups read, as the shards of a model do when it was one flat buffer."""
+    users, groups_of = dict[Checked, list[str]](), Counter[Checked]()
+    for group in groups if len(groups) > 1 else ():
+        for checked, names in users_of(group).items():
+            users.setdefault(checked, []).extend(names)
+            groups_of[checked] += 1
+    return {checked: names for checked, names in users.items() if groups_of[checked] > 1}
+
+
+@contextmanager
+def watching(storages: Collection[Checked], *, stop_on_failure: bool) -> Iterator[None]:
+    """Tally these storages' checksums while they are read."""
+    for checked in storages:
         checked.watch(stop_on_failure=stop_on_failure)
     try:
-        yield users
+        yield
     finally:
-        for checked in users:
+        for checked in storages:
             checked.unwatch()
 
 
@@ -48,16 +66,19 @@ def check(checked: Checked, threads: int) -> None:
 
 
 @contextmanager
-def checking_sums(tensors: Mapping[str, Tensor], threads: int) -> Iterator[None]:
-    """Raise if a storage that the block reads whole, or mostly, is damaged."""
-    with watching(tensors, stop_on_failure=True) as users:
+def checking_sums(users: Users, threads: int, *, even_unread: bool = False) -> Iterator[None]:
+    """Raise if a storage that the block reads whole, or mostly, is damaged. An outer block keeps its own."""
+    users = {checked: names for checked, names in users.items() if not checked.is_watched}
+    with watching(users, stop_on_failure=True):
         try:
             yield
             for checked in users:
-                if checked.is_mostly_read:
+                if even_unread or checked.is_mostly_read:
                     check(checked, threads)
         except ChecksumError as error:
-            names = some_of(users.get(error.storage, []))
+            if error.storage not in users:
+                raise
+            names = some_of(users[error.storage])
             raise FormatError(f"{error} That member holds {names}. If it was downloaded, fetch it again.") from None
 
 

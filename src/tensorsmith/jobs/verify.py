@@ -18,7 +18,7 @@ from tensorsmith.engines import kernels
 from tensorsmith.errors import FormatError, StorageError, TensorsmithError, UnknownFormatError
 from tensorsmith.formats.base import Input
 from tensorsmith.formats.folder import stale_shards
-from tensorsmith.jobs.integrity import check, watching
+from tensorsmith.jobs.integrity import check, users_of, watching
 from tensorsmith.jobs.keywords import checking_keywords
 from tensorsmith.jobs.opening import read_unchecked, refuse_expansion
 from tensorsmith.jobs.select import Patterns, select
@@ -123,7 +123,7 @@ def _other_members(checkpoint: Checkpoint, done: Iterable[Checked]) -> Iterator[
 def _findings(checkpoint: Checkpoint, executor: Executor, *, is_whole: bool) -> Iterator[Finding]:
     readable = {name: tensor for name, tensor in checkpoint.items() if not tensor.source.problem}
     distinct: dict[Hashable, Tensor] = {tie_key(tensor): tensor for tensor in readable.values()}
-    with watching(readable, stop_on_failure=False) as users:
+    with watching(users := users_of(readable.items()), stop_on_failure=False):
         found = dict(zip(distinct, _read(list(distinct.values()), executor), strict=True))
         for checked, names in users.items():
             try:

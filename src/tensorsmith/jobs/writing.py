@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,7 +19,7 @@ from tensorsmith.core.tensor import Tensor
 from tensorsmith.errors import ArgumentError, some_of
 from tensorsmith.formats.base import FilePlan, Input, stored_tensor
 from tensorsmith.formats.folder import ConfigChanges, plan_folder
-from tensorsmith.jobs.integrity import checking_sums, require_same_bytes
+from tensorsmith.jobs.integrity import checking_sums, require_same_bytes, shared_among, users_of
 from tensorsmith.jobs.opening import read_unchecked, refuse_unreadable
 from tensorsmith.storage import system
 from tensorsmith.storage.places import PathLike, Place, as_place
@@ -104,10 +105,18 @@ def plan_output(
     return Plan(files, publication(folder, sizes, force=force, family=family), notes)
 
 
+def _named(file: FilePlan) -> Iterator[tuple[str, Tensor]]:
+    return ((str(tensor.name), tensor) for _, tensor in file.payloads)
+
+
+def checking_across_files(plan: Plan, threads: int, *, is_read_here: bool) -> AbstractContextManager[None]:
+    """For the storages that no one file reads enough of. What another run or machine read must be read again."""
+    return checking_sums(shared_among(list(map(_named, plan.files.values()))), threads, even_unread=not is_read_here)
+
+
 def write_file(draft: Draft, name: str, file: FilePlan, executor: Executor) -> None:
     """The file joins the draft only if the checksums of what was read are right."""
-    tensors = {tensor.name or name: tensor for _, tensor in file.payloads}
-    with draft.create(name, file.size) as write_at, checking_sums(tensors, executor.threads):
+    with draft.create(name, file.size) as write_at, checking_sums(users_of(_named(file)), executor.threads):
         (_fill_in_order if draft.is_sequential else fill)(file, write_at, executor)
 
 

@@ -44,8 +44,8 @@ def _end_offset(storage: Storage) -> int:
     raise ValueError("no end record")
 
 
-def _directory(storage: Storage) -> tuple[bytes, int]:
-    """The directory, and what to add to its offsets: a zip is found from its end, so anything may come before."""
+def _directory(storage: Storage) -> tuple[bytes, int, int]:
+    """The directory, its count, and what to add to its offsets, since anything may come before a zip."""
     at, locator = _end_offset(storage), zip_layout.ZIP64_LOCATOR
     *_, count, size, offset, _ = zip_layout.END.unpack(storage.read(at, zip_layout.END.size))
     if (wide_at := at - locator.size - zip_layout.ZIP64_END.size) >= 0:
@@ -56,7 +56,7 @@ def _directory(storage: Storage) -> tuple[bytes, int]:
         raise ValueError("a directory that is larger than the file")
     limits.ENTRIES.check(count, storage.path)
     limits.HEADER_BYTES.check(size, storage.path)
-    return storage.read(start, size), start - offset
+    return storage.read(start, size), count, start - offset
 
 
 def _widened(values: tuple[int, ...], extra: bytes) -> list[int]:
@@ -69,9 +69,10 @@ def _widened(values: tuple[int, ...], extra: bytes) -> list[int]:
 
 
 def _members(storage: Storage) -> Iterator[tuple[str, _Member]]:
-    (directory, shift), at, entries = _directory(storage), 0, limits.Budget(limits.ENTRIES, storage.path)
+    (directory, count, shift), at, entries = _directory(storage), 0, limits.Budget(limits.ENTRIES, storage.path)
     while at < len(directory):
         entries.spend()
+        count -= 1
         signature, flags, method, crc, stored_size, size, name_length, extra_length, comment_length, offset = (
             _DIRECTORY_ENTRY.unpack_from(directory, at)
         )
@@ -84,6 +85,8 @@ def _members(storage: Storage) -> Iterator[tuple[str, _Member]]:
             size, stored_size, offset = _widened((size, stored_size, offset), directory[at : at + extra_length])
         at += extra_length + comment_length
         yield name.replace("\\", "/"), _Member(flags, method, crc, size, stored_size, offset + shift)
+    if at != len(directory) or count % 0x10000:  # without zip64, some writers let the count wrap
+        raise ValueError("entries that don't match the end record")
 
 
 class _MemberBytes(Window):

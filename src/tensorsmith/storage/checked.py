@@ -43,13 +43,13 @@ class _Tally:
 class Checked(Storage):
     """Reads cost nothing extra until `watch()` is called."""
 
-    __slots__ = ("_crc", "_found", "_inner", "_on_failure", "_tally", "name")
+    __slots__ = ("_found", "_inner", "_on_failure", "_tally", "crc", "name")
 
     def __init__(self, inner: Storage, name: str, crc: int) -> None:
         super().__init__(inner.path, inner.size)
         self.name = name
         self._inner = inner
-        self._crc = crc
+        self.crc = crc
         self._on_failure: Literal["stop", "go on"] | None = None  # None unless it is watched
         self._tally: _Tally | None = None  # only while it is partly read, since a file may have very many
         self._found: int | None = None  # the CRC, once the reads have covered everything
@@ -76,6 +76,10 @@ class Checked(Storage):
 
     def unwatch(self) -> None:
         self._on_failure = self._tally = self._found = None
+
+    @property
+    def is_watched(self) -> bool:
+        return self._on_failure is not None
 
     @property
     def is_mostly_read(self) -> bool:
@@ -105,7 +109,7 @@ class Checked(Storage):
 
     def _finish(self, crc: int) -> None:
         self._found, self._tally = crc, None
-        if crc != self._crc and self._on_failure == "stop":
+        if crc != self.crc and self._on_failure == "stop":
             raise ChecksumError(self)
 
     def _complete_crc(self) -> int:
@@ -121,7 +125,7 @@ class Checked(Storage):
 
     def check(self) -> None:
         """Raise if the CRC is wrong, reading only what the watched reads didn't cover."""
-        if (self._complete_crc() if self._found is None else self._found) != self._crc:
+        if (self._complete_crc() if self._found is None else self._found) != self.crc:
             raise ChecksumError(self)
 
 

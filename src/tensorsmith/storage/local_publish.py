@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import shutil
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 from tensorsmith.errors import StorageError
@@ -39,6 +39,7 @@ class LocalDraft(Draft):
 
 class LocalPublication(Publication):
     folder: Path
+    _draft_has_old_files = False
 
     @property
     def _base(self) -> Path:
@@ -48,10 +49,12 @@ class LocalPublication(Publication):
     def _existing(self, names: Sequence[str]) -> list[str]:
         if not self._base.is_dir():
             raise StorageError(f"can't write in {self._base}: it is not a folder")
-        existing = [name for name in names if os.path.lexists(self.folder / name)]
+        existing = [
+            name for name in names if os.path.lexists(path := self.folder / name) and not switch.is_placeholder(path)
+        ]
         for name in existing:
-            if (path := self.folder / name).exists() and not path.is_file():
-                raise StorageError(f"can't write {path}: it exists, and is not a regular file")
+            if (self.folder / name).exists() and not (self.folder / name).is_file():
+                raise StorageError(f"can't write {self.folder / name}: it exists, and is not a regular file")
         return existing
 
     def check_room(self) -> None:
@@ -79,7 +82,8 @@ class LocalPublication(Publication):
         return LocalDraft(folder, self.folder, is_durable=resume)
 
     def _discard(self, draft: Draft) -> None:
-        shutil.rmtree(str(draft.folder), ignore_errors=True)
+        if not self._draft_has_old_files:
+            shutil.rmtree(str(draft.folder), ignore_errors=True)
 
     def _publish(self, draft: Draft) -> None:
         assert isinstance(draft, LocalDraft)
@@ -109,7 +113,9 @@ class LocalPublication(Publication):
         if len(names) == 1 and (replaced == names or (self._force and not replaced)):
             os.replace(draft.path(names[0]), self.folder / names[0])
         elif not (
-            replaced and system.CAN_RENAME_OVER_LINKS and switch.switch(self.folder, replaced, draft.path(""), names)
+            len(names) + len(replaced) > 1
+            and system.CAN_RENAME_OVER_LINKS
+            and switch.switch(self.folder, replaced, draft.path(""), names)
         ):
             self._move_one_by_one(draft, replaced)
 
@@ -139,8 +145,14 @@ class LocalPublication(Publication):
                 except FileExistsError:
                     raise self._taken([name]) from None
                 done.append((draft.path(name), self.folder / name))
-        except OSError:
-            for source, target in reversed(done):
-                with suppress(OSError):
+        except OSError as error:
+            try:
+                for source, target in reversed(done):
                     os.rename(target, source)
+            except OSError:
+                self._draft_has_old_files = True
+                raise StorageError(
+                    f"can't write in {self.folder}: {error.strerror or error}. Undoing failed too, so the old files "
+                    f"that are missing there are in {draft.folder}, as old-*."
+                ) from error
             raise

@@ -34,11 +34,16 @@ def _point(link: Path, target: str, hidden: Path) -> None:
 
 def _settle(hidden: Path) -> None:
     """Replace each link with what it gives now. That ends a switch, undoes one, or tidies up after a kill."""
-    names = {path.relative_to(side) for side in (hidden / "old", hidden / "new") for path in side.rglob("*")}
-    for name in sorted(names):
-        if _leads_into(link := hidden.parent / name, hidden.name):
-            if os.path.lexists(content := hidden / "current" / name):
-                os.replace(content, link)
+    folder, moved = hidden.parent, dict[Path, Path]()
+    subfolders = {folder / path.name for path in hidden.glob("*/*") if path.is_dir()}
+    # Every link, since one that a kill left may have been renamed or copied.
+    for link in sorted(path for each in (folder, *subfolders) for path in each.glob("*")):
+        if _leads_into(link, f"{hidden.name}/current/"):
+            name = Path(os.readlink(link).partition(f"{hidden.name}/current/")[2])
+            if name in moved:
+                _point(link, os.path.relpath(moved[name], link.parent), hidden)
+            elif ".." not in name.parts and not name.anchor and os.path.lexists(content := hidden / "current" / name):
+                os.replace(content, moved.setdefault(name, link))
             else:
                 link.unlink()
     system.sync(hidden.parent)
@@ -55,9 +60,10 @@ def settle_abandoned(folder: Path) -> None:
 
 
 def _prepare(hidden: Path, old_names: Sequence[str]) -> None:
+    (hidden / "old").mkdir(parents=True)
     for name in old_names:
         path, kept = hidden.parent / name, hidden / "old" / name
-        kept.parent.mkdir(parents=True, exist_ok=True)
+        kept.parent.mkdir(exist_ok=True)
         if path.is_symlink():  # a relative one would lead elsewhere from here
             kept.symlink_to(os.path.realpath(path))
         else:
@@ -84,6 +90,8 @@ def switch(folder: Path, old_names: Sequence[str], new: Path, new_names: Sequenc
         _point(hidden / "current", "new", hidden)
     except OSError:
         with suppress(OSError):  # the links give the old files even so
+            with suppress(OSError):
+                os.rename(hidden / "new", new)  # for --resume
             _settle(hidden)
         raise
     with suppress(OSError):  # and now the new ones

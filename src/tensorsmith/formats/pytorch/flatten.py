@@ -9,7 +9,7 @@ a module always yields its `state_dict()` names.
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from tensorsmith import limits
@@ -127,16 +127,21 @@ class _Walk:
         # An object has no text that is the same in every run, so its position stands for it.
         return str(key if isinstance(key, (*PLAIN, bytes)) else position)
 
+    def _counter(self) -> Callable[[Any], None]:
+        """Plain values are cheap, and a vocabulary has millions, so they count as steps and not as entries."""
+        entries, steps = (limits.Budget(limit, self._rebuilder.path) for limit in (limits.ENTRIES, limits.STEPS))
+        return lambda child: steps.spend(3) if isinstance(child, PLAIN) else entries.spend()
+
     def _explore(self, root: Any) -> _Node:
         """Breadth first, so that each node's depth is its least."""
         top = _Node(Annotated(None, None), 0)
-        queue, entries = deque([top]), limits.Budget(limits.ENTRIES, self._rebuilder.path)
+        queue, spend = deque([top]), self._counter()
         while queue:
             node = queue.popleft()
             children = [(None, root, False)] if node is top else _children(node.value)
             for position, (key, child, is_submodule) in enumerate(children):
-                entries.spend()
                 child = self._rebuilder.meaning(child)
+                spend(child)
                 if isinstance(child, Tensor):
                     node.holds_tensors = True
                 elif isinstance(child, dict | list | tuple | Record) and not self._metadata.is_one_value(child):
@@ -169,12 +174,12 @@ class _Walk:
     def run(self, root: Any) -> Flattened:
         top = self._explore(root)
         self._classify()
-        entries, deepest = limits.Budget(limits.ENTRIES, self._rebuilder.path), limits.NESTING.value
+        spend, deepest = self._counter(), limits.NESTING.value
         path: list[tuple[_Node, Iterator[_Edge], str | None, bool]] = [(top, iter(top.edges), None, False)]
         while path:
             node, edges, prefix, has_detoured = path[-1]
             for label, child, is_submodule in edges:
-                entries.spend()
+                spend(child)
                 name = prefix if label is None else label if prefix is None else f"{prefix}.{label}"
                 self._name_bytes.spend(len(name or ""))
                 if isinstance(child, Tensor):

@@ -63,7 +63,7 @@ class _Machine:
         self._storage = storage
         self._persistent = persistent
         self._window, self._window_start, self._at = b"", offset, 0
-        self._steps, self._bytes = steps, limits.Budget(limits.HEADER_BYTES, storage.path)
+        self._steps, self._bytes = steps, limits.Budget(limits.HEADER_BYTES, storage.path, steps.scale)
         self._stack: list[Any] = []
         self._marks: list[int] = []
         self._memo: dict[int, Any] = {}

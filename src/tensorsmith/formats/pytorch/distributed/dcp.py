@@ -9,6 +9,7 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
+from tensorsmith import limits
 from tensorsmith.core.boxed import Piece
 from tensorsmith.core.checkpoint import Checkpoint
 from tensorsmith.core.tensor import Tensor
@@ -16,7 +17,7 @@ from tensorsmith.dtype import DType, opaque
 from tensorsmith.errors import FormatError
 from tensorsmith.formats.base import Input, parsing
 from tensorsmith.formats.pytorch import is_dcp_file, portable
-from tensorsmith.formats.pytorch.containers import load_zip, pickle_member
+from tensorsmith.formats.pytorch.containers import load_stream, load_zip, pickle_member
 from tensorsmith.formats.pytorch.distributed.chunks import Chunk, DataFile, Item
 from tensorsmith.formats.pytorch.distributed.cover import assembled, broken, dtype_problem, refused
 from tensorsmith.formats.pytorch.distributed.files import Loader, attributes, class_name, missing_ranks, model_folder
@@ -26,12 +27,13 @@ from tensorsmith.formats.pytorch.records import Blob
 from tensorsmith.formats.pytorch.storages import torch_dtype
 from tensorsmith.layout import Layout, Shape, as_shape
 from tensorsmith.storage.archive import Archive
-from tensorsmith.units import MIB
+from tensorsmith.units import GIB, MIB
 
 _INDEX = ".metadata"
 _RANK_INDEX = re.compile(r"__(\d{1,6})\.metadata")
 _DATA = re.compile(r"__(\d{1,6})_\d+\.distcp")
 _LARGEST_PICKLE = 1 * MIB  # of a value that is not a tensor, all of which are parsed on opening
+_DATA_FOR_EACH_LIMIT = 4 * GIB
 
 
 @dataclass
@@ -119,9 +121,13 @@ class _Reader:
         self.values: dict[str, Any] = {}
         self.notes: list[str] = []
         self._seen_values: set[str] = set()
+        # The index has an entry for each tensor on each rank, so a real one passes any limit that is fixed.
+        data = filter(None, (self._file(name) for name in folder.names if _DATA.fullmatch(name)))
+        self._scale = 1 + sum(file.storage.size for file in data) // _DATA_FOR_EACH_LIMIT
 
     def add(self, index: Input) -> None:
-        root = attributes(self.loader.load(index))
+        steps = limits.Budget(limits.STEPS, index.path, self._scale)
+        root = attributes(self.loader.root(load_stream(index.storage, steps).pickle))
         places = {}
         for key, place in attributes(root["storage_data"]).items():
             corner = (key := attributes(key)).get("offset")
@@ -132,6 +138,12 @@ class _Reader:
             elif name not in self._seen_values:
                 self._seen_values.add(name)
                 self._add_value(name, self._item(places.get((name, None))))
+
+    def _file(self, name: str) -> DataFile | None:
+        if name not in self.files:
+            child = self._folder.child(name)
+            self.files[name] = DataFile(child) if child.exists else None
+        return self.files[name]
 
     def _item(self, place: Any) -> Item | str:
         """The range, or why it can't be read."""
@@ -144,10 +156,7 @@ class _Reader:
                 f"Save the checkpoint without that extension."
             )
         name = _text(place["relative_path"])
-        if name not in self.files:
-            child = self._folder.child(name)
-            self.files[name] = DataFile(child) if child.exists else None
-        if (file := self.files[name]) is None:
+        if (file := self._file(name)) is None:
             match = _DATA.fullmatch(name)
             return missing_ranks({int(match[1]): name}) if match else f"the file {name!r} is missing"
         offset, length = as_shape((place["offset"],)) + as_shape((place["length"],))

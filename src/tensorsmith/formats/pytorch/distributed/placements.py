@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from itertools import accumulate, product
 from math import prod
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from tensorsmith.core.boxed import Piece
 from tensorsmith.core.source import Absent, Broken
@@ -59,15 +59,20 @@ def _refusal(spec: dict[str, Any]) -> str | None:
     return None
 
 
-def placed(whole: Tensor, state: Any, rank: int, rebuilder: Rebuilder) -> list[Piece] | Absent:
-    """A rank's tensor as boxes of the whole, or why it can't be placed."""
+class Placed(NamedTuple):
+    coordinates: Shape | None  # of the rank on the tensor's mesh
+    pieces: list[Piece]  # the rank's tensor, as boxes of the whole
+
+
+def placed(whole: Tensor, state: Any, rank: int, rebuilder: Rebuilder) -> Placed | Absent:
+    """Or why it can't be placed."""
     state = attributes(state)
     spec = attributes(state["_spec"])
     if problem := _refusal(spec):
         return Absent(whole.dtype, problem)
     lengths, coordinates = _position(attributes(spec["mesh"]), rank, rebuilder)
     if coordinates is None:
-        return []
+        return Placed(None, [])
     held = [[range(length)] for length in whole.shape]
     for placement, ways, index in zip(spec["placements"], lengths, coordinates, strict=True):
         if class_name(placement) != "Replicate":
@@ -78,7 +83,7 @@ def placed(whole: Tensor, state: Any, rank: int, rebuilder: Rebuilder) -> list[P
 
     local, expected = rebuilder.tensor(state["_local_tensor"]), tuple(sum(map(len, runs)) for runs in held)
     if local.size == prod(expected) == 0:  # FSDP2 may flatten a piece that is empty
-        return []
+        return Placed(None, [])
     if local.shape != expected:
         return Broken(
             whole.dtype, f"rank {rank} has a piece of shape {local.shape}, but its placements give {expected}"
@@ -88,4 +93,4 @@ def placed(whole: Tensor, state: Any, rank: int, rebuilder: Rebuilder) -> list[P
     for box in product(*(zip(runs, accumulate(map(len, runs), initial=0), strict=False) for runs in held)):
         view = local.layout.box([start for _, start in box], [len(run) for run, _ in box])
         pieces.append(Piece(tuple(run.start for run, _ in box), Tensor(local.source, view)))
-    return pieces
+    return Placed(coordinates, pieces)

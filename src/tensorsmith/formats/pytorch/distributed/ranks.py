@@ -7,12 +7,13 @@ from __future__ import annotations
 
 import re
 from collections.abc import Hashable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from tensorsmith import limits
 from tensorsmith.core.boxed import Piece
 from tensorsmith.core.checkpoint import Checkpoint, tie_key
 from tensorsmith.core.source import Absent, Broken
+from tensorsmith.core.stored import stored_under
 from tensorsmith.core.tensor import Tensor
 from tensorsmith.errors import some_of
 from tensorsmith.formats.base import Input, parsing
@@ -26,6 +27,10 @@ from tensorsmith.layout import Layout, Shape
 
 _MODEL_FILE = re.compile(r"model_world_size_(\d+)_rank_(\d+)\.pt")
 _OTHER_STATE = re.compile(r"(optim|extra_state)_world_size_\d+_rank_\d+\.pt")
+_ON_SEVERAL_MESHES = (
+    "groups of ranks hold it on separate meshes with values that aren't shown to be equal, as in expert parallelism, "
+    "and the files don't say how those fit together. Export the model with the framework that trained it"
+)
 
 
 @dataclass
@@ -35,6 +40,8 @@ class _Entry:
     first: Tensor  # without data, if it is a DTensor
     pieces: dict[tuple[Shape, Shape], Piece] | None = None  # None for a plain tensor
     failure: Absent | None = None
+    marks: dict[Shape | None, Hashable] = field(default_factory=dict)  # of the pieces at each place on the mesh
+    varies: bool = False  # whether a plain tensor differs between ranks
 
 
 def sniff(source: Input) -> bool:
@@ -74,6 +81,8 @@ def read(source: Input) -> Checkpoint:
         )
     if missing:
         notes[f"whatever only a missing rank has: {missing_ranks(missing)}"] = None
+    if varying := [name for name, entry in entries.items() if entry.varies]:
+        notes[f"the values of {some_of(varying)} on ranks other than 0, which differ"] = None
     if others := [name for name in source.names if _OTHER_STATE.fullmatch(name)]:
         notes[f"the training state in {some_of(others, 1)}"] = None
     return source.checkpoint(
@@ -102,14 +111,26 @@ def _add(entries: dict[str, _Entry], name: str, tensor: Tensor, rank: int, rebui
         entry.failure = entry.failure or Broken(first.dtype, problem)
     elif isinstance(source, RankPiece) and entry.pieces is not None and not entry.failure:
         unfit = dtype_problem(tensor.dtype)
-        pieces = Absent(tensor.dtype, unfit) if unfit else placed(tensor, source.state, rank, rebuilder)
-        if isinstance(pieces, Absent):
-            entry.failure = pieces
+        found = Absent(tensor.dtype, unfit) if unfit else placed(tensor, source.state, rank, rebuilder)
+        if isinstance(found, Absent):
+            entry.failure = found
             return
-        for piece in pieces:
+        # Two ranks at one place are on different meshes, and then no placement says that they are replicas.
+        marks = tuple(_mark(piece.tensor) or rank for piece in found.pieces)
+        if entry.marks.setdefault(found.coordinates, marks) != marks:
+            entry.failure = Absent(tensor.dtype, _ON_SEVERAL_MESHES)
+        for piece in found.pieces:
             if damage := piece.tensor.source.problem:
                 entry.failure = Broken(tensor.dtype, f"on rank {rank}, {damage}")
             entry.pieces.setdefault((piece.corner, piece.tensor.shape), piece)
+    elif not is_split:
+        entry.varies |= _mark(tensor) != _mark(first)
+
+
+def _mark(tensor: Tensor) -> Hashable:
+    """Equal for copies, going by the zip's checksums so that nothing is read. None without one."""
+    checked = next((stored.storage.checked for stored in stored_under(tensor.source)), None)
+    return checked and (checked.crc, tensor.layout)
 
 
 def _merged(entries: dict[str, _Entry], missing: dict[int, str]) -> Iterator[tuple[str, Tensor]]:

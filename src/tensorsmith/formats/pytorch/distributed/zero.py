@@ -11,6 +11,7 @@ from tensorsmith.core.deferred import deferred_cast
 from tensorsmith.core.source import Absent
 from tensorsmith.core.tensor import Tensor
 from tensorsmith.dtype import DTYPES, opaque
+from tensorsmith.errors import some_of
 from tensorsmith.formats.base import Input, parsing
 from tensorsmith.formats.pytorch.distributed.cover import broken
 from tensorsmith.formats.pytorch.distributed.files import Loader, attributes, missing_ranks, model_folder
@@ -88,7 +89,11 @@ def read(source: Input) -> Checkpoint:
         else:
             frozen = _fragments(model, rebuilder)
         parameters = frozen | dict(_trained(step, model["param_shapes"], masters, rebuilder))
-        tensors = _named(dict(source.checkpoint(module, {}, "deepspeed")), parameters, model, masters.is_stage_3)
+        saved = dict(source.checkpoint(module, {}, "deepspeed"))
+        parameters = {_state_dict_name(name, saved): tensor for name, tensor in parameters.items()}
+        tensors = _named(saved, parameters, model, masters.is_stage_3)
+    if strays := [name for name in parameters if saved and name not in saved]:
+        notes += (f"the model's own names for {some_of(strays)}: under those, the weights may have only 16 bits",)
     return source.checkpoint(
         ((name, _as_float32(tensor)) for name, tensor in tensors.items()),
         metadata | {key: str(model[key]) for key in _COUNTERS if isinstance(model.get(key), str | int)},
@@ -99,6 +104,11 @@ def read(source: Input) -> Checkpoint:
         foreign_classes=loader.foreign_classes,
         notes=(*notes, "the optimizer's and the trainer's state"),
     )
+
+
+def _state_dict_name(name: str, module: Mapping[str, Tensor]) -> str:
+    """torch's wrapper for activation checkpointing is in a parameter's name, but not in the state dict's."""
+    return bare if name not in module and (bare := name.replace("_checkpoint_wrapped_module.", "")) in module else name
 
 
 def _shapes(listed: Any, rebuilder: Rebuilder) -> dict[str, Shape]:
