@@ -86,6 +86,7 @@ _IN_NUMPY = {
         *(DType(f"complex{8 * width}", "complex", width) for width in (8, 16)),
     )
 }
+NUMPY_DTYPES = tuple(_IN_NUMPY)
 _GGUF_BLOCKS = {  # (elements, bytes)
     "q4_0": (32, 18), "q4_1": (32, 20), "q5_0": (32, 22), "q5_1": (32, 24), "q8_0": (32, 34),
     "q2_k": (256, 84), "q3_k": (256, 110), "q4_k": (256, 144), "q5_k": (256, 176), "q6_k": (256, 210),

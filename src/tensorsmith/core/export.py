@@ -8,7 +8,7 @@ from tensorsmith.core.deferred import deferred_cast
 from tensorsmith.core.memory import Buffer, Memory
 from tensorsmith.core.reading import materialized
 from tensorsmith.core.tensor import Tensor, label, require_readable
-from tensorsmith.dtype import DTYPES
+from tensorsmith.dtype import DTYPES, NUMPY_DTYPES
 from tensorsmith.engines import DLPACK_CUDA, dlpack
 from tensorsmith.engines.base import Engine
 from tensorsmith.engines.cpu import CPU
@@ -71,7 +71,7 @@ def to_array(tensor: Tensor, engine: Engine, copy: bool | None = None) -> Any:
 
 
 def to_memoryview(tensor: Tensor) -> memoryview:
-    if tensor.dtype.typestr[1] == "V":
+    if tensor.dtype.name not in NUMPY_DTYPES:
         raise ExchangeError(f"the buffer protocol has no {tensor.dtype}. Use DLPack, numpy() or tobytes().")
     # A copy of a stored tensor is as good as the file, but one of memory would hide later writes.
     return to_numpy(tensor, copy=False if tensor.memory else None).data
@@ -79,7 +79,7 @@ def to_memoryview(tensor: Tensor) -> memoryview:
 
 def cuda_array_interface(tensor: Tensor) -> dict[str, Any]:
     """Version 3. The consumer waits on the stream that is given."""
-    if tensor.__dlpack_device__()[0] != DLPACK_CUDA or tensor.dtype.typestr[1] == "V":
+    if tensor.__dlpack_device__()[0] != DLPACK_CUDA or tensor.dtype.name not in NUMPY_DTYPES:
         raise AttributeError("only a tensor on a GPU, of a dtype that NumPy has, has __cuda_array_interface__")
     return {
         "version": 3,

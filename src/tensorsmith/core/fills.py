@@ -33,9 +33,8 @@ def ramp(first: float, step: float) -> Fill:
 
     if isinstance(first, int) and isinstance(step, int):
         wide = "uint64" if first >= 2**63 else "int64"
-        return lambda _, start, stop: (first % 2**64 + numpy.arange(start, stop, dtype="uint64") * (step % 2**64)).view(
-            wide
-        )
+        first, step = first % 2**64, step % 2**64
+        return lambda _, start, stop: (first + numpy.arange(start, stop, dtype="uint64") * step).view(wide)
     return lambda _, start, stop: first + numpy.arange(start, stop) * float(step)
 
 

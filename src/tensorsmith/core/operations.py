@@ -36,25 +36,20 @@ def _call(engine: Engine, name: str, arguments: list[Any], keywords: Mapping[str
             return operation(*arguments, **keywords)
     except TensorsmithError:
         raise
-    except (ValueError, TypeError, IndexError, ArithmeticError, MemoryError) as error:
-        kind = (
-            BoundsError
-            if isinstance(error, IndexError)
-            else MemoryLimitError
-            if isinstance(error, MemoryError)
-            else ArgumentError
-        )
-        raise kind(f"{name} failed: {error}") from error
+    except IndexError as error:
+        raise BoundsError(f"{name} failed: {error}") from error
+    except MemoryError as error:
+        raise MemoryLimitError(f"{name} failed: {error}") from error
+    except (ValueError, TypeError, ArithmeticError) as error:
+        raise ArgumentError(f"{name} failed: {error}") from error
 
 
 def run(
     engine: Engine, name: str, inputs: Sequence[object], parameters: Mapping[str, object]
 ) -> Tensor | tuple[Tensor, ...]:
     """The results have no owner, and share memory with nothing."""
-    arguments, keywords = (
-        _as_arrays(list(inputs), engine),
-        {key: _as_arrays(value, engine) for key, value in parameters.items()},
-    )
+    arguments = _as_arrays(list(inputs), engine)
+    keywords = {key: _as_arrays(value, engine) for key, value in parameters.items()}
     results = _call(engine, name, arguments, keywords)
 
     def own(result: Any) -> Tensor:
@@ -78,13 +73,9 @@ def run_into(
         raise ArgumentError("out must be a writable tensor, or a sequence of them")
     arrays = tuple(to_array(target, engine, copy=False) for target in targets)
     keywords = {key: _as_arrays(value, engine) for key, value in parameters.items()}
+    keywords["out"] = arrays[0] if len(arrays) == 1 else arrays
     try:
-        _call(
-            engine,
-            name,
-            _as_arrays(list(inputs), engine),
-            {**keywords, "out": arrays[0] if len(arrays) == 1 else arrays},
-        )
+        _call(engine, name, _as_arrays(list(inputs), engine), keywords)
         return
     except ArgumentError as error:
         if "keyword argument 'out'" not in str(error):

@@ -12,7 +12,7 @@ from tensorsmith.core.memory import Buffer, Memory
 from tensorsmith.core.reading import materialized_together
 from tensorsmith.core.scope import Closeable, Handle, Scope, closing_on_error
 from tensorsmith.core.tensor import Tensor
-from tensorsmith.dtype import DTYPES, DType
+from tensorsmith.dtype import DTYPES, NUMPY_DTYPES, DType
 from tensorsmith.engines.base import Engine
 from tensorsmith.errors import ArgumentError, BoundsError
 from tensorsmith.extras import require
@@ -192,7 +192,7 @@ class SparseTensor(Handle):
         import numpy
 
         sparse = require("scipy.sparse", "sparse", "exchange with SciPy")
-        if self.dtype.typestr[1] == "V" or self.dtype.name == "float16":
+        if self.dtype.name not in NUMPY_DTYPES or self.dtype.name == "float16":
             raise ArgumentError(f"SciPy's sparse arrays have no {self.dtype}")
         if self.format != "coo" and self.ndim != 2:
             raise ArgumentError(f"SciPy's CSR arrays are matrices, and this has the shape {self.shape}")

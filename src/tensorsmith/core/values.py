@@ -10,7 +10,7 @@ from tensorsmith.core.cast import values_of
 from tensorsmith.core.deferred import deferred_cast, widened
 from tensorsmith.core.intake import asarray
 from tensorsmith.core.tensor import Tensor
-from tensorsmith.dtype import DTYPES, DTypeLike, as_dtype
+from tensorsmith.dtype import DTYPES, NUMPY_DTYPES, DTypeLike, as_dtype
 from tensorsmith.errors import ArgumentError, BoundsError
 from tensorsmith.layout import as_integers, as_shape, unravel
 
@@ -92,7 +92,7 @@ def as_text(tensor: Tensor, prefix: str = "") -> str:
     """As NumPy prints it. Only what is shown is read."""
     import numpy
 
-    if tensor.dtype.typestr[1] == "V":
+    if tensor.dtype.name not in NUMPY_DTYPES:
         tensor = deferred_cast(tensor, DTYPES["complex64" if tensor.dtype.kind == "complex" else "float32"])
     is_long = tensor.size > _PRINTED_WHOLE
     array = _edges(tensor, 0 if is_long else tensor.ndim)

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple, TypedDict, Unpack
 
-from tensorsmith import __version__
 from tensorsmith.core.cast import Overflow
 from tensorsmith.core.checkpoint import Checkpoint, files_in
 from tensorsmith.core.executor import Executor, Progress
@@ -16,24 +15,20 @@ from tensorsmith.core.stored import stored_under
 from tensorsmith.core.tensor import Tensor
 from tensorsmith.dtype import DTypeLike, as_dtype
 from tensorsmith.errors import ArgumentError
-from tensorsmith.formats.base import FilePlan
 from tensorsmith.formats.folder import ConfigChanges
 from tensorsmith.jobs import opening, transforms
 from tensorsmith.jobs.keywords import checking_keywords
 from tensorsmith.jobs.opening import Reading, Sources, as_checkpoint
 from tensorsmith.jobs.select import Patterns
+from tensorsmith.jobs.shards import Job, write_files
 from tensorsmith.jobs.writing import (
     Destination,
-    Plan,
-    checking_across_files,
     plan_output,
     read_back,
     refuse_unwritable,
-    write_file,
 )
 from tensorsmith.layout import Shape
 from tensorsmith.storage.places import PathLike, Place, as_place, portable
-from tensorsmith.storage.publish import Draft
 
 if TYPE_CHECKING:
     from tensorsmith.jobs.cluster import Scheduler
@@ -93,62 +88,11 @@ class Converting(Reading, Saving, total=False):
     pass
 
 
-class _Job(NamedTuple):
-    """What only a conversion from files has: a way to open them again, elsewhere or later."""
-
-    recipe: Callable[[Scope], Checkpoint]
-    sources: list[str]
-    versions: list[tuple[int, str]]
-    scheduler: Scheduler | None
-    resume: bool
-
-    def fingerprint(self, plan: Plan, overflow: str) -> str:
-        from hashlib import sha256
-
-        digest = sha256(repr((__version__, self.sources, self.versions, overflow)).encode())
-        for name, file in plan.files.items():
-            steps = [tensor.history for _, tensor in file.payloads]
-            digest.update(ascii((name, file.size, file.literals, steps)).encode())
-        return digest.hexdigest()
-
-
-class _Shard(NamedTuple):
-    draft: Draft
-    name: str
-    file: FilePlan  # without its payloads, which a worker finds by their names
-    offsets: list[tuple[int, str]]
-    threads: int | None
-
-
 def _reopened(places: list[Place], reading: Reading, casting: dict[str, Any], scope: Scope) -> Checkpoint:
     checkpoint = opening.prepared(places, scope, **reading)
     return transforms.cast(
         checkpoint, casting.get("dtype"), casting.get("overflow", "error"), casting.get("keep_dtype", ())
     )
-
-
-def _write_shard(checkpoint: Checkpoint, shard: _Shard) -> None:
-    payloads = [(offset, checkpoint[name]) for offset, name in shard.offsets]
-    write_file(shard.draft, shard.name, shard.file._replace(payloads=payloads), Executor(shard.threads))
-
-
-def _write_missing(plan: Plan, draft: Draft, job: _Job | None, executor: Executor, threads: int | None) -> None:
-    shards = []
-    for name, file in plan.files.items():
-        offsets = [(offset, tensor.name) for offset, tensor in file.payloads if tensor.name is not None]
-        if job and job.resume and offsets and draft.path(name).exists():
-            executor.advance(file.payload_bytes)
-        elif job and job.scheduler and offsets:
-            shards.append(_Shard(replace(draft, is_durable=True), name, file._replace(payloads=()), offsets, threads))
-        else:
-            write_file(draft, name, file, executor)
-    if job and job.scheduler:
-        from tensorsmith.jobs.cluster import distribute
-
-        def count(shard: _Shard) -> None:
-            executor.advance(plan.files[shard.name].payload_bytes)
-
-        distribute(job.scheduler, job.recipe, job.versions, _write_shard, shards, count)
 
 
 @checking_keywords(Saving)
@@ -165,7 +109,7 @@ def save(tensors: Mapping[str, object], destination: PathLike, **options: Unpack
 def _save(
     checkpoint: Checkpoint,
     destination: PathLike,
-    job: _Job | None,
+    job: Job | None,
     *,
     dtype: DTypeLike | None = None,
     quantize: str | None = None,
@@ -203,13 +147,9 @@ def _save(
         if not resume:  # whose draft has taken some of the room already
             plan.publication.check_room()
         if not dry_run:
-            fingerprint = job.fingerprint(plan, overflow) if job and (resume or len(plan.files) > 1) else None
-            with plan.publication.drafting(fingerprint, resume=resume) as draft:
+            with plan.publication.drafting(job.fingerprint(plan, overflow) if job else None, resume=resume) as draft:
                 executor.expect(sum(file.payload_bytes for file in plan.files.values()) * (2 if verify else 1))
-                with checking_across_files(
-                    plan, executor.threads, is_read_here=not (resume or (job and job.scheduler))
-                ):
-                    _write_missing(plan, draft, job, executor, threads)
+                write_files(plan, draft, job, executor)
                 for file in files_in(checkpoint):
                     file.require_unchanged()
                 if verify:
@@ -251,5 +191,6 @@ def convert(
         casting: dict[str, Any] = {name: others[name] for name in ("dtype", "overflow", "keep_dtype") if name in others}
         places = list(map(portable, places))
         recipe = partial(_reopened, places, reading, casting)
-        job = _Job(recipe, list(map(str, places)), opening.file_versions(checkpoint), scheduler, resume)
+        versions = opening.file_versions(checkpoint)
+        job = Job(recipe, list(map(str, places)), versions, scheduler, resume, others.get("threads"))
         return _save(checkpoint, destination, job, **others)

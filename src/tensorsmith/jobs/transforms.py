@@ -87,11 +87,8 @@ def permute(checkpoint: Checkpoint, rules: Permutations) -> Checkpoint:
         require_matches(checkpoint, "--permute", glob, checkpoint.where)
         if not re.fullmatch(r"[\[(]?\s*-?\d+([,\s]+-?\d+)*[,\s]*[\])]?", text.strip()):
             raise ArgumentError(f"a permutation is a list of axes such as 1,0, and {text!r} is not")
-        axes, matches, tensors = (
-            [int(axis) for axis in re.findall(r"-?\d+", text)],
-            matcher(glob),
-            dict(checkpoint.items()),
-        )
+        axes = [int(axis) for axis in re.findall(r"-?\d+", text)]
+        matches, tensors = matcher(glob), dict(checkpoint.items())
         for name, tensor in checkpoint.items():
             if matches(name) and not tensor.source.problem:
                 _refuse_scaled(name, tensor, "permuting it alone")

@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy
 
-from tensorsmith.dtype import DType
+from tensorsmith.dtype import NUMPY_DTYPES, DType
 from tensorsmith.engines import DLPACK_CUDA
 from tensorsmith.engines.base import Block, Engine
 from tensorsmith.engines.cuda import launches
@@ -247,7 +247,7 @@ class CudaEngine(Engine):
         return None if (position := int.from_bytes(found, "little")) == _NO_OVERFLOW else position
 
     def array(self, block: Block, dtype: DType, layout: Layout) -> Any:
-        if dtype.typestr[1] == "V":
+        if dtype.name not in NUMPY_DTYPES:
             raise ExchangeError(f"CuPy's operations don't take {dtype}. Cast the tensor with astype() first.")
         start = block.data + (layout.offset * dtype.block_bytes if layout.size else 0)
         strides = tuple(stride * dtype.block_bytes for stride in layout.strides)

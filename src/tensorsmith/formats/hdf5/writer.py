@@ -11,7 +11,7 @@ import numpy
 from tensorsmith.core.checkpoint import Checkpoint, tie_key
 from tensorsmith.core.stored import ByteSwapped
 from tensorsmith.core.tensor import Tensor
-from tensorsmith.dtype import DTYPES
+from tensorsmith.dtype import NUMPY_DTYPES
 from tensorsmith.errors import ArgumentError, some_of
 from tensorsmith.formats.base import FilePlan, require_dtypes
 from tensorsmith.formats.hdf5.library import H5PY_ERRORS, h5py
@@ -19,7 +19,6 @@ from tensorsmith.formats.hdf5.sketch import Sketch
 
 h5p = h5py.h5p
 
-_IN_NUMPY = [name for name, dtype in DTYPES.items() if "V" not in dtype.typestr]
 _MOST_AXES = 32
 _LONGEST_NAME = 65_000  # a link or an attribute must fit a header message of 64 KiB
 _NOT_TEXT = re.compile("[\0\ud800-\udfff]")
@@ -102,9 +101,9 @@ def _create_tree(root: Any, checkpoint: Checkpoint, big_endian: bool) -> list[tu
 
 def lay_out(checkpoint: Checkpoint, *, big_endian: bool) -> FilePlan:
     if big_endian:  # Keras's bfloat16 is opaque bytes, with no way to state their order
-        require_dtypes(checkpoint, "big-endian hdf5", _IN_NUMPY)
+        require_dtypes(checkpoint, "big-endian hdf5", NUMPY_DTYPES)
     else:
-        require_dtypes(checkpoint, "hdf5", [*_IN_NUMPY, "bfloat16"])
+        require_dtypes(checkpoint, "hdf5", [*NUMPY_DTYPES, "bfloat16"])
     _require_paths(checkpoint)
     metadata = {key: text for key, text in checkpoint.metadata.items() if _is_name(key) and not _NOT_TEXT.search(text)}
     sketch = Sketch()

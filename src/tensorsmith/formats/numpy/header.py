@@ -8,14 +8,12 @@ import warnings
 from typing import Any, NamedTuple
 
 from tensorsmith.core.tensor import Tensor
-from tensorsmith.dtype import DTYPES
 from tensorsmith.errors import FormatError
 from tensorsmith.layout import Shape, as_shape
 from tensorsmith.storage.base import Storage
 from tensorsmith.units import KIB
 
 MAGIC = b"\x93NUMPY"
-NUMPY_DTYPES = tuple(name for name, dtype in DTYPES.items() if "V" not in dtype.typestr)
 
 _VERSIONS = {1: (2, "latin-1"), 2: (4, "latin-1"), 3: (4, "utf-8")}  # to the length's width and the encoding
 _LONGEST = 256 * KIB  # Python's parser takes hundreds of bytes of memory for each one of text

@@ -1,9 +1,10 @@
 """What `np.save` writes: a header, and one array that has no name."""
 
 from tensorsmith.core.checkpoint import Checkpoint
+from tensorsmith.dtype import NUMPY_DTYPES
 from tensorsmith.formats.base import FilePlan, Input, metadata_left_out, only_tensor, require_dtypes
 from tensorsmith.formats.numpy.arrays import read_arrays
-from tensorsmith.formats.numpy.header import MAGIC, NUMPY_DTYPES, encode_header
+from tensorsmith.formats.numpy.header import MAGIC, encode_header
 
 
 def sniff(source: Input) -> bool:

@@ -9,10 +9,11 @@ from zlib_ng.zlib_ng import crc32, crc32_combine
 
 from tensorsmith.core.checkpoint import Checkpoint
 from tensorsmith.core.tensor import Tensor
+from tensorsmith.dtype import NUMPY_DTYPES
 from tensorsmith.errors import ArgumentError, FormatError, some_of
 from tensorsmith.formats.base import FilePlan, Input, metadata_left_out, parsing, require_dtypes
 from tensorsmith.formats.numpy.arrays import broken, read_arrays
-from tensorsmith.formats.numpy.header import NUMPY_DTYPES, encode_header, starts_array
+from tensorsmith.formats.numpy.header import encode_header, starts_array
 from tensorsmith.storage.zip_layout import LONGEST_NAME, ZipLayout
 from tensorsmith.units import KIB
 

@@ -12,7 +12,18 @@ from tensorsmith.core.tensor import Tensor
 from tensorsmith.dtype import DTYPES, DType, opaque
 from tensorsmith.errors import FormatError, StorageError
 from tensorsmith.formats.base import Input, stored_tensor
-from tensorsmith.formats.protobuf import BYTES, FIXED32, FIXED64, VARINT, WIDTHS, Field, Repeated, Run, Wire, add_run
+from tensorsmith.formats.onnx.protobuf import (
+    BYTES,
+    FIXED32,
+    FIXED64,
+    VARINT,
+    WIDTHS,
+    Field,
+    Repeated,
+    Run,
+    Wire,
+    add_run,
+)
 from tensorsmith.layout import MAX_RANK, Layout, as_shape
 from tensorsmith.storage.base import Storage
 

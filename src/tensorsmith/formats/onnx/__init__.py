@@ -13,8 +13,8 @@ from tensorsmith.core.checkpoint import Checkpoint
 from tensorsmith.core.tensor import Tensor
 from tensorsmith.errors import FormatError, some_of
 from tensorsmith.formats.base import Input
-from tensorsmith.formats.onnx_tensors import Tensors, pairs
-from tensorsmith.formats.protobuf import BYTES, VARINT, Field, Wire
+from tensorsmith.formats.onnx.protobuf import BYTES, VARINT, Field, Wire
+from tensorsmith.formats.onnx.tensors import Tensors, pairs
 
 # The fields of ModelProto.
 _IR_VERSION, _PRODUCER, _PRODUCER_VERSION, _GRAPH = 1, 2, 3, 7
