@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
@@ -83,7 +82,7 @@ class LocalPublication(Publication):
 
     def _discard(self, draft: Draft) -> None:
         if not self._draft_has_old_files:
-            shutil.rmtree(str(draft.folder), ignore_errors=True)
+            system.remove_folder(Path(str(draft.folder)))
 
     def _publish(self, draft: Draft) -> None:
         assert isinstance(draft, LocalDraft)

@@ -3,6 +3,7 @@
 import errno
 import mmap
 import os
+import shutil
 import signal
 import sys
 import threading
@@ -27,6 +28,7 @@ _HUGE_PAGE = 2 * MIB
 _MAP_NORESERVE = 0x4000  # lets a file larger than memory be mapped; Python names it from 3.13
 _SYNC_STEP = 16 * MIB
 _START_WRITING, _WRITE_AND_WAIT = 2, 7  # flags of sync_file_range
+_SLOW_TO_FREE = 64 * MIB
 _LOCK_SECONDS = 10
 _TERMINATIONS = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP", "SIGBREAK") if hasattr(signal, name)]
 _seeking = threading.Lock()
@@ -115,8 +117,6 @@ def map_file(descriptor: int, size: int) -> memoryview:
 def free_space(folder: Path) -> int | None:
     """None where the file system doesn't say, as with some network mounts."""
     if sys.platform == "win32":
-        import shutil
-
         return shutil.disk_usage(folder).free
     status = os.statvfs(folder)
     return status.f_bfree * status.f_frsize if status.f_blocks else None
@@ -187,6 +187,25 @@ def rename_unless_taken(source: Path, target: Path) -> None:
         os.rename(source, target)  # a file system without hard links
     else:
         os.unlink(source)
+
+
+def remove_folder(folder: Path) -> None:
+    """Promptly. Freeing gigabytes takes seconds, and falls to whoever closes a file last: here, a child."""
+    with ExitStack() as stack:
+        large = []
+        with suppress(OSError):
+            for path in folder.rglob("*") if sys.platform != "win32" else ():
+                if path.stat().st_size >= _SLOW_TO_FREE:
+                    large.append(stack.enter_context(path.open("rb")).fileno())
+        shutil.rmtree(folder, ignore_errors=True)
+        if large and not folder.exists():
+            from subprocess import DEVNULL, PIPE, Popen
+
+            with suppress(OSError):
+                child = Popen(["/bin/cat"], stdin=PIPE, stdout=DEVNULL, stderr=DEVNULL, pass_fds=large)
+                stack.close()
+                threading.Thread(target=child.communicate, daemon=True).start()  # which ends its input, and reaps it
+    shutil.rmtree(folder, ignore_errors=True)  # NFS keeps a name for a file while it is open
 
 
 @contextmanager
