@@ -2,6 +2,8 @@
 
 import argparse
 import tempfile
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
 from pathlib import Path
 
 import comparing
@@ -27,6 +29,12 @@ SUITES = {
 }
 
 
+def run_suite(suite, options):
+    for row in SUITES[suite](options.data):
+        if options.only in row.work:
+            print(harness.measure(row, options.rounds), flush=True)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
@@ -37,11 +45,11 @@ def main():
     parser.add_argument("--data", type=Path, default=Path(tempfile.gettempdir(), "tensorsmith-benchmarks"))
     options = parser.parse_args()
     options.data.mkdir(parents=True, exist_ok=True)
-    print(harness.HEADER)
+    print(harness.HEADER, flush=True)
     for suite in options.suite or [name for name in SUITES if name != "scale"]:
-        for row in SUITES[suite](options.data):
-            if options.only in row.work:
-                print(harness.measure(row, options.rounds), flush=True)
+        # In a process that has freed much, malloc would hand the peers pages that are already mapped.
+        with ProcessPoolExecutor(1, get_context("spawn")) as fresh:
+            fresh.submit(run_suite, suite, options).result()
 
 
 if __name__ == "__main__":

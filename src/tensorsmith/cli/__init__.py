@@ -70,4 +70,5 @@ def main() -> None:
             sys.exit(141)
         print(f"error: {printable(str(error) or 'out of memory')}", file=sys.stderr)
         status = 2
+    gc.freeze()  # or the interpreter would search everything for cycles again as it exits
     sys.exit(status)
