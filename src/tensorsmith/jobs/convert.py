@@ -21,12 +21,7 @@ from tensorsmith.jobs.keywords import checking_keywords
 from tensorsmith.jobs.opening import Reading, Sources, as_checkpoint
 from tensorsmith.jobs.select import Patterns
 from tensorsmith.jobs.shards import Job, write_files
-from tensorsmith.jobs.writing import (
-    Destination,
-    plan_output,
-    read_back,
-    refuse_unwritable,
-)
+from tensorsmith.jobs.writing import Destination, plan_output, read_back, refuse_unwritable
 from tensorsmith.layout import Shape
 from tensorsmith.storage.places import PathLike, Place, as_place, portable
 
