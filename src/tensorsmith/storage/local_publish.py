@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import os
+import stat
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 
 from tensorsmith.errors import StorageError
@@ -52,8 +53,9 @@ class LocalPublication(Publication):
             name for name in names if os.path.lexists(path := self.folder / name) and not switch.is_placeholder(path)
         ]
         for name in existing:
-            if (self.folder / name).exists() and not (self.folder / name).is_file():
-                raise StorageError(f"can't write {self.folder / name}: it exists, and is not a regular file")
+            with suppress(FileNotFoundError):  # a dangling link, or another writer has just removed it
+                if not stat.S_ISREG((self.folder / name).stat().st_mode):
+                    raise StorageError(f"can't write {self.folder / name}: it exists, and is not a regular file")
         return existing
 
     def check_room(self) -> None:

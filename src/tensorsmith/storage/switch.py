@@ -19,7 +19,10 @@ _PREFIX = ".tensorsmith-switch-"
 
 
 def _leads_into(path: Path, hidden_name: str) -> bool:
-    return path.is_symlink() and hidden_name in os.readlink(path)
+    try:
+        return hidden_name in os.readlink(path)
+    except OSError:  # it is no link, or another writer has just removed it
+        return False
 
 
 def is_placeholder(path: Path) -> bool:
