@@ -164,6 +164,11 @@ def tie_key(tensor: Tensor) -> Hashable:
     return tensor.source.identity, tensor.layout
 
 
+def tie_aliases(checkpoint: Checkpoint) -> dict[str, str]:
+    """From each later name of a tied tensor to its first."""
+    return {alias: first for first, *others in checkpoint.ties for alias in others}
+
+
 def files_in(owner: Checkpoint | Scope) -> list[File]:
     """The files that were opened for it."""
     scope = owner._scope if isinstance(owner, Checkpoint) else owner

@@ -8,7 +8,7 @@ from typing import Any, Unpack
 
 from tensorsmith.core import fills
 from tensorsmith.core.cast import Overflow, as_overflow
-from tensorsmith.core.checkpoint import Checkpoint, Origin
+from tensorsmith.core.checkpoint import Checkpoint, Origin, tie_aliases
 from tensorsmith.core.deferred import deferred_cast
 from tensorsmith.core.scope import Scope
 from tensorsmith.core.source import Source
@@ -119,7 +119,7 @@ def generate(
     tied_to: dict[str, str] = {}
     if like is not None:
         with opening.open(like) as model:
-            tied_to = {name: first for first, *others in model.ties for name in others}
+            tied_to = tie_aliases(model)
             wanted += [(name, tensor.shape, tensor.dtype) for name, tensor in model.items()]
     if isinstance(tensors, Mapping):
         wanted += [(name, as_shape(shape), default) for name, shape in tensors.items()]

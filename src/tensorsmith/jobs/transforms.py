@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import TypeAlias
 
 from tensorsmith.core.cast import Overflow, as_overflow
-from tensorsmith.core.checkpoint import Checkpoint, TypedText, tie_key
+from tensorsmith.core.checkpoint import Checkpoint, TypedText, tie_aliases, tie_key
 from tensorsmith.core.deferred import deferred_cast
 from tensorsmith.core.tensor import Tensor
 from tensorsmith.dtype import DTypeLike, as_dtype
@@ -170,7 +170,7 @@ def with_metadata(checkpoint: Checkpoint, added: Mapping[str, object], *, keeps_
 
 def dedupe(checkpoint: Checkpoint) -> Checkpoint:
     """Keep the first name of each tie. Metadata maps each other name to it, as safetensors' `save_model` does."""
-    aliases = {alias: first for first, *others in checkpoint.ties for alias in others}
+    aliases = tie_aliases(checkpoint)
     tensors = ((name, tensor) for name, tensor in checkpoint.items() if name not in aliases)
     notes = [f"the tied {some_of(list(aliases))}, recorded in the metadata"] if aliases else []
     return checkpoint.derive(tensors, checkpoint.metadata | aliases, notes=notes)

@@ -14,6 +14,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from tensorsmith.storage import system
+from tensorsmith.storage.publish import random_name
 
 _PREFIX = ".tensorsmith-switch-"
 
@@ -76,7 +77,7 @@ def _prepare(hidden: Path, old_names: Sequence[str]) -> None:
 
 def switch(folder: Path, old_names: Sequence[str], new: Path, new_names: Sequence[str]) -> bool:
     """`new` is a folder of the files to move in. False, with nothing changed, if links can't be made here."""
-    hidden = folder / f"{_PREFIX}{os.urandom(8).hex()}"
+    hidden = folder / f"{_PREFIX}{random_name()}"
     try:
         _prepare(hidden, old_names)
     except OSError:

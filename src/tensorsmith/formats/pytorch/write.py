@@ -11,7 +11,7 @@ import pickle
 import zlib
 from collections.abc import Iterable, Mapping
 
-from tensorsmith.core.checkpoint import Checkpoint
+from tensorsmith.core.checkpoint import Checkpoint, tie_aliases
 from tensorsmith.core.tensor import Tensor
 from tensorsmith.errors import ArgumentError
 from tensorsmith.formats.base import FilePlan, metadata_left_out, require_dtypes
@@ -31,7 +31,7 @@ _UNTYPED = {
 
 def plan(checkpoint: Checkpoint) -> FilePlan:
     require_dtypes(checkpoint, "PyTorch", (*_STORAGE_CLASSES, *_UNTYPED))
-    tied_to = {name: first for first, *others in checkpoint.ties for name in others}
+    tied_to = tie_aliases(checkpoint)
     stored = {name: tensor for name, tensor in checkpoint.items() if name not in tied_to}
     keys = {name: str(number) for number, name in enumerate(stored)}
     keys |= {name: keys[first] for name, first in tied_to.items()}
