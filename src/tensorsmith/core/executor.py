@@ -1,7 +1,7 @@
 """Cuts tensors into chunks and works through them on threads.
 
 The cuts depend on the tensors alone, and partial results are merged in order, so the outcome is
-the same for any number of threads.
+the same for any number of threads. A run returns only if it has worked through every element.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Generic, NamedTuple, TypeAlias, TypeVar
 from tensorsmith.core.source import CHUNK_BYTES, WIDE_CHUNK_BYTES
 from tensorsmith.core.stored import network_under
 from tensorsmith.engines.scratch import keeping_large_buffers
-from tensorsmith.errors import ArgumentError
+from tensorsmith.errors import ArgumentError, TensorsmithError
 from tensorsmith.storage import system
 from tensorsmith.units import KIB, MIB
 
@@ -51,6 +51,13 @@ class _Task(NamedTuple):
     stretches: list[_Stretch]
     # Whether it is mostly Python. Two such tasks at once are slower than one, as they pass the GIL to and fro.
     is_fiddly: bool
+
+
+class _Outcome(NamedTuple, Generic[Result]):
+    """Of one task."""
+
+    elements: int
+    results: list[tuple[int, Result]]  # each with its job
 
 
 def _chunk_length(job: Job, budget: int) -> int:
@@ -148,14 +155,16 @@ class _Run(Generic[Result]):
         advance: Callable[[int], None] | None,
     ) -> None:
         self._jobs, self._work, self._merge, self._advance = jobs, work, merge, advance
-        self._tasks = enumerate(tasks)
-        self._lock = threading.Lock()
+        self._tasks = tasks
+        self._next_to_plan = 0
+        self._lock = threading.RLock()
         self._wide_slots = threading.Semaphore(_MOST_WIDE_CHUNKS)
         self._fiddly_slot = threading.Lock()
         self._results: list[Result | None] = [None] * len(jobs)
-        self._unmerged: dict[int, list[tuple[int, Result]]] = {}
+        self._unmerged: dict[int, _Outcome[Result]] = {}
         self._next_to_merge = 0
-        self._errors: dict[int, Exception] = {}
+        self._elements_merged = 0
+        self._errors: dict[int, BaseException] = {}  # by task
         self._give_up_from: float = float("inf")  # tasks from this number on are abandoned
 
     def finish(self, threads: int) -> list[Result | None]:
@@ -169,52 +178,82 @@ class _Run(Generic[Result]):
             self._drain(first)
             for helper in helpers:
                 helper.join()
-        except BaseException:  # Ctrl-C, which only this thread receives
+        except BaseException:  # Ctrl-C while waiting, or a thread that can't start
             self._give_up_from = 0
             for helper in filter(threading.Thread.is_alive, helpers):
                 helper.join()
             raise
         if self._errors:
             raise self._errors[min(self._errors)]
+        self._require_complete()
         return self._results
 
-    def _take(self) -> tuple[int, _Task] | None:
+    def _require_complete(self) -> None:
+        """Callers read a missing result as an empty tensor, and an unwritten range holds zeros."""
+        expected = sum(job[0].size for job in self._jobs)
+        if self._elements_merged != expected:
+            raise TensorsmithError(
+                f"only {self._elements_merged:,} of {expected:,} elements were processed. This is a bug in tensorsmith."
+            )
+
+    def _fail(self, number: int, error: BaseException) -> None:
+        """Earlier tasks go on, since one of them may fail too. An interrupt stops them all."""
+        if not isinstance(error, Exception):
+            number = -1
         with self._lock:
-            return next(self._tasks, None)
+            self._errors.setdefault(number, error)
+            self._give_up_from = min(self._give_up_from, number)
+
+    def _take(self) -> tuple[int, _Task] | None:
+        """Planning can fail, as it may open files."""
+        with self._lock:
+            number = self._next_to_plan
+            self._next_to_plan += 1
+            try:
+                task = next(self._tasks, None) if number < self._give_up_from else None
+            except BaseException as error:
+                self._fail(number, error)
+                return None
+        return None if task is None else (number, task)
 
     def _drain(self, task: tuple[int, _Task] | None) -> None:
-        while task and task[0] < self._give_up_from:
+        while task:
             number, (stretches, is_fiddly) = task
             try:
                 with self._fiddly_slot if is_fiddly else _NO_SLOT:
-                    results = list(self._perform(number, stretches))
-                self._collect(number, results)
-            except Exception as error:
-                with self._lock:
-                    self._errors[number] = error
-                    self._give_up_from = min(self._give_up_from, number)
+                    outcome = self._perform(number, stretches)
+                self._collect(number, outcome)
+            except BaseException as error:
+                self._fail(number, error)
             task = self._take()
 
-    def _perform(self, number: int, stretches: list[_Stretch]) -> Iterator[tuple[int, Result]]:
+    def _perform(self, number: int, stretches: list[_Stretch]) -> _Outcome[Result]:
+        elements, results = 0, list[tuple[int, Result]]()
         for job, first, end, step, is_wide in stretches:
             for start in range(first, end, step):
                 stop = min(end, start + step)
                 with self._wide_slots if is_wide else _NO_SLOT:
                     if number >= self._give_up_from:
-                        return
+                        return _Outcome(elements, results)
                     result = self._work(job, start, stop)
+                elements += stop - start
                 if self._advance:
                     self._advance(self._jobs[job][0].dtype.nbytes(stop - start))
                 if self._merge:
-                    yield job, result
+                    results.append((job, result))
+        return _Outcome(elements, results)
 
-    def _collect(self, number: int, results: list[tuple[int, Result]]) -> None:
-        if not self._merge:
-            return
+    def _collect(self, number: int, outcome: _Outcome[Result]) -> None:
+        """Whoever finishes the task that is due merges it, and those that were waiting for it."""
         with self._lock:
-            self._unmerged[number] = results
+            self._unmerged[number] = outcome
             while self._next_to_merge in self._unmerged:
-                for job, result in self._unmerged.pop(self._next_to_merge):
-                    earlier = self._results[job]
-                    self._results[job] = result if earlier is None else self._merge(earlier, result)
+                self._fold(self._unmerged.pop(self._next_to_merge))
                 self._next_to_merge += 1
+
+    def _fold(self, outcome: _Outcome[Result]) -> None:
+        if self._merge:
+            for job, result in outcome.results:
+                earlier = self._results[job]
+                self._results[job] = result if earlier is None else self._merge(earlier, result)
+        self._elements_merged += outcome.elements
