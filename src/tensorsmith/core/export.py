@@ -19,17 +19,25 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
 
 
-def shareable(tensor: Tensor) -> Buffer | None:
-    """The buffer or the mapped file that holds the elements, unless there is none or it is misaligned."""
+def _mapped(tensor: Tensor) -> Tensor | None:
+    """A stored tensor on a map of its own, of just what it reaches."""
+    span = tensor.layout.span if tensor.size else range(0)
+    if (pages := tensor.source.mapped(span.start, span.stop)) is None:
+        return None
+    source = Memory(Buffer(CPU, pages, len(pages), readonly=True), tensor.dtype)
+    offset = tensor.layout.offset - span.start if tensor.size else 0
+    return Tensor(source, tensor.layout._replace(offset=offset), tensor.name)
+
+
+def _shareable(tensor: Tensor) -> Tensor | None:
+    """The tensor in memory without a copy, unless that is impossible or would be misaligned."""
     require_readable(tensor)
-    buffer = tensor.memory
-    if buffer is None:
-        if (mapped := tensor.source.mapped()) is None:
-            return None
-        buffer = Buffer(CPU, mapped, len(mapped), readonly=True)
+    shared = tensor if tensor.memory else _mapped(tensor)
+    if shared is None or not shared.size:
+        return shared
     dtype = tensor.dtype
     alignment = 1 if dtype.block_size > 1 else dtype.block_bytes // (2 if dtype.kind == "complex" else 1)
-    return None if tensor.size and buffer.engine.address(buffer.block) % alignment else buffer
+    return None if (shared.data_ptr or 0) % alignment else shared
 
 
 def is_readonly(tensor: Tensor) -> bool:
@@ -45,9 +53,9 @@ def _refuse_copy(tensor: Tensor) -> ExchangeError:
 def to_numpy(tensor: Tensor, copy: bool | None = None) -> NDArray[Any]:
     """`copy` is True for always, False for never and None for when it is needed."""
     numpy_dtype = tensor.dtype.numpy()
-    buffer = None if copy or tensor.dtype.block_size > 1 else shareable(tensor)
-    if buffer and (host := buffer.engine.host_view(buffer.block)) is not None:
-        array: NDArray[Any] = CPU.array(host.toreadonly() if is_readonly(tensor) else host, tensor.dtype, tensor.layout)
+    shared = None if copy or tensor.dtype.block_size > 1 else _shareable(tensor)
+    if shared is not None and (host := shared.source.resident()) is not None:
+        array: NDArray[Any] = CPU.array(host.toreadonly() if is_readonly(shared) else host, shared.dtype, shared.layout)
         return array
     if copy is False:
         raise _refuse_copy(tensor)
@@ -63,8 +71,8 @@ def to_array(tensor: Tensor, engine: Engine, copy: bool | None = None) -> Any:
     """An array of the engine's library. A tensor elsewhere is copied there, unless `copy` is False."""
     if engine is CPU:
         return to_numpy(tensor, copy)
-    if (buffer := shareable(tensor)) is not None and buffer.engine is engine:
-        return engine.array(buffer.block, tensor.dtype, tensor.layout)
+    if tensor.memory and tensor.memory.engine is engine and _shareable(tensor) is not None:
+        return engine.array(tensor.memory.block, tensor.dtype, tensor.layout)
     if copy is False:
         raise _refuse_copy(tensor)
     return to_array(materialized(tensor, engine), engine)
@@ -94,10 +102,9 @@ def cuda_array_interface(tensor: Tensor) -> dict[str, Any]:
 def to_dlpack(
     tensor: Tensor, device: tuple[int, int] | None, stream: int | None, *, versioned: bool, copy: bool | None
 ) -> object:
-    if device is not None and tuple(device) != tensor.__dlpack_device__():
-        if copy is False or tuple(device) != CPU.dlpack_device:
-            raise ExchangeError(f"{label(tensor)} is on {tensor.device}, not on the DLPack device {device}")
-        tensor = materialized(tensor)
+    is_leaving_device = device is not None and tuple(device) != tensor.__dlpack_device__()
+    if is_leaving_device and (copy is False or tuple(device or ()) != CPU.dlpack_device):
+        raise ExchangeError(f"{label(tensor)} is on {tensor.device}, not on the DLPack device {device}")
     block_size = tensor.dtype.block_size
     if block_size > 1 and (not tensor.shape or tensor.shape[-1] % block_size):
         raise ExchangeError(
@@ -105,17 +112,17 @@ def to_dlpack(
         )
     readonly = is_readonly(tensor)
     # The old protocol can't say "read-only", and torch ends the process on a negative stride.
-    needs_copy = (readonly and not versioned) or min(tensor.strides, default=0) < 0
-    buffer = None if copy or needs_copy else shareable(tensor)
-    copied = buffer is None
-    if buffer is None:
+    needs_copy = is_leaving_device or (readonly and not versioned) or min(tensor.strides, default=0) < 0
+    shared = None if copy or needs_copy else _shareable(tensor)
+    copied = shared is None
+    if shared is None:
         if copy is False:
             raise _refuse_copy(tensor)
-        # A write to a copy that nobody asked for would be lost unnoticed.
-        tensor, readonly = materialized(tensor, tensor.memory.engine if tensor.memory else CPU), not copy
-        buffer = tensor.memory
-        assert buffer is not None
-    shape, strides, offset = tensor.layout
+        shared = materialized(tensor, tensor.memory.engine if tensor.memory and not is_leaving_device else CPU)
+        readonly = not copy  # a write to a copy that nobody asked for would be lost unnoticed
+    buffer = shared.memory
+    assert buffer is not None
+    shape, strides, offset = shared.layout
     if block_size > 1:
         shape = (*shape[:-1], shape[-1] // block_size)
         strides, offset = (*(stride // block_size for stride in strides[:-1]), 1), offset // block_size

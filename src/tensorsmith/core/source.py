@@ -83,9 +83,9 @@ class Source(ABC):
         """All the elements, if they are in host memory already."""
         return None
 
-    def mapped(self) -> memoryview | None:
-        """All the elements, if that needs no copy. Streaming avoids this: mapped pages count as memory."""
-        return self.resident()
+    def mapped(self, start: int, stop: int) -> memoryview | None:
+        """These elements in a private map of their file. Streaming avoids this: mapped pages count as memory."""
+        return None
 
     def location(self, layout: Layout) -> Location | None:
         return None

@@ -37,8 +37,10 @@ class Stored(Source):
     def problem(self) -> None:
         return None
 
-    def mapped(self) -> memoryview | None:
-        return None if self._big_endian else self.storage.mapped()
+    def mapped(self, start: int, stop: int) -> memoryview | None:
+        if self._big_endian:
+            return None
+        return self.storage.mapped(self.dtype.nbytes(start), self.dtype.nbytes(stop - start))
 
     def location(self, layout: Layout) -> Location:
         start = self.storage.file_offset

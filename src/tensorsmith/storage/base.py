@@ -40,8 +40,8 @@ class Storage(ABC):
         """Where these bytes begin in the file, or None if it doesn't hold them as they are."""
         return None
 
-    def mapped(self) -> memoryview | None:
-        """All the bytes without a copy, where that is possible."""
+    def mapped(self, offset: int, size: int) -> memoryview | None:
+        """A range that is read only as it is touched, where that is possible. A write to it shows nowhere else."""
         return None
 
     @property
@@ -77,7 +77,7 @@ class Storage(ABC):
 
 
 class File(Storage):
-    """A whole file, local or remote. `version` changes when its content does."""
+    """A whole file, local or remote. `version` changes when its content does, and every read fails from then on."""
 
     version: str
 
@@ -86,7 +86,7 @@ class File(Storage):
         return 0
 
     def require_unchanged(self) -> None:
-        """Raise if it was written to since it was opened. A remote file finds that out with each read."""
+        """Raise if it was written to since it was opened. A remote file finds that out only by reading."""
 
     @abstractmethod
     def close(self) -> None: ...
@@ -123,9 +123,8 @@ class Window(Storage):
     def network(self) -> Network | None:
         return self._parent.network
 
-    def mapped(self) -> memoryview | None:
-        whole = self._parent.mapped()
-        return None if whole is None else whole[self.start : self.start + self.size]
+    def mapped(self, offset: int, size: int) -> memoryview | None:
+        return self._parent.mapped(self.start + offset, size)
 
 
 class InMemory(Storage):

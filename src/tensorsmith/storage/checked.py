@@ -66,8 +66,8 @@ class Checked(Storage):
     def network(self) -> Network | None:
         return self._inner.network
 
-    def mapped(self) -> memoryview | None:
-        return self._inner.mapped()
+    def mapped(self, offset: int, size: int) -> memoryview | None:
+        return self._inner.mapped(offset, size)
 
     def watch(self, *, stop_on_failure: bool) -> None:
         """With `stop_on_failure`, the read that completes a wrong CRC raises."""

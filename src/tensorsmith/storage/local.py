@@ -11,7 +11,11 @@ from collections.abc import Sequence
 from tensorsmith.errors import ClosedError, StorageError
 from tensorsmith.storage import system
 from tensorsmith.storage.base import File
+from tensorsmith.units import KIB
 
+# Linux gives a process 65,530 maps, and a checkpoint may have more small tensors than that.
+_SMALLEST_MAP = 64 * KIB
+_WIDEST_ELEMENT = 16  # bytes
 # A checkpoint may span more files than a process may have open, so the oldest are closed and
 # opened again on demand.
 _MOST_OPEN_FILES = 96
@@ -36,7 +40,6 @@ class LocalFile(File):
         super().__init__(os.fspath(path), 0)
         self._absolute_path = os.path.join(os.getcwd(), path)
         self._descriptor: _Descriptor | None = None
-        self._mapping: memoryview | None = None
         self._closed = False
         self._version: tuple[int, int, int] | None = None
         self._open()
@@ -63,17 +66,18 @@ class LocalFile(File):
 
     def _release(self) -> None:
         with _open_files_lock:
-            self._descriptor = self._mapping = None
+            self._descriptor = None
             _open_files.pop(self, None)
 
     def _changed(self) -> StorageError:
         return StorageError(f"{self.path} changed while it was being read. Wait until it is written, and try again.")
 
-    def require_unchanged(self) -> None:
-        if (descriptor := self._descriptor) is None:
-            self._open()
-        elif _version_of(os.fstat(descriptor.number)) != self._version:
+    def _require_version(self, descriptor: _Descriptor) -> None:
+        if _version_of(os.fstat(descriptor.number)) != self._version:
             raise self._changed()
+
+    def require_unchanged(self) -> None:
+        self._require_version(self._descriptor or self._open())
 
     def close(self) -> None:
         self._closed = True
@@ -83,15 +87,19 @@ class LocalFile(File):
         descriptor = self._descriptor or self._open()
         try:
             complete = system.read_runs(descriptor.number, offsets, sizes, out)
+            # Afterwards, since a write sets the file's time before it changes any byte.
+            version = _version_of(os.fstat(descriptor.number))
         except OSError as error:
             raise system.failure("read", self.path, error) from error
-        if not complete:
+        if not complete or version != self._version:
             raise self._changed()
 
-    def mapped(self) -> memoryview | None:
+    def mapped(self, offset: int, size: int) -> memoryview | None:
+        if size < _SMALLEST_MAP:
+            lead = offset % _WIDEST_ELEMENT  # so that it is aligned just when a map would be
+            copy = memoryview(bytearray(lead + size))[lead:]
+            self.read_runs((offset,), (size,), copy)
+            return copy.toreadonly()
         descriptor = self._descriptor or self._open()
-        try:
-            self._mapping = mapping = self._mapping or system.map_file(descriptor.number, self.size)
-        except (OSError, ValueError):  # some mounts can't map; the caller reads instead
-            return None
-        return mapping[:]
+        self._require_version(descriptor)
+        return system.map_file(descriptor.number, offset, size)

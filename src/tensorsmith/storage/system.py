@@ -8,8 +8,10 @@ import signal
 import sys
 import threading
 import time
+import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -54,7 +56,7 @@ def _linux_call(name: str, *arguments: int, wide: Sequence[int]) -> int:
     import ctypes
 
     typed = [(ctypes.c_int64 if at in wide else ctypes.c_int)(value) for at, value in enumerate(arguments)]
-    return ctypes.get_errno() if getattr(ctypes.CDLL(None, use_errno=True), name)(*typed) else 0
+    return ctypes.get_errno() if getattr(_libc(), name)(*typed) else 0
 
 
 # The machine
@@ -100,15 +102,41 @@ def read_runs(descriptor: int, offsets: Sequence[int], sizes: Sequence[int], out
     return _native.read_runs(descriptor, offsets, sizes, out)
 
 
-def map_file(descriptor: int, size: int) -> memoryview:
-    """A read-only view of a file.
+@cache
+def _libc() -> Any:
+    import ctypes
+    from ctypes import c_int, c_int64, c_size_t, c_ssize_t
+
+    libc = ctypes.CDLL(None, use_errno=True)
+    libc.mmap.argtypes, libc.mmap.restype = (c_size_t, c_size_t, c_int, c_int, c_int, c_int64), c_ssize_t
+    libc.munmap.argtypes = (c_size_t, c_size_t)
+    return libc
+
+
+class _Pages:
+    """A map that holds no descriptor. Before Python 3.13 its own holds one, and a process may have only 256."""
+
+    def __init__(self, address: int, size: int) -> None:
+        # Not at exit, when other exit handlers may still read an array.
+        weakref.finalize(self, _libc().munmap, address, size).atexit = False
+
+
+def map_file(descriptor: int, offset: int, size: int) -> memoryview | None:
+    """A read-only view of a range that isn't empty. None where it can't be mapped, as on some mounts.
 
     The pages under it are copy-on-write, because torch ignores DLPack's read-only flag: a write
     through it then changes a private page, where it would otherwise crash the process.
     """
-    if sys.platform == "linux":
-        return memoryview(mmap.mmap(descriptor, size, flags=mmap.MAP_PRIVATE | _MAP_NORESERVE)).toreadonly()
-    return memoryview(mmap.mmap(descriptor, size, access=mmap.ACCESS_COPY)).toreadonly()
+    lead = offset % mmap.ALLOCATIONGRANULARITY
+    start, length = offset - lead, lead + size
+    if sys.platform == "win32":
+        try:
+            return memoryview(mmap.mmap(descriptor, length, access=mmap.ACCESS_COPY, offset=start)).toreadonly()[lead:]
+        except OSError:
+            return None
+    flags = mmap.MAP_PRIVATE | (_MAP_NORESERVE if sys.platform == "linux" else 0)
+    address = _libc().mmap(0, length, mmap.PROT_READ | mmap.PROT_WRITE, flags, descriptor, start)
+    return None if address == -1 else _native.view_memory(address + lead, size, _Pages(address, length), True)
 
 
 # Writing
