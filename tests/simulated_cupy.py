@@ -7,7 +7,7 @@ import ctypes
 import hashlib
 import itertools
 import subprocess
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from types import ModuleType, SimpleNamespace
 
 import numpy as np
@@ -103,11 +103,19 @@ def modules(folder):
     runtime = SimpleNamespace(
         ordering=ordering,
         CUDARuntimeError=type("CUDARuntimeError", (RuntimeError,), {}),
-        getDeviceCount=lambda: 1,
+        device=0,
+        getDeviceCount=lambda: 2,
         pointerGetAttributes=lambda address: SimpleNamespace(device=0),
         streamWaitEvent=lambda stream, event: ordering.append(("wait", stream, event)),
         streamSynchronize=lambda stream: ordering.append(("synchronize", stream)),
     )
+
+    @contextmanager
+    def device(index):
+        before, runtime.device = runtime.device, index
+        yield
+        runtime.device = before
+
     cupy = ModuleType("cupy")
     vars(cupy).update({name: getattr(np, name) for name in np.__all__})
     cupy.zeros, cupy.empty = filled(0), filled(0xAA)
@@ -116,7 +124,7 @@ def modules(folder):
     ).view(DeviceArray)
     cupy.cuda = SimpleNamespace(
         runtime=runtime,
-        Device=lambda index: nullcontext(),
+        Device=device,
         Stream=Stream,
         Event=lambda disable_timing: SimpleNamespace(synchronize=lambda: None),
         MemoryPool=lambda: SimpleNamespace(malloc=None, free_all_blocks=lambda: None),
@@ -126,4 +134,5 @@ def modules(folder):
         MemoryPointer=lambda memory, offset: memory + offset,
         function=SimpleNamespace(Module=Module),
     )
-    return {"cupy": cupy, "cupy.cuda.compiler": SimpleNamespace(compile_using_nvrtc=compile_using_nvrtc)}
+    compiler = SimpleNamespace(compile_using_nvrtc=compile_using_nvrtc, CompileException=subprocess.CalledProcessError)
+    return {"cupy": cupy, "cupy.cuda.compiler": compiler}

@@ -1,5 +1,6 @@
 """What is particular to the CUDA engine. The Tensor and Manager tests run on it too, where there is a GPU."""
 
+import ctypes
 import shutil
 import subprocess
 import sys
@@ -12,6 +13,7 @@ from oracles import assert_holds, assert_same, random_array
 
 import tensorsmith as ts
 from tensorsmith.dtype import DTYPES
+from tensorsmith.engines import cuda
 from tensorsmith.engines.cuda import launches
 from tensorsmith.layout import Layout
 
@@ -123,6 +125,54 @@ def test_exchange_orders_streams_as_the_specifications_say(simulated_cuda):
     by_dlpack.close()
     assert other.engine._stream.waits == 1  # before the producer may free it
     assert not hasattr(ts.asarray([1]), "__cuda_array_interface__")
+
+
+def test_a_producer_is_asked_while_its_own_device_is_current(simulated_cuda):
+    """torch refuses to export from any other."""
+    tensor, current = ts.Manager(device="cuda:1").asarray([1, 2]), []
+
+    def export(**options):
+        current.append(simulated_cuda.cuda.runtime.device)
+        return tensor.__dlpack__(**options)
+
+    imported = ts.asarray(SimpleNamespace(__dlpack__=export, __dlpack_device__=tensor.__dlpack_device__))
+    assert (current, simulated_cuda.cuda.runtime.device, imported.device) == ([1], 0, "cuda:1")
+
+
+def dlpack_flags(capsule):
+    """DLManagedTensorVersioned has a version, a context and a deleter before them."""
+    pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+        ("PyCapsule_GetPointer", ctypes.pythonapi)
+    )
+    return ctypes.c_uint64.from_address(pointer(capsule, b"dltensor_versioned") + 24).value
+
+
+def test_dlpack_says_that_an_export_to_the_host_is_a_copy(gpu):
+    tensor, read_only, is_copied = gpu.asarray([1.0, 2.0]), 1, 2
+    assert dlpack_flags(tensor.__dlpack__(max_version=(1, 0))) == 0
+    assert dlpack_flags(tensor.__dlpack__(max_version=(1, 0), dl_device=(1, 0))) == read_only | is_copied
+    assert dlpack_flags(tensor.__dlpack__(max_version=(1, 0), dl_device=(1, 0), copy=True)) == is_copied
+    assert np.from_dlpack(tensor, device="cpu").tolist() == [1, 2]
+
+
+def test_a_kernel_that_does_not_compile_is_a_device_error(gpu):
+    with pytest.raises(ts.TensorsmithError, match="compile"):
+        cuda._kernel(0, "#error this compiler is too old")
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU, and a build of torch for it")
+def test_exchange_with_torch_waits_for_queued_work():
+    with ts.Manager(device="cuda") as gpu, torch.cuda.stream(torch.cuda.Stream()):
+        for value in range(1, 4):  # the first round compiles kernels, which hides a missing wait
+            theirs = torch.zeros(2**26, device="cuda")
+            torch.cuda._sleep(200_000_000)
+            theirs.fill_(value)
+            ours = gpu.asarray(theirs)
+            halves = ours.astype("float16", overflow="ieee")
+            with torch.cuda.stream(torch.cuda.Stream()):
+                back = torch.from_dlpack(halves)
+                assert (ours.data_ptr, back.data_ptr()) == (theirs.data_ptr(), halves.data_ptr)
+                assert back.eq(value).all().item()
 
 
 def test_exchange_with_cupy():

@@ -50,10 +50,11 @@ def _from_dlpack(array: Any, preferred: Engine) -> Tensor:
     try:
         engine = engine_for(tuple(array.__dlpack_device__()), preferred)
         ordering = {} if engine.stream is None else {"stream": engine.stream}  # which the producer makes wait for it
-        try:
-            capsule = array.__dlpack__(max_version=(1, 1), **ordering)
-        except TypeError:  # a producer from before versions
-            capsule = array.__dlpack__(**ordering)
+        with engine.selected():  # torch exports only from the current device
+            try:
+                capsule = array.__dlpack__(max_version=(1, 1), **ordering)
+            except TypeError:  # a producer from before versions
+                capsule = array.__dlpack__(**ordering)
     except (BufferError, RuntimeError, ValueError) as error:
         raise ExchangeError(f"the {type(array).__name__} can't be shared: {error}") from error
     return adopt(dlpack.from_capsule(capsule), engine)

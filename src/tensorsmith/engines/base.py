@@ -56,6 +56,10 @@ class Engine(ABC):
     def hand_over(self, stream: int | None) -> None:  # noqa: B027
         """Make a DLPack consumer's stream wait for the work that is queued here."""
 
+    def selected(self) -> AbstractContextManager[object]:
+        """A context in which this is the thread's device, for every library. Their queues stay their own."""
+        return nullcontext()
+
     def current(self) -> AbstractContextManager[object]:
         """A context in which the array library uses this queue and pool."""
         return nullcontext()

@@ -86,6 +86,11 @@ def _kernel(index: int, definitions: str) -> Any:
     compiler = import_module("cupy.cuda.compiler")
     try:
         binary, _ = compiler.compile_using_nvrtc(launches.source_of(definitions), launches.COMPILER_OPTIONS)
+    except compiler.CompileException as error:
+        raise DeviceError(
+            f"the kernels don't compile for cuda:{index}. Check that the CUDA toolkit matches CuPy and knows this GPU. "
+            f"NVRTC says: {error}"
+        ) from error
     except (OSError, RuntimeError, ImportError) as error:
         raise DeviceError(f"compiling for cuda:{index} needs NVRTC, from the CUDA toolkit: {error}") from error
     module = cuda.function.Module()
@@ -110,7 +115,7 @@ class CudaEngine(Engine):
     def __init__(self, index: int, pinned: PinnedBuffers) -> None:
         self._cupy, self._index, self._pinned = _cupy(), index, pinned
         self.device, self.dlpack_device = f"cuda:{index}", (DLPACK_CUDA, index)
-        with self._cupy.cuda.Device(index):
+        with self.selected():
             self._stream = self._cupy.cuda.Stream(non_blocking=True)
             self._pool = self._cupy.cuda.MemoryPool()
         self.stream = int(self._stream.ptr)
@@ -143,10 +148,13 @@ class CudaEngine(Engine):
                 event = self._stream.record(self._cupy.cuda.Event(disable_timing=True))
                 self._cupy.cuda.runtime.streamWaitEvent(stream or _LEGACY_DEFAULT_STREAM, event.ptr)
 
+    def selected(self) -> AbstractContextManager[object]:
+        device: AbstractContextManager[object] = self._cupy.cuda.Device(self._index)
+        return device
+
     @contextmanager
     def current(self) -> Iterator[None]:
-        cuda = self._cupy.cuda
-        with cuda.Device(self._index), self._stream, cuda.using_allocator(self._pool.malloc):
+        with self.selected(), self._stream, self._cupy.cuda.using_allocator(self._pool.malloc):
             yield
 
     def allocate(self, nbytes: int, *, zeroed: bool = True) -> Block:
