@@ -182,3 +182,11 @@ def test_many_renamed_tensors_are_all_found():
 def test_comparing_nothing_is_an_error():
     with pytest.raises(ts.TensorsmithError, match="no tensor to compare"):
         ts.diff({"a": [1]}, {"a": [2]}, exclude="*")
+
+
+@pytest.mark.parametrize("other", [1, 2])
+def test_asking_for_a_report_s_truth_warns_where_it_is_asked(other):
+    report = ts.diff({"w": [1]}, {"w": [other]})
+    with pytest.warns(UserWarning, match=r"\.equal") as caught:
+        assert report
+    assert caught[0].filename == __file__

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
@@ -115,6 +116,11 @@ class Diff:
     def equal(self) -> bool:
         """Whether names, shapes and values match. Dtypes and metadata are reported, and don't count."""
         return not (self.only_in_a or self.only_in_b or any(each.differs for each in self.tensors))
+
+    def __bool__(self) -> bool:
+        """Always true. `if diff(a, b)` and `assert diff(a, b)` mean opposite things, so no answer is safe."""
+        warnings.warn("a Diff is always true, whatever it found. Test its .equal instead.", stacklevel=2)
+        return True
 
     @property
     def verdict(self) -> str:
