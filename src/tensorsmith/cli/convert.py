@@ -31,6 +31,9 @@ def add_arguments(parser: Parser) -> None:
     )
     add_overflow(parser)
     parser.add_flag("--dedupe", "write tied tensors once, and record the other names in the metadata")
+    parser.add_argument(
+        "--drop-metadata", metavar="GLOB", action="append", default=[], help="leave out matching metadata; repeatable"
+    )
     add_writing(parser)
     parser.add_scheduler()
     parser.add_flag("--resume", "keep the shards that an interrupted run finished, and leave this run's if it fails")

@@ -79,7 +79,7 @@ class Parser(argparse.ArgumentParser):
         def pair(text: str) -> tuple[str, str]:
             key, equals, value = text.partition("=")
             if not (key and equals):
-                raise argparse.ArgumentTypeError(f"expected {metavar}, not {text!r}")
+                raise argparse.ArgumentTypeError(f"expected KEY=VALUE, not {text!r}")
             return key, value
 
         self.add_argument(name, metavar=metavar, type=pair, action="append", default=[], help=f"{help}; repeatable")

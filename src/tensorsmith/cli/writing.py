@@ -31,7 +31,9 @@ def add_overflow(parser: Parser) -> None:
 
 
 def add_writing(parser: Parser) -> None:
-    parser.add_pairs("--metadata", "KEY=VALUE", "add a metadata entry")
+    parser.add_pairs(
+        "--metadata", "KEY[:TYPE]=VALUE", "set a metadata entry; TYPE is for GGUF, such as uint32 or string[]"
+    )
     parser.add_argument("--format", metavar="F", help="the output format, if DST's extension doesn't tell")
     parser.add_argument("--byte-order", type=str.lower, choices=("little", "big"), default="little", help="for HDF5")
     parser.add_argument(

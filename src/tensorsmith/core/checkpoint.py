@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, ItemsView, Iterable, Iterator, Mapping, Sequence, ValuesView
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from tensorsmith.core.scope import Closeable, Handle, Scope, holdings_of
 from tensorsmith.core.source import Broken
 from tensorsmith.core.tensor import Tensor
 from tensorsmith.errors import MissingTensorError, suggestion
+from tensorsmith.layout import Shape
 from tensorsmith.storage.base import File
 from tensorsmith.storage.places import Place
 from tensorsmith.text import notebook_table
@@ -24,10 +25,6 @@ class TypedText(str):
     def load(self) -> Any:
         raise NotImplementedError
 
-    def replaced(self, text: str) -> str:
-        """A new value of the same type."""
-        raise NotImplementedError
-
 
 @dataclass(frozen=True)
 class Origin:
@@ -40,6 +37,7 @@ class Origin:
     shards: tuple[Place, ...] = ()  # the files that `path`, an index, names
     metadata_in_tree: bool = False  # whether metadata keys are paths in the same tree as tensor names
     dequantized: bool = False
+    stored_shapes: Mapping[Shape, Shape] = field(default_factory=dict)  # by real shape, where a GGUF file's differ
     foreign_classes: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()  # what was passed over, each as it follows "left out"
 

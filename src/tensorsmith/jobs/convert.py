@@ -18,8 +18,9 @@ from tensorsmith.errors import ArgumentError
 from tensorsmith.formats.folder import ConfigChanges
 from tensorsmith.jobs import opening, transforms
 from tensorsmith.jobs.keywords import checking_keywords
+from tensorsmith.jobs.metadata import with_metadata, without_long_arrays, without_metadata
 from tensorsmith.jobs.opening import Reading, Sources, as_checkpoint
-from tensorsmith.jobs.select import Patterns
+from tensorsmith.jobs.select import Patterns, as_list
 from tensorsmith.jobs.shards import Job, write_files
 from tensorsmith.jobs.writing import Destination, plan_output, read_back, refuse_unwritable
 from tensorsmith.layout import Shape
@@ -77,6 +78,7 @@ class Saving(Writing, total=False):
     keep_dtype: Patterns
     overflow: Overflow
     dedupe: bool
+    drop_metadata: Patterns
 
 
 class Converting(Reading, Saving, total=False):
@@ -95,8 +97,10 @@ def save(tensors: Mapping[str, object], destination: PathLike, **options: Unpack
     """Stream a checkpoint, or a mapping of tensors or other libraries' arrays, to a file or a folder.
 
     `dtype` and `quantize` apply to the floating-point tensors that no glob of `keep_dtype` matches.
-    `dedupe` writes tied tensors once. `metadata` is added to a checkpoint's own. `verify` reads the output
-    back before it is published. `progress` is called with the bytes done and the bytes in all.
+    `dedupe` writes tied tensors once. `metadata` is added to a checkpoint's own, once the globs of
+    `drop_metadata` have been taken out of that. For GGUF its values keep their types, and a key may state one,
+    as in "count:uint16". `verify` reads the output back before it is published. `progress` is called with
+    the bytes done and the bytes in all.
     """
     return _save(as_checkpoint(tensors), destination, None, **options)
 
@@ -112,6 +116,7 @@ def _save(
     overflow: Overflow = "error",
     dedupe: bool = False,
     metadata: Mapping[str, object] | None = None,
+    drop_metadata: Patterns = (),
     format: str | None = None,
     byte_order: str = "little",
     max_shard_size: int | str | None = None,
@@ -128,12 +133,21 @@ def _save(
     if job and job.scheduler and "shards" not in can:
         raise ArgumentError(f"a cluster writes safetensors only, not {target.format.name}")
     refuse_unwritable(checkpoint)
+    drop_metadata = as_list(drop_metadata)
+    checkpoint = without_metadata(checkpoint, drop_metadata)
     if dedupe and "ties" not in can:
         if "metadata" not in can and checkpoint.ties:
             raise ArgumentError(f"--dedupe records the other names as metadata, which {target.format.name} can't hold")
         checkpoint = transforms.dedupe(checkpoint)
-    checkpoint = transforms.cast(checkpoint, dtype, overflow, keep_dtype, quantize)
-    checkpoint = transforms.with_metadata(checkpoint, metadata or {}, keeps_arrays="typed metadata" in can)
+    is_gguf = "typed metadata" in can
+    checkpoint = with_metadata(checkpoint, metadata or {}, is_typed=is_gguf)
+    if is_gguf:
+        from tensorsmith.jobs import llama_cpp
+
+        checkpoint = llama_cpp.cast(checkpoint, dtype, overflow, keep_dtype, quantize)
+        checkpoint = llama_cpp.with_file_type(checkpoint, drop_metadata)
+    else:
+        checkpoint = without_long_arrays(transforms.cast(checkpoint, dtype, overflow, keep_dtype, quantize))
     config = ConfigChanges(None if dtype is None else as_dtype(dtype).name, checkpoint.origin.dequantized)
 
     with Scope() as scope:

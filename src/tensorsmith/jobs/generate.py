@@ -117,9 +117,11 @@ def generate(
         raise ArgumentError(f"the seed is an integer from 0 to 2^64 - 1, not {seed!r}")
     wanted: list[tuple[str, Shape, DType]] = []
     tied_to: dict[str, str] = {}
+    origin = Origin()
     if like is not None:
         with opening.open(like) as model:
             tied_to = tie_aliases(model)
+            origin = Origin(stored_shapes=model.origin.stored_shapes)
             wanted += [(name, tensor.shape, tensor.dtype) for name, tensor in model.items()]
     if isinstance(tensors, Mapping):
         wanted += [(name, as_shape(shape), default) for name, shape in tensors.items()]
@@ -136,5 +138,5 @@ def generate(
     made = [(spec[0], tensor(*spec)) for spec in wanted]
     by_name = dict(made)
     tied = ((name, by_name[tied_to[name]] if name in tied_to else each) for name, each in made)
-    checkpoint = Checkpoint(tied, {}, Origin(), Scope())
+    checkpoint = Checkpoint(tied, {}, origin, Scope())
     return save(transforms.permute(checkpoint, permute), destination, **writing)

@@ -19,7 +19,7 @@ Result = TypeVar("Result")
 _TYPES: dict[str, tuple[tuple[type, ...], str]] = {
     **dict.fromkeys(("root", "slice", "format", "quantize"), ((str, NoneType), "text")),
     **dict.fromkeys(("fill", "byte_order"), ((str,), "text")),
-    **dict.fromkeys(("include", "exclude", "keep_dtype"), ((Iterable,), "a glob or a list of globs")),
+    **dict.fromkeys(("include", "exclude", "keep_dtype", "drop_metadata"), ((Iterable,), "a glob or a list of globs")),
     **dict.fromkeys(("rename", "permute"), ((Iterable,), "a rule like 'PATTERN=VALUE', a list of them or a mapping")),
     **dict.fromkeys(("rtol", "atol"), ((Real,), "a number")),
     "threads": ((Integral, NoneType), "an integer"),

@@ -8,10 +8,10 @@ from dataclasses import replace
 from typing import TypeAlias
 
 from tensorsmith.core.cast import Overflow, as_overflow
-from tensorsmith.core.checkpoint import Checkpoint, TypedText, tie_aliases, tie_key
+from tensorsmith.core.checkpoint import Checkpoint, tie_aliases, tie_key
 from tensorsmith.core.deferred import deferred_cast
 from tensorsmith.core.tensor import Tensor
-from tensorsmith.dtype import DTypeLike, as_dtype
+from tensorsmith.dtype import DType, DTypeLike, as_dtype
 from tensorsmith.errors import ArgumentError, BoundsError, some_of
 from tensorsmith.jobs.select import Patterns, as_list, matcher, require_matches
 from tensorsmith.units import counted
@@ -128,8 +128,12 @@ def cast(
     overflow: Overflow,
     keep: Patterns = (),
     quantize: str | None = None,
+    required: Mapping[str, DType | None] | None = None,
 ) -> Checkpoint:
-    """Quantise the floating-point matrices whose rows are whole blocks, and cast the other floats, but not `keep`."""
+    """Quantise the floating-point matrices whose rows are whole blocks, and cast the other floats, but not `keep`.
+
+    A tensor that has a `required` dtype is cast to that instead.
+    """
     overflow, keep = as_overflow(overflow), as_list(keep)
     require_matches(checkpoint, "--keep-dtype", keep, checkpoint.where)
     if dtype is None and quantize is None:
@@ -144,28 +148,14 @@ def cast(
     if blocks and (others := [name for name in others if not is_kept(name)]):
         raise ArgumentError(f"{some_of(others)}: quantised already. Add --dequantize to redo that, or --keep-dtype.")
     for name, tensor in checkpoint.items():
-        target = blocks if blocks and tensor.ndim > 1 and tensor.shape[-1] % blocks.block_size == 0 else floats
+        shape = checkpoint.origin.stored_shapes.get(tensor.shape, tensor.shape)
+        target = blocks if blocks and len(shape) > 1 and shape[-1] % blocks.block_size == 0 else floats
+        if required:
+            target = required.get(name) or target
         if target and tensor.is_floating_point and tensor.dtype.name != target.name and not (keep and is_kept(name)):
             _refuse_scaled(name, tensor, "a plain cast")
             tensors[name] = after(tensor, f"cast from {tensor.dtype.name}", deferred_cast(tensor, target, overflow))
     return checkpoint.derive(tensors.items())
-
-
-def with_metadata(checkpoint: Checkpoint, added: Mapping[str, object], *, keeps_arrays: bool) -> Checkpoint:
-    """A typed value keeps its type when it is replaced. Long arrays go, unless the output `keeps_arrays`."""
-    metadata = dict(checkpoint.metadata)
-    for key, value in added.items():
-        old = metadata.get(str(key))
-        metadata[str(key)] = old.replaced(str(value)) if isinstance(old, TypedText) else str(value)
-    long = [
-        key
-        for key, value in metadata.items()
-        if isinstance(value, TypedText) and value.is_abridged and not keeps_arrays
-    ]
-    if not added and not long:
-        return checkpoint
-    notes = [f"the long metadata arrays {some_of(long)}"] if long else []
-    return checkpoint.derive(metadata={key: value for key, value in metadata.items() if key not in long}, notes=notes)
 
 
 def dedupe(checkpoint: Checkpoint) -> Checkpoint:

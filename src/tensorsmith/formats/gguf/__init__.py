@@ -18,7 +18,9 @@ from tensorsmith.core.tensor import Tensor
 from tensorsmith.dtype import DTYPES, opaque
 from tensorsmith.errors import ArgumentError
 from tensorsmith.formats.base import FilePlan, Input, require_dtypes, stored_tensor
-from tensorsmith.formats.gguf.values import STRING, UINT32, Cursor, Value, string
+from tensorsmith.formats.gguf import comfy
+from tensorsmith.formats.gguf.keys import ARCHITECTURE, FILE_TYPE, NO_ARCHITECTURE
+from tensorsmith.formats.gguf.values import Cursor, Value, string, utf8
 from tensorsmith.layout import Layout, as_shape
 
 _TYPES = {
@@ -56,7 +58,8 @@ def read(source: Input) -> Checkpoint:
     if count > 1 and int(first.metadata.get("split.tensors.count", len(tensors))) != len(tensors):
         raise source.error(f"its parts hold {len(tensors):,} tensors, not {first.metadata['split.tensors.count']}")
     metadata = {key: value for file in files for key, value in file.metadata.items() if not key.startswith("split.")}
-    return source.checkpoint(tensors, metadata, "gguf", shards=tuple(part.path for part in parts))
+    checkpoint = source.checkpoint(tensors, metadata, "gguf", shards=tuple(part.path for part in parts))
+    return comfy.with_real_shapes(checkpoint)
 
 
 def _alignment(value: str | None) -> int:
@@ -99,41 +102,59 @@ def _read_file(source: Input) -> _File:
     return _File(tensors, metadata)
 
 
-def _encoded(text: str) -> bytes:
+def _typed(key: str, text: str, architecture: str) -> Value:
+    """Text from another format regains the type that llama.cpp reads its key in."""
+    from tensorsmith.formats.gguf import entries
+
+    if isinstance(text, Value):
+        return text
     try:
-        return text.encode()
-    except UnicodeEncodeError:
-        raise ArgumentError(f"GGUF holds only valid Unicode, and {text!r:.80} is not") from None
+        return entries.typed(key, text, architecture)
+    except ArgumentError as error:
+        remedy = "Replace it with --metadata, or use --drop-metadata"
+        raise ArgumentError(f"the source's metadata {key!r} can't be written: {error}. {remedy}.") from None
 
 
-def _metadata(checkpoint: Checkpoint, alignment: int) -> tuple[dict[str, bytes], list[str]]:
-    """The encoded values, and a note if one had to go."""
-    metadata, notes = {"general.architecture": "unknown", **checkpoint.metadata}, []
+def _metadata(checkpoint: Checkpoint, alignment: int) -> tuple[dict[str, Value], list[str]]:
+    """The values to write, and notes on those that had to go."""
+    # A GGUF file without an architecture stays so: ComfyUI loads that, and refuses one that it doesn't know.
+    metadata = {} if checkpoint.format == "gguf" else {ARCHITECTURE: NO_ARCHITECTURE}
+    metadata |= checkpoint.metadata
     if _ALIGNMENT in metadata:
-        metadata[_ALIGNMENT] = Value.of(UINT32, alignment)
+        metadata[_ALIGNMENT] = Value.of("uint32", alignment)
     if any(tensor.dtype.kind == "quantized" for tensor in checkpoint.values()):
-        metadata.setdefault("general.quantization_version", Value.of(UINT32, 2))
-    if "general.file_type" in metadata and any(tensor.source.inputs for tensor in checkpoint.values()):
-        del metadata["general.file_type"]
-        notes.append("the metadata 'general.file_type', which described the old dtypes")
-    plain = struct.pack("<I", STRING)
-    values = {
-        key: each.encoded() if isinstance(each, Value) else plain + string(_encoded(each))
-        for key, each in metadata.items()
-    }
-    return values, notes
+        metadata.setdefault("general.quantization_version", Value.of("uint32", 2))
+    notes = []
+    if _has_stale_file_type(checkpoint):
+        del metadata[FILE_TYPE]
+        notes.append(f"the metadata {FILE_TYPE!r}, which described the old dtypes")
+    architecture = metadata.get(ARCHITECTURE, NO_ARCHITECTURE)
+    values = {key: _typed(key, text, architecture) for key, text in metadata.items()}
+    values, shape_notes = comfy.with_shape_keys(checkpoint, values)
+    return values, notes + shape_notes
 
 
-def _description(name: str, tensor: Tensor, offset: int) -> bytes:
-    if len(encoded := _encoded(name)) > _LONGEST_NAME or b"\0" in encoded:
-        raise ArgumentError(f"a GGUF name has at most {_LONGEST_NAME} bytes and no NUL, unlike {name!r}. Use --rename.")
-    if tensor.ndim > _MOST_AXES or (tensor.shape or (1,))[-1] % tensor.dtype.block_size:
+def _has_stale_file_type(checkpoint: Checkpoint) -> bool:
+    value = checkpoint.metadata.get(FILE_TYPE)
+    if value is None or (isinstance(value, Value) and value.is_new):
+        return False
+    return any(tensor.source.inputs for tensor in checkpoint.values())
+
+
+def _description(checkpoint: Checkpoint, name: str, offset: int) -> bytes:
+    tensor, encoded = checkpoint[name], utf8(name)
+    shape = comfy.stored_shape(checkpoint, tensor)
+    is_for_comfy = comfy.is_model(checkpoint)  # which reads the file in Python, without ggml's limits
+    longest = comfy.LONGEST_NAME if is_for_comfy else _LONGEST_NAME
+    if len(encoded) > longest or b"\0" in encoded:
+        raise ArgumentError(f"a GGUF name has at most {longest} bytes and no NUL, unlike {name!r}. Use --rename.")
+    if (len(shape) > _MOST_AXES and not is_for_comfy) or (shape or (1,))[-1] % tensor.dtype.block_size:
         raise ArgumentError(
             f"GGUF holds up to {_MOST_AXES} axes, with rows of whole blocks, "
             f"and {name!r} is {tensor.dtype} {list(tensor.shape)}"
         )
-    fields = (tensor.ndim, *tensor.shape[::-1], _TYPE_NUMBERS[tensor.dtype.name], offset)
-    return string(encoded) + struct.pack(f"<I{tensor.ndim}QIQ", *fields)
+    fields = (len(shape), *shape[::-1], _TYPE_NUMBERS[tensor.dtype.name], offset)
+    return string(encoded) + struct.pack(f"<I{len(shape)}QIQ", *fields)
 
 
 def plan(checkpoint: Checkpoint) -> FilePlan:
@@ -144,10 +165,10 @@ def plan(checkpoint: Checkpoint) -> FilePlan:
     alignment = _alignment(given)
     metadata, notes = _metadata(checkpoint, alignment)
     parts = [b"GGUF", struct.pack("<IQQ", 3, len(checkpoint), len(metadata))]
-    parts += [string(_encoded(key)) + value for key, value in metadata.items()]
+    parts += [string(utf8(key)) + value.encoded() for key, value in metadata.items()]
     offsets, size = [], 0
     for name, tensor in checkpoint.items():
-        parts.append(_description(name, tensor, size))
+        parts.append(_description(checkpoint, name, size))
         offsets.append(size)
         size += tensor.nbytes + -tensor.nbytes % alignment
     header = b"".join(parts)

@@ -12,8 +12,13 @@ from tensorsmith.errors import ArgumentError
 from tensorsmith.storage.base import InMemory, Storage
 from tensorsmith.units import KIB
 
-UINT32, BOOL, STRING, ARRAY = 4, 7, 8, 9
-_CODES = {0: "B", 1: "b", 2: "H", 3: "h", UINT32: "I", 5: "i", 6: "f", BOOL: "?", 10: "Q", 11: "q", 12: "d"}
+STRING, ARRAY = 8, 9
+KINDS = {
+    "uint8": 0, "int8": 1, "uint16": 2, "int16": 3, "uint32": 4, "int32": 5, "uint64": 10, "int64": 11,
+    "float32": 6, "float64": 12, "bool": 7, "string": STRING,
+}  # fmt: skip
+_NAMES = {kind: name for name, kind in KINDS.items()}
+_CODES = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _LONGEST_SHOWN_ARRAY = 64
 _DEEPEST_ARRAY = 8
 _WINDOW_BYTES = 256 * KIB
@@ -104,10 +109,18 @@ def string(data: bytes) -> bytes:
     return struct.pack("<Q", len(data)) + data
 
 
+def utf8(text: str) -> bytes:
+    try:
+        return text.encode()
+    except UnicodeEncodeError:
+        raise ArgumentError(f"GGUF holds only valid Unicode, and {text!r:.80} is not") from None
+
+
 class Value(TypedText):
     """A metadata value, with the place in its file that has its exact type and bytes."""
 
     kind: int
+    is_new = False  # made for this output, and not read from a file
     _stored: Storage
     _order: str
 
@@ -128,18 +141,30 @@ class Value(TypedText):
         return value
 
     @classmethod
-    def of(cls, kind: int, content: Any) -> Value:
-        data = string(content.encode()) if kind == STRING else struct.pack(f"<{_CODES[kind]}", content)
-        return cls.read(Cursor(InMemory("metadata", data), "<"), kind)
+    def of(cls, type_name: str, content: Any) -> Value:
+        """A list makes an array of that type."""
+        kind = KINDS[type_name]
+        elements = content if isinstance(content, list) else [content]
+        if kind == STRING:
+            data = b"".join(string(utf8(each)) for each in elements)
+        else:
+            data = struct.pack(f"<{len(elements)}{_CODES[kind]}", *elements)
+        if isinstance(content, list):
+            kind, data = ARRAY, struct.pack("<IQ", kind, len(elements)) + data
+        value = cls.read(Cursor(InMemory("metadata", data), "<"), kind)
+        value.is_new = True
+        return value
+
+    @property
+    def type_name(self) -> str | None:
+        """Such as `uint32` or `string[]`. None for an array of arrays."""
+        if self.kind != ARRAY:
+            return _NAMES[self.kind]
+        element = Cursor(self._stored, self._order).integer("I")
+        return f"{_NAMES[element]}[]" if element in _NAMES else None
 
     def load(self) -> Any:
         return Cursor(self._stored, self._order).value(self.kind)
-
-    def replaced(self, text: str) -> str:
-        try:
-            return text if self.kind == STRING else Value.of(self.kind, json.loads(text.lower()))
-        except (ValueError, KeyError, OverflowError, struct.error):
-            raise ArgumentError(f"{text!r} can't replace the GGUF value {str(self)!r}, whose type must stay") from None
 
     def encoded(self) -> bytes:
         """With its type, little-endian."""

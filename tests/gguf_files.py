@@ -1,0 +1,126 @@
+"""Writing and reading GGUF files with the gguf package, and tiny random models that llama.cpp can run."""
+
+import gguf
+import numpy as np
+
+WIDTH, HIDDEN, HEADS, LAYERS, EXPERTS, CONTEXT = 64, 96, 2, 2, 4, 64
+TOKENS = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256))]
+
+
+def finish(writer):
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+def fields(path):
+    """Each entry as its types, such as "ARRAY INT32", and its value."""
+    return {
+        key: (" ".join(kind.name for kind in field.types), field.contents())
+        for key, field in gguf.GGUFReader(path).fields.items()
+        if not key.startswith("GGUF.")
+    }
+
+
+def tensor_types(path):
+    return {tensor.name: tensor.tensor_type.name for tensor in gguf.GGUFReader(path).tensors}
+
+
+def _weights(**shapes):
+    return {f"{name}.weight": shape for name, shape in shapes.items()}
+
+
+def _with_biases(shapes):
+    return shapes | {name.replace(".weight", ".bias"): shape[:1] for name, shape in shapes.items()}
+
+
+def _attention():
+    return _weights(**dict.fromkeys(("attn_q", "attn_k", "attn_v", "attn_output"), (WIDTH, WIDTH)))
+
+
+def _llama(writer):
+    layer = _weights(attn_norm=(WIDTH,), ffn_norm=(WIDTH,)) | _attention()
+    layer |= _weights(ffn_gate=(HIDDEN, WIDTH), ffn_up=(HIDDEN, WIDTH), ffn_down=(WIDTH, HIDDEN))
+    return _weights(output_norm=(WIDTH,), output=(len(TOKENS), WIDTH)), layer
+
+
+def _experts(writer):
+    writer.add_expert_count(EXPERTS)
+    writer.add_expert_used_count(EXPERTS)  # all of them, so that rounding can't change which are chosen
+    up, down = (EXPERTS, HIDDEN, WIDTH), (EXPERTS, WIDTH, HIDDEN)
+    layer = _weights(attn_norm=(WIDTH,), ffn_norm=(WIDTH,), ffn_gate_inp=(EXPERTS, WIDTH)) | _attention()
+    return _weights(output_norm=(WIDTH,)), layer | _weights(ffn_gate_exps=up, ffn_up_exps=up, ffn_down_exps=down)
+
+
+def _gpt2(writer):
+    layer = _weights(attn_norm=(WIDTH,), attn_qkv=(3 * WIDTH, WIDTH), attn_output=(WIDTH, WIDTH))
+    layer |= _weights(ffn_norm=(WIDTH,), ffn_up=(HIDDEN, WIDTH), ffn_down=(WIDTH, HIDDEN))
+    return _weights(position_embd=(CONTEXT, WIDTH)) | _with_biases(_weights(output_norm=(WIDTH,))), _with_biases(layer)
+
+
+def _bert(writer):
+    writer.add_causal_attention(False)
+    writer.add_token_type_count(2)
+    writer.add_pooling_type(gguf.PoolingType.MEAN)
+    layer = _attention() | _weights(attn_output_norm=(WIDTH,), layer_output_norm=(WIDTH,))
+    layer |= _weights(ffn_up=(HIDDEN, WIDTH), ffn_down=(WIDTH, HIDDEN))
+    embeddings = _weights(position_embd=(CONTEXT, WIDTH), token_types=(2, WIDTH))
+    return embeddings | _with_biases(_weights(token_embd_norm=(WIDTH,))), _with_biases(layer)
+
+
+def _mamba(writer):
+    inner, state, rank, kernel = 2 * WIDTH, 32, 32, 4
+    writer.add_ssm_conv_kernel(kernel)
+    writer.add_ssm_inner_size(inner)
+    writer.add_ssm_state_size(state)
+    writer.add_ssm_time_step_rank(rank)
+    layer = _weights(attn_norm=(WIDTH,), ssm_in=(2 * inner, WIDTH), ssm_x=(rank + 2 * state, inner))
+    layer |= _with_biases(_weights(ssm_conv1d=(inner, kernel), ssm_dt=(inner, rank)))
+    layer |= _weights(ssm_out=(WIDTH, inner)) | {"ssm_a": (inner, state), "ssm_d": (inner,)}
+    return _weights(output_norm=(WIDTH,)), layer
+
+
+# Each gives its architecture, and a function that adds its own keys and gives the shapes outside and inside a layer.
+MODELS = {
+    "llama": ("llama", _llama),
+    "experts": ("llama", _experts),
+    "gpt2": ("gpt2", _gpt2),
+    "bert": ("bert", _bert),
+    "mamba": ("mamba", _mamba),
+}
+
+
+def _values(name, shape, random):
+    values = random.standard_normal(shape, dtype=np.float32)
+    if name.endswith("ssm_a"):
+        return -np.exp(values)
+    if name.endswith("norm.weight"):
+        return 1 + values / 10
+    return values / np.float32(shape[-1] ** 0.5)
+
+
+def write_model(path, model, customize=lambda writer: None):
+    """In float32, with a vocabulary of bytes."""
+    architecture, describe = MODELS[model]
+    writer = gguf.GGUFWriter(path, architecture)
+    writer.add_file_type(gguf.LlamaFileType.ALL_F32)
+    writer.add_block_count(LAYERS)
+    writer.add_context_length(CONTEXT)
+    writer.add_embedding_length(WIDTH)
+    writer.add_feed_forward_length(HIDDEN)
+    writer.add_head_count(0 if model == "mamba" else HEADS)
+    writer.add_layer_norm_eps(1e-5)
+    writer.add_layer_norm_rms_eps(1e-5)
+    writer.add_tokenizer_model("llama")
+    writer.add_token_list(TOKENS)
+    writer.add_token_types([gguf.TokenType.UNKNOWN, *[gguf.TokenType.CONTROL] * 2, *[gguf.TokenType.BYTE] * 256])
+    outside, layer = describe(writer)
+    customize(writer)
+    shapes = _weights(token_embd=(len(TOKENS), WIDTH)) | outside
+    shapes |= {f"blk.{number}.{name}": shape for number in range(LAYERS) for name, shape in layer.items()}
+    random = np.random.default_rng(0)
+    for name, shape in shapes.items():
+        writer.add_tensor(name, _values(name, shape, random))
+    finish(writer)
+    return path
