@@ -18,6 +18,29 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_configure(config):
+    config.addinivalue_line("markers", "consumer: asks a program that uses our output, and skips if that is missing")
+
+
+def failing_if_skipped(report):
+    """With TENSORSMITH_REQUIRE_CONSUMERS=1, as in .ci/run, a consumer can't go unasked."""
+    if report.skipped and os.environ.get("TENSORSMITH_REQUIRE_CONSUMERS") and not hasattr(report, "wasxfail"):
+        report.outcome, report.longrepr = "failed", f"This may not be skipped here. {report.longrepr[-1]}"
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    return failing_if_skipped(report) if item.get_closest_marker("consumer") else report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    """A module that is skipped while it is imported has no marks yet, so each such module counts."""
+    return failing_if_skipped((yield))
+
+
 @pytest.fixture(params=_native.instruction_sets())
 def instruction_set(request):
     """Runs a test once for each build of the kernels that this processor supports."""
