@@ -315,11 +315,20 @@ def test_less_common_containers(save, protocol):
 
 def test_what_gets_no_name_is_reported(save):
     path = save({"w": torch.ones(1), "keyed": {torch.ones(5): "x"}, "bytes": bytes(2 << 20), "same": [{"a": 1}] * 20})
-    metadata, storages = ts.inspect(path)["left_out"]
+    metadata, binary, keys = ts.inspect(path)["left_out"]
     assert "'bytes', 'same.16', 'same.17' and 2 more" in metadata
-    assert storages.startswith("1 storage (20 B)")
-    path.write_bytes(path.read_bytes() * 2)
+    assert "'bytes' (2.1 MB)" in binary
+    assert keys.startswith("1 tensor with no name")
+    path.write_bytes(path.read_bytes() + b"more")
     assert "not part of the saved object" in ts.inspect(path)["left_out"][-1]
+
+
+def test_a_storage_that_no_named_tensor_views_is_reported(save):
+    class OldParameter:
+        def __reduce__(self):
+            return torch.nn.Parameter, (), (torch.ones(1), torch.ones(5))  # the data, then the gradient
+
+    assert ts.inspect(save({"w": OldParameter()}))["left_out"] == ["1 storage (20 B) of tensors that have no name"]
 
 
 def test_a_lazy_parameter_is_listed_without_data(save):

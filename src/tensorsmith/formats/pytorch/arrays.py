@@ -1,7 +1,8 @@
-"""NumPy's arrays and scalars, as a pickle records them."""
+"""The arrays of NumPy, JAX and the standard library, and NumPy's scalars, as a pickle records them."""
 
 from __future__ import annotations
 
+import struct
 from typing import TYPE_CHECKING, Any
 
 from tensorsmith.core.cast import values_of
@@ -10,13 +11,23 @@ from tensorsmith.core.tensor import Tensor
 from tensorsmith.dtype import DTYPES, DType, from_typestr
 from tensorsmith.engines import kernels
 from tensorsmith.formats.base import stored_tensor
-from tensorsmith.formats.pytorch.records import Blob, OldString, Record
+from tensorsmith.formats.pytorch.records import Annotated, Blob, OldString, Record
 from tensorsmith.layout import Layout, as_shape
 from tensorsmith.storage.base import InMemory, Storage
 from tensorsmith.storage.decoded import Decoded, Latin1Decoder
+from tensorsmith.units import MIB
 
 if TYPE_CHECKING:
     from tensorsmith.formats.pytorch.rebuild import Rebuilder
+
+_CONTINUATION_BYTES = bytes(range(0x80, 0xC0))  # of UTF-8
+# By the number that `array.array` pickles. Later ones are for characters.
+_MACHINE_FORMATS = (
+    "u1",
+    "i1",
+    *(order + code for code in ("u2", "i2", "u4", "i4", "u8", "i8", "f4", "f8") for order in "<>"),
+)
+_TYPECODES = dict(zip("bBhHiIqQfd", ("i1", "u1", "i2", "u2", "i4", "u4", "i8", "u8", "f4", "f8"), strict=True))
 
 
 def unwrapped_bytes(value: Any) -> Any:
@@ -28,15 +39,25 @@ def unwrapped_bytes(value: Any) -> Any:
     return value
 
 
+def latin1_bytes(text: Blob) -> Blob:
+    """The bytes that protocol 2 wrote as text. Their number isn't recorded, so the text is read through once."""
+    if text.as_latin1 is None:
+        encoded, size = text.storage, 0
+        for start in range(0, encoded.size, MIB):
+            size += len(encoded.read(start, min(MIB, encoded.size - start)).translate(None, _CONTINUATION_BYTES))
+        text.as_latin1 = Blob(Decoded(encoded, size, Latin1Decoder), "bytes")
+    return text.as_latin1
+
+
 def stored_bytes(value: Any, rebuilder: Rebuilder, size: int | None = None) -> Storage:
-    """Bytes in any of their pickled forms. Given their size, long ones are never loaded."""
+    """Bytes in any of their pickled forms. Long ones are never loaded, and given their size they aren't read."""
     value = unwrapped_bytes(value)
     if isinstance(value, Blob):
         if value.kind != "text":
             return value.storage
         if size is not None:
             return Decoded(value.storage, size, Latin1Decoder)
-        value = value.load()
+        return latin1_bytes(value).storage
     if isinstance(value, str):
         rebuilder.steps.spend(len(value) // 64)
         value = value.raw if isinstance(value, OldString) else value.encode("latin-1")
@@ -45,7 +66,11 @@ def stored_bytes(value: Any, rebuilder: Rebuilder, size: int | None = None) -> S
     return InMemory(rebuilder.path, value)
 
 
-def _dtype(record: Record) -> tuple[DType, bool]:
+def is_dtype(value: Any) -> bool:
+    return isinstance(value, Record) and value.name == "numpy.dtype"
+
+
+def numpy_dtype(record: Record) -> tuple[DType, bool]:
     """The dtype, and whether it is big-endian. ml_dtypes' types are pickled by their class."""
     code = record.arguments[0]
     dtype = DTYPES.get(code.removeprefix("ml_dtypes."))
@@ -57,7 +82,7 @@ def _dtype(record: Record) -> tuple[DType, bool]:
 def _array(dtype_record: Record, shape: Any, column_major: bool, data: Any, rebuilder: Rebuilder) -> Tensor | list[Any]:
     if isinstance(data, list) and dtype_record.arguments[0].startswith("O"):
         return data  # of objects, which may hold tensors
-    dtype, big_endian = _dtype(dtype_record)
+    dtype, big_endian = numpy_dtype(dtype_record)
     layout = Layout.row_major(as_shape(shape))
     if dtype.kind == "opaque":
         return Tensor(Absent(dtype, f"it is a NumPy array of {dtype.name!r}, which is not a type of number"), layout)
@@ -68,9 +93,74 @@ def _array(dtype_record: Record, shape: Any, column_major: bool, data: Any, rebu
 
 
 def reconstructed(rebuilder: Rebuilder, record: Record) -> Any:
-    """`_reconstruct`, whose state is ([version,] shape, dtype, is column-major, data)."""
-    shape, dtype, column_major, data = record.state[-4:]
-    return _array(dtype, shape, bool(column_major), data, rebuilder)
+    """`_reconstruct`, whose state is ([version,] shape, dtype, is column-major, data).
+
+    A subclass may add values of its own at either end, or put that whole state first among them.
+    """
+    state = record.state
+    if not isinstance(state, tuple):
+        return Annotated(None, state)
+    rebuilder.steps.spend(len(state))
+    own: tuple[Any, ...] = ()
+    if state and isinstance(state[0], tuple) and any(map(is_dtype, state[0][:3])):
+        state, own = state[0], state[1:]
+    at = next((position for position, part in enumerate(state) if position and is_dtype(part)), None)
+    if at is None:
+        return Annotated(None, record.state)
+    shape, dtype, column_major, data = state[at - 1 : at + 3]
+    array = _array(dtype, shape, bool(column_major), data, rebuilder)
+    own = (*state[: max(0, at - 2)], *state[at + 3 :], *own)
+    if len(own) == 1 and isinstance(own[0], dict):
+        return Annotated(array, own[0])
+    return Annotated(array, own) if own else array
+
+
+def jax_array(rebuilder: Rebuilder, record: Record) -> Any:
+    """(function, arguments, state, flags), of which the first three are how NumPy would pickle it."""
+    function, arguments, state = record.arguments[:3]
+    in_numpy = Record(function, arguments)
+    in_numpy.state = state
+    return rebuilder.meaning(in_numpy)
+
+
+def flat_buffer(rebuilder: Rebuilder, record: Record) -> Any:
+    """`numpy.frombuffer(data, dtype)`"""
+    if len(record.arguments) != 2 or not is_dtype(record.arguments[1]):
+        return record
+    dtype, big_endian = numpy_dtype(record.arguments[1])
+    if dtype.kind == "opaque":
+        return record
+    return _vector(stored_bytes(record.arguments[0], rebuilder), dtype, big_endian, record.state)
+
+
+def _vector(storage: Storage, dtype: DType, big_endian: bool, state: Any) -> Any:
+    length, remainder = divmod(storage.size, dtype.block_bytes)
+    if remainder:
+        raise ValueError("array data that ends inside an element")
+    tensor = stored_tensor(storage, 0, dtype, (length,), big_endian=big_endian)
+    return Annotated(tensor, state) if state else tensor
+
+
+def standard_array(rebuilder: Rebuilder, record: Record) -> Any:
+    """`array._array_reconstructor(class, type code, machine format, data)`, from protocol 3 on."""
+    _, _, number, data = record.arguments
+    if number not in range(len(_MACHINE_FORMATS)):
+        return record
+    typestr = _MACHINE_FORMATS[number]
+    return _vector(stored_bytes(data, rebuilder), from_typestr(typestr), typestr.startswith(">"), record.state)
+
+
+def listed_array(rebuilder: Rebuilder, record: Record) -> Any:
+    """`array.array(type code, list)`, up to protocol 2. The width of a C long isn't recorded, so it gets 64 bits."""
+    if len(record.arguments) != 2 or not isinstance(record.arguments[1], list):
+        return record
+    code, numbers = record.arguments
+    code = {"l": "q", "L": "Q"}.get(code, code)
+    if code not in _TYPECODES:
+        return record
+    rebuilder.steps.spend(len(numbers) // 8)
+    storage = InMemory(rebuilder.path, struct.pack(f"<{len(numbers)}{code}", *numbers))
+    return _vector(storage, from_typestr(_TYPECODES[code]), False, record.state)
 
 
 def masked(rebuilder: Rebuilder, record: Record) -> tuple[Any, Tensor]:
@@ -92,7 +182,7 @@ def from_buffer(rebuilder: Rebuilder, record: Record) -> Any:
 
 def scalar(rebuilder: Rebuilder, record: Record) -> Any:
     dtype_record, data = record.arguments
-    dtype, big_endian = _dtype(dtype_record)
+    dtype, big_endian = numpy_dtype(dtype_record)
     if dtype.name.startswith("O"):
         return data
     storage = stored_bytes(data, rebuilder)

@@ -22,6 +22,8 @@ if TYPE_CHECKING:
 
 _CHECKED_AT_OPEN = 32 * MIB  # a larger pickle is mostly arrays, and is checked when they are read
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
+# As their names start. Those with a dot are small records such as `.format_version`.
+_USUAL_MEMBERS = ("data/", "data.pkl", "byteorder", "version", ".", "code/", "constants", "traced_inputs")
 
 
 class Saved(NamedTuple):
@@ -40,7 +42,15 @@ def pickle_member(archive: Archive) -> str | None:
     return found[0] if found else None
 
 
-def load_zip(archive: Archive) -> Saved:
+def foreign_members(archive: Archive) -> list[str]:
+    """Those that `torch.save` and `torch.jit.save` don't write of their own accord."""
+    folder = (pickle_member(archive) or "").removesuffix("data.pkl")
+    usual = (*(folder + start for start in _USUAL_MEMBERS), "__MACOSX/")
+    return [name for name in archive.names if not name.startswith(usual) and not name.endswith("/")]
+
+
+def load_zip(archive: Archive, steps: limits.Budget | None = None) -> Saved:
+    steps = steps or limits.Budget(limits.STEPS, archive.storage.path)
     member = pickle_member(archive)
     if member is None:
         raise FormatError(f"{archive.storage.path}: the zip has no data.pkl, so it is not a PyTorch archive")
@@ -51,18 +61,20 @@ def load_zip(archive: Archive) -> Saved:
         order = marker.read(0, min(marker.size, 16))
     if order not in (b"little", b"big"):
         raise FormatError(f"{archive.storage.path}: the byte order {order!r} is unknown")
-    pickle, storages = _load_member(archive, f"{folder}data", big_endian=order == b"big")
+    pickle, storages = _load_member(archive, f"{folder}data", steps, big_endian=order == b"big")
     if f"{folder}constants.pkl" not in archive.names:
         return Saved(pickle, storages, archive.start)
-    constants, more = _load_member(archive, f"{folder}constants", big_endian=order == b"big")
+    constants, more = _load_member(archive, f"{folder}constants", steps, big_endian=order == b"big")
     return Saved(pickle, storages + more, archive.start, constants.root)
 
 
-def _load_member(archive: Archive, stem: str, *, big_endian: bool) -> tuple[Pickle, list[TorchStorage]]:
+def _load_member(
+    archive: Archive, stem: str, steps: limits.Budget, *, big_endian: bool
+) -> tuple[Pickle, list[TorchStorage]]:
     table, content = StorageTable(archive.storage.path), archive.open(f"{stem}.pkl")
     if content.checked and content.size <= _CHECKED_AT_OPEN:
         content.checked.check()
-    pickle = unpickle(content, 0, limits.Budget(limits.STEPS, content.path), table.resolve)
+    pickle = unpickle(content, 0, steps, table.resolve)
     for key, storage in table.by_key.items():
         storage.big_endian = big_endian
         if (name := f"{stem}/{key}") in archive.names:
@@ -70,10 +82,10 @@ def _load_member(archive: Archive, stem: str, *, big_endian: bool) -> tuple[Pick
     return pickle, list(table.by_key.values())
 
 
-def load_stream(file: Storage, steps: limits.Budget | None = None) -> Saved:
+def load_stream(file: Storage, steps: limits.Budget | None = None, memo: dict[int, Any] | None = None) -> Saved:
     """A legacy file, or else a plain pickle. One that is nested in another spends that one's `steps`."""
     steps = steps or limits.Budget(limits.STEPS, file.path)
-    first = unpickle(file, 0, steps)
+    first = unpickle(file, 0, steps, memo=memo)
     if not (isinstance(first.root, int) and first.root == _LEGACY_MAGIC):
         return Saved(first, [], file.size - first.end)
     system_info = unpickle(file, unpickle(file, first.end, steps).end, steps)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 import struct
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 from tensorsmith import limits
 from tensorsmith.core.deferred import unpaired
@@ -14,19 +14,13 @@ from tensorsmith.core.stored import SignFlipped
 from tensorsmith.core.tensor import Tensor
 from tensorsmith.dtype import DTYPES, DType, opaque
 from tensorsmith.formats.base import stored_tensor
-from tensorsmith.formats.pytorch import arrays
+from tensorsmith.formats.pytorch import arrays, paddle
 from tensorsmith.formats.pytorch.containers import load_stream
-from tensorsmith.formats.pytorch.records import Blob, Global, Record
+from tensorsmith.formats.pytorch.records import Annotated, Blob, Global, Record
 from tensorsmith.formats.pytorch.storages import CLASS_PREFIXES, StorageView, torch_dtype
+from tensorsmith.formats.pytorch.unpickle import SharedBudget
 from tensorsmith.layout import Layout, as_integers, as_shape
 from tensorsmith.storage.base import InMemory
-
-
-class Annotated(NamedTuple):
-    """A tensor with Python attributes. `tensor` is None for a subclass whose data is all in them."""
-
-    tensor: Tensor | None
-    state: Any
 
 
 class RankPiece(Absent):
@@ -46,31 +40,34 @@ class RankPiece(Absent):
 class Rebuilder:
     def __init__(self, path: str) -> None:
         self.path = path
-        self._known: dict[Record | StorageView, Any] = {}
+        self._known: dict[int, tuple[Any, Any]] = {}  # by id(): the value, which that keeps alive, and its meaning
         self._layouts: dict[tuple[Any, ...], tuple[Layout, range]] = {}
         # A pickle can hand one large value to any number of calls, each of which would work through it.
-        self.steps = limits.Budget(limits.STEPS, path)
+        self.steps = SharedBudget(path)
         self._depth = 0
         self._deepest = limits.NESTING.value
 
     def meaning(self, value: Any) -> Any:
         """A Tensor, an Annotated, a plain value or container, or the same Record if it is none of those."""
         if type(value) is Record:
-            handler = _HANDLERS.get(value.name)
+            handler = _HANDLERS.get(value.name) or _IN_ANY_MODULE.get(value.name.rpartition(".")[2])
         elif type(value) is StorageView:
             handler = _bare_storage
+        elif type(value) is dict and (paddle.NAME_TABLE in value or paddle.SLICE_TABLE in value):
+            handler = paddle.state_dict
         else:
             return value
         if handler is None:
             return value
-        if value not in self._known:
+        known = self._known.get(id(value))
+        if known is None:
             self.steps.spend(len(value.arguments) if type(value) is Record else 1)
             self._depth += 1
             if self._depth > self._deepest:
                 raise limits.NESTING.refusal(self.path)
-            self._known[value] = handler(self, value)
+            known = self._known[id(value)] = value, handler(self, value)
             self._depth -= 1
-        return self._known[value]
+        return known[1]
 
     def tensor(self, value: Any) -> Tensor:
         meaning = self.meaning(value)
@@ -260,7 +257,7 @@ def _joined(separator: str) -> Callable[[Rebuilder, Record], Any]:
 def _bytes(rebuilder: Rebuilder, record: Record) -> Any:
     content = arrays.unwrapped_bytes(record)
     if isinstance(content, Blob):
-        return content
+        return arrays.latin1_bytes(content) if content.kind == "text" else content
     storage = arrays.stored_bytes(content, rebuilder)
     return storage.read(0, storage.size)
 
@@ -268,6 +265,14 @@ def _bytes(rebuilder: Rebuilder, record: Record) -> Any:
 def _masked_array(rebuilder: Rebuilder, record: Record) -> Annotated:
     values, mask = arrays.masked(rebuilder, record)
     return Annotated(values, {"mask": mask})
+
+
+def _persistent_object(rebuilder: Rebuilder, record: Record) -> Any:
+    """StyleGAN and its successors pickle an object as a dict of its class's source code and its state."""
+    match record.arguments:
+        case (dict() as description,) if "state" in description:
+            return Annotated(None, description["state"])
+    return record
 
 
 def _uninitialized(rebuilder: Rebuilder, record: Record) -> Tensor:
@@ -297,6 +302,9 @@ _HANDLERS: dict[str, Callable[[Rebuilder, Any], Any]] = {
     "torch.nn.parameter.UninitializedBuffer": _uninitialized,
     "torch.fx.graph_module.reduce_graph_module": lambda self, record: Annotated(None, record.arguments[0]),
     "numpy.ma.core._mareconstruct": _masked_array,
+    "numpy.frombuffer": arrays.flat_buffer,
+    "array.array": arrays.listed_array,
+    "array._array_reconstructor": arrays.standard_array,
     "collections.Counter": _first_argument,
     "torch.Size": _first_argument,
     "torch.device": _joined(":"),
@@ -319,7 +327,14 @@ for _module in ("numpy.core", "numpy._core"):
 for _class in ("PosixPath", "WindowsPath", "PurePosixPath", "PureWindowsPath"):
     _HANDLERS[f"pathlib.{_class}"] = _HANDLERS[f"pathlib._local.{_class}"] = _joined("/")
 
-_FAMILIAR = {name for name in _HANDLERS if not name.startswith(("torch.fx.", "torch.distributed."))} | {
+_HANDLERS["builtins.tuple"], _HANDLERS["builtins.eval"] = paddle.named_tensor, paddle.dense_tensor
+for _function in ("array._reconstruct_array", "device_array.reconstruct_device_array"):
+    _HANDLERS[f"jax._src.{_function}"] = arrays.jax_array
+# By the function's name alone, since each project has its own copy of the module.
+_IN_ANY_MODULE = {"_reconstruct_persistent_obj": _persistent_object}
+
+_RUN_OTHER_CODE = ("torch.fx.", "torch.distributed.", "jax.", "builtins.eval")
+_FAMILIAR = {name for name in _HANDLERS if not name.startswith(_RUN_OTHER_CODE)} | {
     "collections.OrderedDict",
     "numpy.dtype",
     "numpy.ndarray",

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from tensorsmith import limits
 from tensorsmith.storage.base import Storage
@@ -33,14 +33,22 @@ class Record:
         return self.function if isinstance(self.function, Global) else ""
 
 
+class Annotated(NamedTuple):
+    """A tensor with Python attributes. `tensor` is None for a subclass whose data is all in them."""
+
+    tensor: Any
+    state: Any
+
+
 class Blob:
     """A long value left in the file. `kind` is "bytes", "text" (UTF-8) or "str" (Python 2's, either one)."""
 
-    __slots__ = ("kind", "storage")
+    __slots__ = ("as_latin1", "kind", "storage")
 
     def __init__(self, storage: Storage, kind: str) -> None:
         self.storage = storage
         self.kind = kind
+        self.as_latin1: Blob | None = None  # the bytes that text stands for, once they have been counted
 
     def load(self) -> bytes | str:
         limits.HEADER_BYTES.check(self.storage.size, self.storage.path)

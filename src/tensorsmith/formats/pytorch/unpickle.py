@@ -31,11 +31,25 @@ class Pickle(NamedTuple):
     globals: set[Global]
 
 
+class SharedBudget(limits.Budget):
+    """Steps, and the bytes that any number of pickles may take together. With a plain Budget, each has its own."""
+
+    __slots__ = ("header_bytes",)
+
+    def __init__(self, where: object) -> None:
+        super().__init__(limits.STEPS, where)
+        self.header_bytes = limits.Budget(limits.HEADER_BYTES, where)
+
+
 def unpickle(
-    storage: Storage, offset: int, steps: limits.Budget, persistent: Callable[[Any], Any] | None = None
+    storage: Storage,
+    offset: int,
+    steps: limits.Budget,
+    persistent: Callable[[Any], Any] | None = None,
+    memo: dict[int, Any] | None = None,
 ) -> Pickle:
     """A file's pickles share `steps`. `persistent` gives the object for a reference to something outside the pickle."""
-    return _Machine(storage, offset, steps, persistent).run()
+    return _Machine(storage, offset, steps, persistent, {} if memo is None else memo).run()
 
 
 def _code(character: str) -> int:
@@ -58,15 +72,22 @@ _read_u32 = struct.Struct("<I").unpack_from
 
 class _Machine:
     def __init__(
-        self, storage: Storage, offset: int, steps: limits.Budget, persistent: Callable[[Any], Any] | None
+        self,
+        storage: Storage,
+        offset: int,
+        steps: limits.Budget,
+        persistent: Callable[[Any], Any] | None,
+        memo: dict[int, Any],
     ) -> None:
         self._storage = storage
         self._persistent = persistent
         self._window, self._window_start, self._at = b"", offset, 0
         self._steps, self._bytes = steps, limits.Budget(limits.HEADER_BYTES, storage.path, steps.scale)
+        if isinstance(steps, SharedBudget):
+            self._bytes = steps.header_bytes
         self._stack: list[Any] = []
         self._marks: list[int] = []
-        self._memo: dict[int, Any] = {}
+        self._memo = memo
         self._globals: set[Global] = set()
 
     def _slide(self) -> None:
@@ -158,6 +179,7 @@ class _Machine:
                 if not self._step(opcode):
                     break
                 window, at, safe_end = self._window, self._at, len(self._window) - 5
+        self._bytes.spend(min(self._at, len(self._window)))
         return Pickle(stack.pop(), self._window_start + self._at, self._globals)
 
     def _counted(self) -> Iterator[int]:

@@ -1,0 +1,218 @@
+"""A pickle's objects as a graph: containers are its nodes, and tensors and plain values its leaves."""
+
+from __future__ import annotations
+
+from collections import Counter, deque
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from tensorsmith import limits
+from tensorsmith.core.tensor import Tensor
+from tensorsmith.formats.pytorch import raw_arrays
+from tensorsmith.formats.pytorch.embedded import Binary, Embedded, Embedder, as_binary
+from tensorsmith.formats.pytorch.metadata import PLAIN, Metadata
+from tensorsmith.formats.pytorch.rebuild import Rebuilder
+from tensorsmith.formats.pytorch.records import Annotated, Blob, OldString, Record
+
+_BYTES = (bytes, Blob, OldString)
+_STEPS_OF_A_BINARY = 5
+_MODULE_TABLES = ("_parameters", "_buffers", "_modules")
+
+
+class Edge(NamedTuple):
+    label: str | None  # None where the child takes its parent's name
+    child: Any  # a Node, a Tensor, a Binary or a plain value
+    is_submodule: bool
+
+
+class Node:
+    """A container, with what the walk needs to know about the graph around it."""
+
+    __slots__ = (
+        "depth",
+        "edges",
+        "files_around",
+        "holds_tensors",
+        "leads_to_cycle",
+        "on_path",
+        "parents",
+        "value",
+        "visits",
+    )
+
+    def __init__(self, value: Any, depth: int, files_around: int) -> None:
+        self.value = value
+        self.depth = depth
+        self.files_around = files_around  # how many bytes values it lies inside
+        self.edges: list[Edge] = []
+        self.parents: list[Node] = []
+        self.holds_tensors = self.on_path = False
+        self.leads_to_cycle = True
+        self.visits = 0
+
+
+def fields(state: Any) -> dict[Any, Any] | None:
+    """An object's attributes, if its state has one of the usual forms: a dict, or that and a dict of slots."""
+    if isinstance(state, Record) and state.name == "collections.OrderedDict":
+        return state.entries or {}
+    if isinstance(state, tuple) and len(state) == 2 and all(isinstance(part, dict | None) for part in state):
+        attributes, slots = (part or {} for part in state)
+        return attributes | slots if attributes.keys().isdisjoint(slots) else None
+    return state if isinstance(state, dict) else None
+
+
+def _state_children(state: Any) -> Iterator[tuple[Any, Any, bool]]:
+    attributes = fields(state)
+    if attributes is None:
+        if state is not None:
+            yield None, state, False
+        return
+    tables = [
+        table for table in _MODULE_TABLES if "_modules" in attributes and fields(attributes.get(table)) is not None
+    ]
+    for table in tables:
+        for key, value in (fields(attributes[table]) or {}).items():
+            if value is not None:
+                yield key, value, table == "_modules"
+    for key, value in attributes.items():
+        if key not in tables and (value is not None or not tables):
+            yield key, value, False
+
+
+def _children(value: Any) -> Iterator[tuple[Any, Any, bool]]:
+    """(key, child, whether it is a submodule). The key None is a child that takes its parent's name."""
+    if isinstance(value, Annotated):
+        if value.tensor is not None:
+            yield None, value.tensor, False
+        yield from _state_children(value.state)
+    elif isinstance(value, Embedded):
+        yield None, value.content, False
+    elif isinstance(value, dict):
+        yield from (("None" if key is None else key, child, False) for key, child in value.items())
+    elif isinstance(value, list | tuple):
+        yield from ((index, child, False) for index, child in enumerate(value))
+    else:
+        yield from _children(value.entries or {})
+        yield from _children(value.items or ())
+        if value.name == "copyreg._reconstructor":  # (class, base class, the base's value)
+            yield None, value.arguments[2] or (), False
+        elif value.items or value.entries or value.state is not None:
+            yield from ((f"args.{index}", child, False) for index, child in enumerate(value.arguments))
+        else:
+            yield from _children(value.arguments)
+        yield from _children(value.keywords or {})
+        if isinstance(value.function, Record):
+            yield "function", value.function, False
+        for key, child, is_submodule in _state_children(value.state):
+            # A state dict's `_metadata` has the version numbers of its modules' code.
+            if key != "_metadata" or value.name != "collections.OrderedDict":
+                yield key, child, is_submodule
+
+
+class Graph:
+    def __init__(self, rebuilder: Rebuilder, embedder: Embedder, metadata: Metadata) -> None:
+        self.nodes: dict[int, Node] = {}  # by the id() of their values
+        self.object_keys: list[Any] = []  # dict keys that aren't plain values
+        self.name_bytes = limits.Budget(limits.HEADER_BYTES, rebuilder.path)
+        self._rebuilder = rebuilder
+        self._embedder = embedder
+        self._metadata = metadata
+        self._queue: deque[Node] = deque()
+        self._binaries: dict[int, Binary | None] = {}  # by id(), of values that the pickle keeps alive
+
+    def _label(self, key: Any, position: int) -> str | None:
+        if key is None or type(key) is str:
+            return key
+        key = self._rebuilder.meaning(key)
+        if not isinstance(key, (*PLAIN, bytes)):
+            self.object_keys.append(key)
+        if isinstance(key, Record) and key.arguments and key.state is None:  # a member of an enum, or a named tuple
+            key = key.arguments if len(key.arguments) > 1 else key.arguments[0]
+        if type(key) is tuple:
+            key = tuple(map(self._rebuilder.meaning, key))
+            if all(isinstance(part, PLAIN) for part in key):
+                self.name_bytes.spend(sum(len(str(part)) for part in key))
+                return str(key)
+        # An object has no text that is the same in every run, so its position stands for it.
+        return str(key if isinstance(key, (*PLAIN, bytes)) else position)
+
+    def counter(self) -> Callable[[Any], None]:
+        """Plain values are cheap, and a vocabulary has millions, so they count as steps and not as entries."""
+        entries, steps = (limits.Budget(limit, self._rebuilder.path) for limit in (limits.ENTRIES, limits.STEPS))
+        return lambda child: steps.spend(3) if isinstance(child, PLAIN) else entries.spend()
+
+    def explore(self, root: Any) -> Node:
+        """Breadth first, so that each node's depth is its least."""
+        top = Node(Annotated(None, None), 0, 0)
+        self._queue.append(top)
+        spend = self.counter()
+        while self._queue:
+            node = self._queue.popleft()
+            children = [(None, root, False)] if node is top else _children(node.value)
+            has_binary = False
+            for position, (key, child, is_submodule) in enumerate(children):
+                child = self._rebuilder.meaning(child)
+                spend(child)
+                if isinstance(child, Tensor):
+                    node.holds_tensors = True
+                elif isinstance(child, _BYTES):
+                    child = self._as_binary(child) or child
+                    has_binary |= isinstance(child, Binary)
+                elif isinstance(child, dict | list | tuple | Record) and not self._metadata.is_one_value(child):
+                    child = self._node_under(node, child)
+                node.edges.append(Edge(self._label(key, position), child, is_submodule))
+            if has_binary:
+                self._find_raw_arrays(node)
+                self._find_files(node)
+        return top
+
+    def _node_under(self, parent: Node, value: Any) -> Node:
+        node = self.nodes.get(id(value))
+        if node is None:
+            files_around = parent.files_around + isinstance(value, Embedded)
+            node = self.nodes[id(value)] = Node(value, parent.depth + 1, files_around)
+            self._queue.append(node)
+        node.parents.append(parent)
+        return node
+
+    def _as_binary(self, value: bytes | Blob | OldString) -> Binary | None:
+        if id(value) not in self._binaries:
+            self._rebuilder.steps.spend(_STEPS_OF_A_BINARY)
+            self._binaries[id(value)] = as_binary(value, self._rebuilder.path)
+        return self._binaries[id(value)]
+
+    def _find_raw_arrays(self, node: Node) -> None:
+        if len(node.edges) > raw_arrays.MOST_FIELDS:
+            return
+        self._rebuilder.steps.spend(len(node.edges) ** 2)
+        values = [edge.child.value if isinstance(edge.child, Node) else edge.child for edge in node.edges]
+        redundant: list[int] = []
+        for tensor, data, description in raw_arrays.find([edge.label for edge in node.edges], values):
+            node.edges[data] = Edge(None if description else node.edges[data].label, tensor, False)
+            node.holds_tensors = True
+            redundant += description
+        node.edges = [edge for position, edge in enumerate(node.edges) if position not in redundant]
+
+    def _find_files(self, node: Node) -> None:
+        for position, edge in enumerate(node.edges):
+            if isinstance(edge.child, Binary) and (file := self._embedder.open(edge.child, node.files_around)):
+                node.edges[position] = edge._replace(child=self._node_under(node, file))
+
+    def classify(self) -> None:
+        """Marks the nodes that lead to a tensor, and those that lead to a cycle."""
+        nodes = list(self.nodes.values())
+        holders = [node for node in nodes if node.holds_tensors]
+        for node in holders:
+            for parent in node.parents:
+                if not parent.holds_tensors:
+                    parent.holds_tensors = True
+                    holders.append(parent)
+        # Peel off the nodes whose children are all peeled off. What is left leads to a cycle.
+        waiting = Counter(id(parent) for node in nodes for parent in node.parents)
+        peeled = [node for node in nodes if not waiting[id(node)]]
+        for node in peeled:
+            node.leads_to_cycle = False
+            for parent in node.parents:
+                waiting[id(parent)] -= 1
+                if not waiting[id(parent)]:
+                    peeled.append(parent)

@@ -1,0 +1,102 @@
+"""Data that a reader found but doesn't list among the tensors. It is always reported, and it can be compared."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Self
+
+from tensorsmith.core.checkpoint import Checkpoint
+from tensorsmith.core.tensor import Tensor
+from tensorsmith.errors import FormatError, some_of
+from tensorsmith.formats.base import bytes_of
+from tensorsmith.storage.base import Storage
+from tensorsmith.units import format_size
+
+if TYPE_CHECKING:
+    from tensorsmith.storage.archive import Archive
+
+
+class Unlisted(str):
+    """A note, as it follows "left out", that holds the data which it speaks of."""
+
+    tensors: dict[str, Tensor]
+
+    @classmethod
+    def of(cls, note: str, tensors: Mapping[str, Tensor]) -> Self:
+        unlisted = cls(note)
+        unlisted.tensors = dict(tensors)
+        return unlisted
+
+    def __reduce__(self) -> tuple[type[str], tuple[str]]:
+        """Notes outlive the files that they are about, in reports that may be copied or pickled."""
+        return str, (str(self),)
+
+
+def binary_values(values: Mapping[str, Storage]) -> list[str]:
+    """The note, if one is needed, for named bytes whose meaning is unknown."""
+    if not values:
+        return []
+    size = format_size(sum(storage.size for storage in values.values()))
+    note = f"any arrays inside the binary values {some_of(list(values))} ({size}), which tensorsmith can't decode"
+    return [Unlisted.of(note, {name: bytes_of(storage) for name, storage in values.items()})]
+
+
+def stray_bytes(storage: Storage, start: int, place: str) -> list[str]:
+    """The note, if one is needed, for the bytes from `start` on. `place` is such as "after the last array"."""
+    size = storage.size - start
+    if size <= 0:
+        return []
+    return [Unlisted.of(f"{format_size(size)} {place}", {f"(bytes {place})": bytes_of(storage.window(start, size))})]
+
+
+def zip_end(archive: Archive) -> int:
+    """The offset after the end record and its comment."""
+    from tensorsmith.storage.zip_layout import END
+
+    storage = archive.storage
+    for comment_length in (0, 0xFFFF):  # a comment is rare
+        start = max(0, storage.size - END.size - comment_length)
+        tail = storage.read(start, storage.size - start)
+        at = tail.rfind(b"PK\5\6", 0, len(tail) - END.size + 4)
+        if at >= 0:
+            break
+    return min(storage.size, start + at + END.size + END.unpack_from(tail, at)[-1])
+
+
+def around_zip(archive: Archive) -> list[str]:
+    """The notes for what a file has besides its last zip, as when several were saved one after another."""
+    before = stray_bytes(archive.storage.window(0, max(0, archive.start)), 0, "before the zip")
+    return before + stray_bytes(archive.storage, zip_end(archive), "after the zip")
+
+
+def other_members(archive: Archive, names: Sequence[str], what: str) -> list[str]:
+    """The note, if one is needed, for members that are no part of the format."""
+    members = {}
+    for name in names:
+        try:
+            members[name] = bytes_of(archive.open(name))
+        except FormatError:  # encrypted, or compressed in a way that we don't read
+            continue
+    return [Unlisted.of(f"what the zip holds besides {what}: {some_of(names)}", members)] if names else []
+
+
+def with_unlisted(sides: Sequence[Checkpoint]) -> list[Checkpoint]:
+    """For comparing: each checkpoint with its unlisted data as tensors, provided that all of them have some.
+
+    Converting leaves such data out, and says so. A file therefore still equals its own conversion.
+    """
+    if not all(any(isinstance(note, Unlisted) for note in side.origin.notes) for side in sides):
+        return list(sides)
+    return [_with_unlisted(side) for side in sides]
+
+
+def _with_unlisted(checkpoint: Checkpoint) -> Checkpoint:
+    tensors = dict(checkpoint.items())
+    for note in checkpoint.origin.notes:
+        if not isinstance(note, Unlisted):
+            continue
+        for name, tensor in note.tensors.items():
+            while name in tensors:
+                name += " (unlisted)"
+            tensors[name] = tensor
+    return checkpoint.derive(tensors.items())
