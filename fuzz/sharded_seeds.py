@@ -1,8 +1,10 @@
 """Small folders of training shards. torch's fake process group lets one process play each rank in turn."""
 
 import io
+import json
 from contextlib import contextmanager
 
+import safetensors.torch
 import torch
 import torch.distributed as dist
 from target import Scene
@@ -37,6 +39,16 @@ def dcp(scratch):
                 save(state, storage_writer=writer, use_collectives=False)
         files = {path.name: path.read_bytes() for path in sorted((scratch / kind.name).iterdir())}
         yield from (Scene(files, name, ".") for name in files if name.startswith("__1"))
+    yield from _hugging_face_pieces()
+
+
+def _hugging_face_pieces():
+    files = {}
+    for rank in range(WORLD):
+        offsets = {"DCP_SHARDING_INFO": json.dumps({"w": {"saved_offsets": [0, 2 * rank]}})}
+        name = f"shard-{rank + 1:05}-model-00001-of-00001.safetensors"
+        files[name] = safetensors.torch.save({"w": torch.ones(2, 2)}, offsets)
+    yield Scene(files, name, ".")
 
 
 def dtensor():

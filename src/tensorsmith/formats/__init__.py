@@ -12,6 +12,7 @@ from typing import Literal, NamedTuple, TypeAlias
 
 from tensorsmith.core.checkpoint import Checkpoint
 from tensorsmith.errors import ArgumentError, TensorsmithError, UnknownFormatError, some_of
+from tensorsmith.formats import partial
 from tensorsmith.formats.base import FilePlan, Input, parsing
 
 Ability: TypeAlias = Literal[
@@ -53,6 +54,7 @@ BUILT_IN = (
     _built_in("dcp", "pytorch.distributed.dcp"),
     _built_in("dtensor", "pytorch.distributed.ranks"),
     _built_in("deepspeed", "pytorch.distributed.zero"),
+    _built_in("dcp-safetensors", "pytorch.distributed.hf_writer"),
     _built_in("folder", "folder"),
     _built_in("npy", "numpy.npy", ".npy"),
     _built_in("npz", "numpy.npz", ".npz"),
@@ -87,7 +89,13 @@ def _plug_ins() -> list[Format]:
 
 
 def read(source: Input) -> Checkpoint:
-    """Open a file or folder as whatever its content shows it to be."""
+    """Open a file or folder as whatever its content shows it to be. One file of several is noted as such."""
+    with parsing(source.path):
+        return partial.labelled(source, read_part(source))
+
+
+def read_part(source: Input) -> Checkpoint:
+    """As `read`, for a caller that sees to the other files itself."""
     with parsing(source.path):
         for format in every_format():
             if format.reader and (module := import_module(format.reader)).sniff(source):

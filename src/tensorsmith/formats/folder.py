@@ -10,38 +10,22 @@ import json
 import os
 import re
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tensorsmith import formats, limits
 from tensorsmith.core.checkpoint import Checkpoint, Origin
 from tensorsmith.core.source import Broken
 from tensorsmith.core.tensor import Tensor
 from tensorsmith.dtype import opaque
-from tensorsmith.errors import TensorsmithError, UnknownFormatError, some_of
-from tensorsmith.formats import safetensors
+from tensorsmith.errors import TensorsmithError, some_of
+from tensorsmith.formats import entry_point, partial, safetensors
 from tensorsmith.formats.base import FilePlan, Input, bytes_of
+from tensorsmith.formats.entry_point import INDEX, KEPT_STEMS, WEIGHTS
 from tensorsmith.layout import Layout
 from tensorsmith.storage.places import names_in
 from tensorsmith.units import batches
 
-# In the order in which transformers looks for them.
-_ENTRY_POINTS = (
-    "model.safetensors",
-    "model.safetensors.index.json",
-    "pytorch_model.bin",
-    "pytorch_model.bin.index.json",
-)
-# diffusers and PEFT look for these instead of "model", so a conversion keeps them.
-_KEPT_STEMS = ("diffusion_pytorch_model", "adapter_model")
-_WEIGHTS = re.compile(
-    r"\.(safetensors|sft|bin|pt|pth|th|ckpt|pkl|h5|hdf5|keras|msgpack|onnx|onnx_data|gguf|ot|tflite|np[yz]|distcp)$",
-    re.IGNORECASE,
-)
-_INDEX = re.compile(r"\.index(\.\w+)?\.json$", re.IGNORECASE)
-_SHARD = re.compile(r"-\d{5}-of-(?!00001)\d{5,6}\b")
 _SHARD_NUMBERS = re.compile(r"-\d+-of-\d+")
-_LATER_GGUF_PART = re.compile(r"-(?!00001)\d{5}-of-\d{5}\.gguf$")  # the first part finds these
-_TRAINER_STATE = re.compile(r"(training_args|optimizer|scheduler|scaler|rng_state(_\d+)?)\.\w+")
 _MODEL_DTYPES = ("float16", "bfloat16", "float32", "float64")  # that transformers can build a model in
 QUANTIZATION_SECTIONS = ("quantization_config", "compression_config")  # of config.json
 _TEMPLATES_FOLDER = "additional_chat_templates"
@@ -54,42 +38,37 @@ def sniff(source: Input) -> bool:
 
 def _is_index(source: Input) -> bool:
     text = source.head.decode(json.detect_encoding(source.head), "ignore")
-    return bool(_INDEX_KEYS.match(text) or (_INDEX.search(source.path.name) and text.lstrip().startswith("{")))
+    return bool(_INDEX_KEYS.match(text) or (INDEX.search(source.path.name) and text.lstrip().startswith("{")))
 
 
 def read(source: Input) -> Checkpoint:
     if not source.is_folder:
         return _read_index(source)
-    entry_point = source.child(_entry_point(source))
-    if entry_point.is_folder:
-        raise entry_point.error("this should be a file, but it is a folder")
-    checkpoint = formats.read(entry_point)
-    checkpoint.origin = replace(checkpoint.origin, folder=source.path)
+    name, notes = entry_point.choose(source)
+    entry = source.child(name)
+    if entry.is_folder and entry.path.suffix:
+        raise entry.error("this should be a file, but it is a folder")
+    checkpoint = formats.read_part(entry)
+    if not entry.is_folder:
+        entry_point.require_whole_model(source, entry, checkpoint)
+    origin = checkpoint.origin
+    has_own_config = entry.is_folder and origin.folder is not None and "config.json" not in source.names
+    folder = origin.folder if has_own_config else source.path
+    checkpoint.origin = replace(origin, folder=folder, notes=(*origin.notes, *notes))
     return checkpoint
 
 
-def _entry_point(folder: Input) -> str:
-    visible = [name for name in folder.names if not name.startswith(".")]
-    for name in _ENTRY_POINTS:
-        if name in visible:
-            return name
-    weights = [name for name in visible if _WEIGHTS.search(name) and not _TRAINER_STATE.fullmatch(name)]
-    candidates = [name for name in visible if _INDEX.search(name)] or weights
-    candidates = [name for name in candidates if not _LATER_GGUF_PART.search(name)]
-    if shards := [name for name in candidates if _SHARD.search(name) and not name.endswith(".gguf")]:
-        raise folder.error(f"the folder has the shards {some_of(shards)}, but their .index.json file is missing")
-    for stem in _KEPT_STEMS:
-        for name in (f"{stem}.safetensors", f"{stem}.safetensors.index.json"):
-            if name in candidates:
-                return name
-    if len(candidates) > 1:
-        raise UnknownFormatError(
-            f"{folder.path}: the folder holds several checkpoints: {some_of(candidates, 8)}. Name the one to read."
+def _refuse_overwritten(index: Input, content: dict[str, Any], shards: list[Checkpoint], *, has_all: bool) -> None:
+    """torch's HuggingFaceStorageWriter lets ranks overwrite each other's files, and then indexes the survivors."""
+    if not any(map(partial.has_offsets, shards)):
+        return
+    promised = content.get("metadata", {}).get("total_size", 0)
+    is_short = has_all and sum(shard.nbytes for shard in shards) < promised
+    if is_short or any(partial.has_inner_pieces(index, shard) for shard in shards):
+        raise index.error(
+            "its shards hold only one rank's pieces of the tensors. "
+            "Ranks overwrite each other's files unless they save with save_distributed=True, so save the model again."
         )
-    if not candidates:
-        found = f", only {some_of(visible, 8)}" if visible else ""
-        raise UnknownFormatError(f"{folder.path}: the folder holds no checkpoint{found}")
-    return candidates[0]
 
 
 def _read_index(index: Input) -> Checkpoint:
@@ -108,15 +87,19 @@ def _read_index(index: Input) -> Checkpoint:
             elif sniff(shard):
                 problems[file] = f"its shard {file} is a folder or an index, not a file of tensors"
             else:
-                shards[file] = formats.read(shard)
+                shards[file] = formats.read_part(shard)
         except limits.LimitError:
             raise
         except TensorsmithError as error:
             problems[file] = str(error).removesuffix(".")
+    _refuse_overwritten(index, content, list(shards.values()), has_all=not problems)
 
     def find(name: str, file: str) -> Tensor:
         if file in shards and name in shards[file]:
-            return shards[file][name]
+            tensor = shards[file][name]
+            if isinstance(tensor.source, Broken):
+                return Tensor(Broken(tensor.dtype, f"in its shard {file}, {tensor.source.problem}"), tensor.layout)
+            return tensor
         problem = problems.get(file, f"the index puts it in {file}, which lacks it")
         return Tensor(Broken(opaque("unknown"), problem), Layout((), ()))
 
@@ -174,7 +157,7 @@ class FolderPlan(NamedTuple):
 
 def plan_folder(checkpoint: Checkpoint, target: Input, max_shard_size: int, config: ConfigChanges) -> FolderPlan:
     source_name = checkpoint.origin.path.name if checkpoint.origin.path and checkpoint.origin.folder else ""
-    stem = next((stem for stem in _KEPT_STEMS if source_name.startswith(stem)), "model")
+    stem = next((stem for stem in KEPT_STEMS if source_name.startswith(stem)), "model")
     files, notes = _companions(checkpoint, target, config)
 
     shards = list(batches({name: tensor.nbytes for name, tensor in checkpoint.items()}, max_shard_size))
@@ -213,8 +196,8 @@ def _companions(checkpoint: Checkpoint, target: Input, config: ConfigChanges) ->
                 files[f"{name}/{template}"] = _copy_plan(file.child(template))
         elif (
             file.is_folder
-            or _WEIGHTS.search(name)
-            or _INDEX.search(name)
+            or WEIGHTS.search(name)
+            or INDEX.search(name)
             or (config.dequantized and name == "hf_quant_config.json")
         ):
             passed_over.append(name)

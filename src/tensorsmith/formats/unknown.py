@@ -13,15 +13,30 @@ _COMPRESSORS = {
 }
 
 
-def diagnose(source: Input) -> str:
-    head = source.head
-    text = head.decode("utf-8-sig", "replace").strip()
+def _text(source: Input) -> str:
+    return source.head.decode("utf-8-sig", "replace").strip()
+
+
+def failed_download(source: Input) -> str | None:
+    """What stands in the place of the file, whichever format that was to have."""
+    head, text = source.head, _text(source)
     if not head:
         return "the file is empty. If it was downloaded, the download is incomplete."
     if text.startswith(("version https://git-lfs", "version https://hawser")):
         return "this is a Git LFS pointer, not the file that it stands for. Run `git lfs pull` to fetch that."
     if text.startswith("<") and any(tag in text.lower() for tag in ("html", "<head", "<body", "<title")):
         return "this is an HTML web page, not a checkpoint. The link probably led to a preview, login or error page."
+    return None
+
+
+def is_container(source: Input) -> bool:
+    return source.archive is not None or source.head.startswith(tuple(_COMPRESSORS))
+
+
+def diagnose(source: Input) -> str:
+    head, text = source.head, _text(source)
+    if cause := failed_download(source):
+        return cause
     if not head.strip(b"\0"):
         return "the file starts with nothing but zeros. Its download or its saving is probably incomplete."
     if source.archive is not None:

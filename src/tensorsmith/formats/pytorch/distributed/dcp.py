@@ -20,7 +20,14 @@ from tensorsmith.formats.pytorch import is_dcp_file, portable
 from tensorsmith.formats.pytorch.containers import load_stream, load_zip, pickle_member
 from tensorsmith.formats.pytorch.distributed.chunks import Chunk, DataFile, Item
 from tensorsmith.formats.pytorch.distributed.cover import assembled, broken, dtype_problem, refused
-from tensorsmith.formats.pytorch.distributed.files import Loader, attributes, class_name, missing_ranks, model_folder
+from tensorsmith.formats.pytorch.distributed.files import (
+    Loader,
+    attributes,
+    class_name,
+    missing_ranks,
+    model_folder,
+    unsupported,
+)
 from tensorsmith.formats.pytorch.flatten import flatten
 from tensorsmith.formats.pytorch.rebuild import Rebuilder
 from tensorsmith.formats.pytorch.records import Blob
@@ -151,9 +158,10 @@ class _Reader:
             return "the metadata doesn't say where its data is"
         place = attributes(place)
         if transforms := place.get("transform_descriptors"):
-            raise self._folder.error(
+            raise unsupported(
+                self._folder,
                 f"the data is encoded with {', '.join(transforms)}, which tensorsmith doesn't read. "
-                f"Save the checkpoint without that extension."
+                f"Save the checkpoint without that extension.",
             )
         name = _text(place["relative_path"])
         if (file := self._file(name)) is None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from tensorsmith.errors import some_of
+from tensorsmith.errors import UnknownFormatError, some_of
 from tensorsmith.formats.base import Input
 from tensorsmith.formats.pytorch.containers import load_stream, load_zip
 from tensorsmith.formats.pytorch.flatten import fields
@@ -56,6 +56,11 @@ def missing_ranks(files: Mapping[int, str]) -> str:
         return f"rank {ranks[0]} is missing (the file {names})"
     listed = ", ".join(map(str, ranks[:8])) + (f" and {len(ranks) - 8:,} more" if len(ranks) > 8 else "")
     return f"ranks {listed} are missing (the files {names})"
+
+
+def unsupported(folder: Input, cause: str) -> UnknownFormatError:
+    """For files that may be sound, so that `verify` doesn't take them for damaged."""
+    return UnknownFormatError(f"{folder.path}: {cause}")
 
 
 def model_folder(folder: Input) -> Place | None:

@@ -1,4 +1,4 @@
-"""A state dict of DTensors for each rank, named as verl does: `model_world_size_<N>_rank_<R>.pt`.
+"""A state dict of DTensors for each rank, named as verl or accelerate does.
 
 Only the placements say which pieces are replicas. Plain tensors are buffers, and are rank 0's.
 """
@@ -17,15 +17,17 @@ from tensorsmith.core.stored import stored_under
 from tensorsmith.core.tensor import Tensor
 from tensorsmith.errors import some_of
 from tensorsmith.formats.base import Input, parsing
+from tensorsmith.formats.entry_point import TRAINING_STATE_NOTE, model_names
 from tensorsmith.formats.pytorch import portable
 from tensorsmith.formats.pytorch.distributed.cover import assembled, broken, dtype_problem, refused
-from tensorsmith.formats.pytorch.distributed.files import Loader, missing_ranks, model_folder
+from tensorsmith.formats.pytorch.distributed.files import Loader, missing_ranks, model_folder, unsupported
 from tensorsmith.formats.pytorch.distributed.placements import placed
 from tensorsmith.formats.pytorch.flatten import flatten
 from tensorsmith.formats.pytorch.rebuild import RankPiece, Rebuilder
 from tensorsmith.layout import Layout, Shape
 
 _MODEL_FILE = re.compile(r"model_world_size_(\d+)_rank_(\d+)\.pt")
+_ACCELERATE_FILE = re.compile(r"(pytorch_model_fsdp(?:_0)?_rank)(\d{1,6})\.bin")
 _OTHER_STATE = re.compile(r"(optim|extra_state)_world_size_\d+_rank_\d+\.pt")
 _ON_SEVERAL_MESHES = (
     "groups of ranks hold it on separate meshes with values that aren't shown to be equal, as in expert parallelism, "
@@ -45,10 +47,23 @@ class _Entry:
 
 
 def sniff(source: Input) -> bool:
-    return any(map(_MODEL_FILE.fullmatch, source.names))
+    if any(map(_MODEL_FILE.fullmatch, source.names)):
+        return True
+    return any(map(_ACCELERATE_FILE.fullmatch, source.names)) and all(
+        map(_ACCELERATE_FILE.fullmatch, model_names(source))
+    )
 
 
-def _files(folder: Input) -> tuple[dict[int, str], dict[int, str]]:
+def _accelerate_files(folder: Input) -> tuple[dict[int, str], dict[int, str]]:
+    """The names don't count the ranks. Missing last ones show in the tensors, which know their whole shapes."""
+    matches = [match for match in map(_ACCELERATE_FILE.fullmatch, folder.names) if match]
+    if len({match[1] for match in matches}) > 1:
+        raise folder.error("the folder mixes the rank files of two saves. Move each to its own folder.")
+    found = dict(sorted((int(match[2]), match[0]) for match in matches))
+    return found, {rank: f"{matches[0][1]}{rank}.bin" for rank in range(max(found)) if rank not in found}
+
+
+def _verl_files(folder: Input) -> tuple[dict[int, str], dict[int, str]]:
     """By rank, the files that are there and those that are not."""
     matches = [match for match in map(_MODEL_FILE.fullmatch, folder.names) if match]
     world, *others = sorted({int(match[1]) for match in matches})
@@ -62,7 +77,8 @@ def _files(folder: Input) -> tuple[dict[int, str], dict[int, str]]:
 
 
 def read(source: Input) -> Checkpoint:
-    found, missing = _files(source)
+    names_count_ranks = any(map(_MODEL_FILE.fullmatch, source.names))
+    found, missing = _verl_files(source) if names_count_ranks else _accelerate_files(source)
     loader, entries = Loader(), dict[str, _Entry]()
     metadata, notes = dict[str, str](), dict[str, None]()
     for rank, name in found.items():
@@ -74,17 +90,19 @@ def read(source: Input) -> Checkpoint:
         metadata = content.metadata | metadata
         notes |= dict.fromkeys(content.notes)
     is_plain = all(entry.pieces is None and not entry.first.source.problem for entry in entries.values())
-    if is_plain and len(found) + len(missing) > 1:
-        raise source.error(
-            "the ranks' files hold no DTensors, so nothing says how their tensors fit together. "
-            "If each has the whole model, open one of them."
+    is_only_rank = names_count_ranks and len(found) + len(missing) == 1
+    if is_plain and not is_only_rank:
+        cause = (
+            f"the ranks' files {some_of(list(found.values()))} hold no DTensors, so nothing says how their tensors "
+            f"fit together. If each has the whole model, open one of them."
         )
+        raise source.error(f"{missing_ranks(missing)}, and {cause}") if missing else unsupported(source, cause)
     if missing:
         notes[f"whatever only a missing rank has: {missing_ranks(missing)}"] = None
     if varying := [name for name, entry in entries.items() if entry.varies]:
         notes[f"the values of {some_of(varying)} on ranks other than 0, which differ"] = None
     if others := [name for name in source.names if _OTHER_STATE.fullmatch(name)]:
-        notes[f"the training state in {some_of(others, 1)}"] = None
+        notes[f"{TRAINING_STATE_NOTE} {some_of(others, 1)}"] = None
     return source.checkpoint(
         _merged(entries, missing),
         portable(metadata),
@@ -134,7 +152,7 @@ def _mark(tensor: Tensor) -> Hashable:
 
 
 def _merged(entries: dict[str, _Entry], missing: dict[int, str]) -> Iterator[tuple[str, Tensor]]:
-    why_short = missing_ranks(missing) if missing else "some ranks lack their piece"
+    why_short = missing_ranks(missing) if missing else "a rank's file is missing, or lacks its piece"
     tied: dict[Hashable, Tensor] = {}
     for name, entry in entries.items():
         dtype, shape = entry.first.dtype, entry.first.shape

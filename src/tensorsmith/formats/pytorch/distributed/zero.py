@@ -14,7 +14,7 @@ from tensorsmith.dtype import DTYPES, opaque
 from tensorsmith.errors import some_of
 from tensorsmith.formats.base import Input, parsing
 from tensorsmith.formats.pytorch.distributed.cover import broken
-from tensorsmith.formats.pytorch.distributed.files import Loader, attributes, missing_ranks, model_folder
+from tensorsmith.formats.pytorch.distributed.files import Loader, attributes, missing_ranks, model_folder, unsupported
 from tensorsmith.formats.pytorch.distributed.partitions import Part, end_to_end, side_by_side
 from tensorsmith.formats.pytorch.distributed.zero_folder import LATEST, OPTIMIZER_FILE, is_checkpoint, step_folder
 from tensorsmith.formats.pytorch.flatten import flatten
@@ -37,10 +37,10 @@ class _Masters:
     def __init__(self, step: Input, loader: Loader) -> None:
         matches = {int(match[2]): match for match in map(OPTIMIZER_FILE.fullmatch, step.names) if match}
         if not matches:
-            raise step.error(
-                "the files zero_pp_rank_*_optim_states.pt, which hold the weights, are missing. "
-                f"If ZeRO wasn't used, open {_MODEL_FILE} with --root module."
-            )
+            cause = "the files zero_pp_rank_*_optim_states.pt, which hold the weights, are missing."
+            if _MODEL_FILE in step.names:
+                raise unsupported(step, f"{cause} If ZeRO wasn't used, open {_MODEL_FILE} with --root module.")
+            raise step.error(cause)
         if len({match[1] for match in matches.values()}) > 1:
             raise step.error("the folder mixes optimizer files with and without 'bf16_'. Remove the older save's.")
         self.buffers: dict[int, list[Tensor]] = {}
@@ -55,7 +55,9 @@ class _Masters:
                 )
                 counts = set(as_shape(state["partition_count"]))
                 if len(counts) > 1:
-                    raise step.error("its groups are split among different numbers of ranks, as in expert parallelism")
+                    raise unsupported(
+                        step, "its groups are split among different numbers of ranks, as in expert parallelism"
+                    )
                 (self.world,) = counts
                 self.gaps: list[list[int]] | None = state.get("param_alignment_paddings")
                 kinds.add((self.is_stage_3, self.world, len(self.buffers[rank])))
@@ -81,7 +83,9 @@ def read(source: Input) -> Checkpoint:
     with parsing(file.path):
         model, rebuilder = attributes(loader.load(file)), Rebuilder(str(file.path))
         if model.get("mp_world_size", 1) > 1 or model["module"] is None:
-            raise step.error("it was saved with tensor or pipeline parallelism, which only the model's code can merge")
+            raise unsupported(
+                step, "it was saved with tensor or pipeline parallelism, which only the model's code can merge"
+            )
         module, metadata, notes = flatten(model["module"], rebuilder)
         frozen_shapes = _shapes(model.get("frozen_param_shapes") or {}, rebuilder)
         if masters.is_stage_3:

@@ -6,6 +6,7 @@ import json
 import re
 
 from tensorsmith.formats.base import Input
+from tensorsmith.formats.pytorch.distributed.files import unsupported
 
 OPTIMIZER_FILE = re.compile(r"((?:bf16_)?zero_pp_rank_)(\d+)(_mp_rank_00_optim_states\.pt)")
 LATEST = "latest"
@@ -43,9 +44,10 @@ def step_folder(folder: Input) -> Input:
         folder = _latest(folder.child(LATEST))
     for kind, pattern in _PARALLELISM.items():
         if name := next(filter(pattern.fullmatch, folder.names), None):
-            raise folder.error(
+            raise unsupported(
+                folder,
                 f"{name} shows {kind} parallelism, which only the model's own code can merge. "
-                f"Export the model with the framework that trained it."
+                f"Export the model with the framework that trained it.",
             )
     return folder
 

@@ -1,0 +1,159 @@
+"""Choosing what a folder stands for: its model, and never the state of training or one part of several."""
+
+from __future__ import annotations
+
+import re
+
+from tensorsmith.core.checkpoint import Checkpoint
+from tensorsmith.errors import UnknownFormatError, some_of
+from tensorsmith.formats import partial
+from tensorsmith.formats.base import Input
+
+# In the order in which transformers looks for them.
+_ENTRY_POINTS = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
+# diffusers and PEFT look for these instead of "model", so a conversion keeps them.
+KEPT_STEMS = ("diffusion_pytorch_model", "adapter_model")
+WEIGHTS = re.compile(
+    r"\.(safetensors|sft|bin|pt|pth|th|ckpt|pkl|h5|hdf5|keras|msgpack|onnx|onnx_data|gguf|ot|tflite|np[yz]|distcp)$",
+    re.IGNORECASE,
+)
+INDEX = re.compile(r"\.index(\.\w+)?\.json$", re.IGNORECASE)
+# How the notes on other checkpoints in the folder begin.
+TRAINING_STATE_NOTE, OTHER_MODELS_NOTE = "the training state in", "the other models in"
+
+# Text rather than compiled patterns, since a folder with one of the entry points needs few of them.
+_LATER_GGUF_PART = r"-(?!00001)\d{5}-of-\d{5}\.gguf$"  # the first part finds these
+_FURTHER_MODEL = r"(pytorch_)?model_[1-9]\d?\.(safetensors|bin)"  # accelerate numbers all but the first
+# Where accelerate, verl, Megatron and others put the model, with small files of their own state beside it.
+_MODEL_FOLDER = r"pytorch_model(_fsdp_\d+|_\d+)?|actor|critic|mp_rank_[\d_]+|model"
+_PIECES_FOLDER = "sharded"  # what torch consolidates the files beside it from
+_STATE_WORDS = (
+    r"_(optim(i[sz]ers?)?|opt_state|sched(ulers?)?|(grad|loss)?scaler|sampler|data_?loader|rng|args|custom_checkpoint"
+    r"|(random|dl|extra|recipe|trainer|training)_states?|train_state_pt)_"
+)
+_MODEL_WORDS = r"_(model|weights|onnx|gguf|tflite)_"
+_STATE_TENSOR = r"(^|[._])(rng|random_state|(manual|random)_seed)([._]|$)|(^|\.)(exp_avg(_sq)?|momentum_buffer)$"
+
+
+class NoModelError(UnknownFormatError):
+    """A folder that stands for no one checkpoint, though the files in it may be sound."""
+
+
+def is_training_state(name: str) -> bool:
+    """By the words in a file's name: `optimizer_1.bin` and `random_states_0.pkl`, but not `model_optim_rng.pt`."""
+    words = f"_{'_'.join(re.findall('[a-z]+', name.lower()))}_"
+    return bool(re.search(_STATE_WORDS, words)) and not re.search(_MODEL_WORDS, words)
+
+
+def is_state_tensor(name: str) -> bool:
+    """Whether it is an optimizer's moment or a generator's state."""
+    return bool(re.search(_STATE_TENSOR, name))
+
+
+def _visible(folder: Input) -> list[str]:
+    return [name for name in folder.names if not name.startswith(".")]
+
+
+def _has_weights(folder: Input) -> bool:
+    return any(map(WEIGHTS.search, folder.names))
+
+
+def model_names(folder: Input) -> list[str]:
+    """What in the folder may be a model, going by names."""
+    names = [name for name in _visible(folder) if not is_training_state(name)]
+    indexes = [name for name in names if INDEX.search(name)]
+    files = [name for name in names if WEIGHTS.search(name) and not re.search(_LATER_GGUF_PART, name)]
+    subfolders = [name for name in names if re.fullmatch(_MODEL_FOLDER, name) and _has_weights(folder.child(name))]
+    if found := indexes or files + subfolders:
+        return found
+    return [_PIECES_FOLDER] if _PIECES_FOLDER in names and _has_weights(folder.child(_PIECES_FOLDER)) else []
+
+
+def choose(folder: Input) -> tuple[str, list[str]]:
+    """The name of the model's file, index or subfolder, and notes on what it was preferred to."""
+    visible = _visible(folder)
+    for name in _ENTRY_POINTS:
+        if name in visible:
+            others = [other for other in visible if "model_" in other and re.fullmatch(_FURTHER_MODEL, other)]
+            return name, [f"{OTHER_MODELS_NOTE} {some_of(others)}"] if others else []
+    candidates = model_names(folder)
+    _refuse_parts(folder, candidates or visible)
+    for stem in KEPT_STEMS:
+        for name in (f"{stem}.safetensors", f"{stem}.safetensors.index.json"):
+            if name in candidates:
+                return name, []
+    if len(candidates) > 1:
+        raise NoModelError(
+            f"{folder.path}: the folder holds several checkpoints: {some_of(candidates, 8)}. Name the one to read."
+        )
+    state = [name for name in visible if is_training_state(name) and (WEIGHTS.search(name) or "." not in name)]
+    if candidates:
+        return candidates[0], [f"{TRAINING_STATE_NOTE} {some_of(state)}"] if state else []
+    if state:
+        raise _only_state(folder, state)
+    found = f", only {some_of(visible, 8)}" if visible else ""
+    raise NoModelError(f"{folder.path}: the folder holds no checkpoint{found}")
+
+
+def _only_state(folder: Input, names: list[str]) -> NoModelError:
+    return NoModelError(
+        f"{folder.path}: the folder holds no model, only the state of training: {some_of(names, 8)}. "
+        f"To read one of those, name it."
+    )
+
+
+def _refuse_parts(folder: Input, names: list[str]) -> None:
+    """Advice to name one of these would lead to a part of the model."""
+    names = [name for name in names if (WEIGHTS.search(name) or "." not in name) and not is_training_state(name)]
+    shards = [name for name in names if WEIGHTS.search(name) and partial.as_shard(name) and not name.endswith(".gguf")]
+    if shards:
+        raise folder.error(f"the folder has the shards {some_of(shards)}, but their .index.json file is missing")
+    ranks = {name: rank.number for name in names if (rank := partial.as_rank(name))}
+    models = [name for name in names if WEIGHTS.search(name) and name not in ranks]
+    # Without a first one, the numbers are more likely the sizes of low-rank adapters.
+    if len(ranks) > 1 and min(ranks.values()) <= 1 and not models:
+        raise UnknownFormatError(
+            f"{folder.path}: {some_of(list(ranks))} are the parts of a checkpoint that is split among ranks, and "
+            f"tensorsmith can't join this kind. {_how_to_join(next(iter(ranks)))}"
+        )
+
+
+def _how_to_join(name: str) -> str:
+    if name.startswith("consolidated."):
+        return "Join them with transformers' convert_llama_weights_to_hf.py, or get the model's Hugging Face release."
+    if name.startswith("mp_rank_"):
+        return "Export the model with the framework that trained it, such as Megatron's tools/checkpoint/convert.py."
+    return (
+        "Export the model with the framework that trained it. If the files hold DTensors, "
+        "naming them model_world_size_<N>_rank_<R>.pt is enough."
+    )
+
+
+def require_whole_model(folder: Input, file: Input, checkpoint: Checkpoint) -> None:
+    """Refuse the chosen file if it turns out to be one rank's, or to hold the state of training alone."""
+    name = file.path.name
+    if INDEX.search(name) or len(checkpoint.origin.shards) > 1:
+        return
+    if sign := partial.rank_sign(file, checkpoint):
+        if sign.is_proof:
+            raise folder.error(
+                f"{name} is only part of a sharded checkpoint, as {sign.cause}, and the other ranks' files are missing "
+                f"from this folder. To read that part alone, name the file."
+            )
+        raise UnknownFormatError(
+            f"{folder.path}: {name} may be only part of a sharded checkpoint, as {sign.cause}. "
+            f"If it has the whole model, or to read that part alone, name the file."
+        )
+    if name not in _ENTRY_POINTS and _holds_only_state(checkpoint):
+        raise _only_state(folder, [name])
+
+
+def _holds_only_state(checkpoint: Checkpoint) -> bool:
+    """Scalars don't count, since an optimizer has one for each parameter's step."""
+    arrays = [name for name, tensor in checkpoint.items() if tensor.ndim]
+    return bool(arrays) and all(map(is_state_tensor, arrays))
