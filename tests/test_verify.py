@@ -65,6 +65,12 @@ def test_every_fault_of_a_folder_is_listed(cli, tmp_path):
     assert (outcome.status, outcome.out.splitlines()[0]) == (0, "OK: no faults, 1 warning in 1 tensor (32 B)")
 
 
+def test_a_failed_verification_is_false(tmp_path):
+    ts.save({"w": [1.0]}, good := tmp_path / "good.safetensors")
+    ts.save({"w": [np.nan]}, bad := tmp_path / "bad.safetensors")
+    assert (bool(ts.verify(good)), bool(ts.verify(bad))) == (True, False)
+
+
 def test_damage_is_a_fault_and_a_wrong_file_is_an_error(cli, tmp_path):
     torch.save(torch.ones(100), tmp_path / "a.pt")
     os.truncate(tmp_path / "a.pt", 500)
