@@ -1,5 +1,6 @@
 """Sharded training checkpoints come out as the whole tensors, or are refused with the cause."""
 
+import json
 import os
 import pickle
 import resource
@@ -14,7 +15,7 @@ import safetensors.torch
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from oracles import assert_holds, assert_same, torch_bytes
+from oracles import assert_holds, assert_same, safetensors_metadata, torch_bytes
 
 import tensorsmith as ts
 from tensorsmith.core.boxed import Piece
@@ -137,7 +138,114 @@ def test_an_overlap_that_makes_up_for_a_gap_is_found():
     assert "overlap" in assembled(values.dtype, (4,), [Piece((0,), values), Piece((1,), values)]).source.problem
 
 
+# HuggingFaceStorageWriter
+
+
+def piece(rank, number=1, total=1):
+    return f"shard-{rank + 1:05}-model-{number:05}-of-{total:05}.safetensors"
+
+
+@pytest.mark.usefixtures("tiny_chunks")
+@pytest.mark.parametrize("name", ["fsdp", "hsdp", "tp"])
+def test_pieces_are_joined_by_their_offsets(saved, whole, name, tmp_path):
+    result = ts.convert(saved / f"pieces-{name}", output := tmp_path / "out.safetensors")
+    assert_holds(output, whole["model"])
+    assert safetensors_metadata(output) == {"format": "pt"}
+    assert "any rank missing after the 4 found" in result.left_out[0]
+
+
+def test_pieces_for_several_files_give_what_torch_consolidates(copy):
+    folder, expected = copy("pieces-consolidated"), {}
+    assert ts.verify(folder).verdict.endswith("of 2 checkpoints")
+    for file in folder.glob("model-*"):
+        expected |= {name: each.clone() for name, each in safetensors.torch.load_file(file).items()}
+        file.unlink()
+    (folder / "model.safetensors.index.json").unlink()
+    assert_holds(folder, expected)
+    assert_holds(folder / "sharded", expected)
+
+
+@pytest.mark.parametrize(
+    ("name", "files", "pattern"),
+    [
+        ("pieces-fsdp", [piece(0)], "rank 0 is missing.*shard-00001"),
+        ("pieces-hsdp", [piece(1)], "rank 1 is missing.*shard-00002"),
+        ("pieces-tp", [piece(3)], "rank 3 or a later one is missing"),
+        ("pieces-consolidated/sharded", [piece(3, 2, 2)], "shard-00004-model-00002-of-00002.* is missing"),
+        ("pieces-consolidated/sharded", [piece(rank, 2, 2) for rank in range(4)], "00002-of-00002.* are missing"),
+    ],
+)
+def test_missing_pieces_refuse_every_tensor(copy, name, files, pattern):
+    folder = copy(name)
+    for file in files:
+        (folder / file).unlink()
+    refuses(folder, pattern)
+    refuses(folder, pattern, include="norm.*")
+    assert not ts.verify(folder)
+
+
+def test_only_a_config_shows_that_the_last_of_even_pieces_is_missing(copy):
+    folder = copy("pieces-even")
+    (config := folder / "config.json").write_text(json.dumps({"vocab_size": 8, "hidden_size": 3}))
+    assert_holds(folder, {"model.embed_tokens.weight": torch.arange(24.0).reshape(8, 3)})
+    (folder / piece(3)).unlink()
+    refuses(folder, "rank 3 or a later one is missing.*vocab_size = 8")
+    config.unlink()
+    assert "any rank missing after the 3 found" in ts.inspect(folder)["left_out"][0]
+
+
+def test_a_truncated_file_of_pieces_is_named(copy):
+    file = copy("pieces-fsdp") / piece(2)
+    os.truncate(file, file.stat().st_size - 1)
+    refuses(file.parent, "shard-00003.*truncated")
+
+
+@pytest.mark.parametrize("rank", [0, 2])
+def test_one_file_of_pieces_says_what_it_is(saved, tmp_path, rank):
+    file = saved / "pieces-fsdp" / piece(rank)
+    result = ts.convert(file, output := tmp_path / "out.safetensors")
+    assert "only part of a sharded checkpoint" in result.left_out[0]
+    assert_holds(output, safetensors.torch.load_file(file))
+    assert safetensors_metadata(output) == {"format": "pt"}
+
+
+def test_a_renamed_file_of_pieces_is_no_model_folder(saved, tmp_path):
+    (folder := tmp_path / "m").mkdir()
+    shutil.copy(saved / "pieces-fsdp" / piece(1), folder / "model.safetensors")
+    refuses(folder, "only part of a sharded checkpoint")
+
+
+@pytest.mark.parametrize("rank", [0, 3])
+def test_ranks_that_overwrote_one_another(saved, copy, rank):
+    """Which rank writes last is a race, so its file is put in place here."""
+    folder = copy("pieces-overwritten")
+    shutil.copy(saved / "pieces-fsdp" / piece(rank), folder / "model-00001-of-00001.safetensors")
+    refuses(folder, "save_distributed=True")
+
+
 # A file of DTensors for each rank
+
+
+def test_accelerates_rank_files(saved, whole, tmp_path):
+    (folder := tmp_path / "state").mkdir()
+    for rank in range(4):
+        file = folder / f"pytorch_model_fsdp_0_rank{rank}.bin"
+        shutil.copy(saved / f"ranks-fsdp/model_world_size_4_rank_{rank}.pt", file)
+        torch.save({"step": torch.ones(1)}, folder / f"optimizer_0_rank{rank}.bin")
+    assert_holds(folder, whole["model"])
+    file.unlink()
+    refuses(folder, "file is missing")
+
+
+def test_verify_checks_the_optimizers_rank_files(copy):
+    folder = copy("ranks-fsdp")
+    for rank in range(4):
+        file = folder / f"optim_world_size_4_rank_{rank}.pt"
+        shutil.copy(folder / f"model_world_size_4_rank_{rank}.pt", file)
+    report = ts.verify(folder)
+    assert (report.faults, [each.kind for each in report.warnings]) == ((), ["unchecked"])
+    os.truncate(file, 500)
+    assert [each.message.partition(":")[0] for each in ts.verify(folder).faults] == [file.name]
 
 
 @pytest.mark.usefixtures("tiny_chunks")
@@ -207,7 +315,22 @@ def test_hundreds_of_ranks_with_an_older_mesh_under_a_limit_of_open_files(cli, t
     assert_holds(tmp_path / "out.safetensors", {"w": full})
 
 
-# DeepSpeed ZeRO
+def test_sub_meshes_are_replicas_only_if_their_values_are_equal(saved):
+    refuses(saved / "ranks-experts", "'experts'.*separate meshes")
+    assert_holds(
+        saved / "ranks-experts", {"same": torch.zeros(4, 2), "running_mean": torch.tensor(0.0)}, exclude="experts"
+    )
+    assert "'running_mean' on ranks other than 0" in ts.inspect(saved / "ranks-experts")["left_out"][0]
+
+
+def test_the_limit_on_an_index_grows_with_the_data(copy, monkeypatch):
+    monkeypatch.setenv("TENSORSMITH_MAX_STEPS", "1000")
+    refuses(folder := copy("dcp-fsdp"), "TENSORSMITH_MAX_STEPS")
+    os.truncate(folder / "__0_0.distcp", 100 * 2**30)
+    assert "model.head.weight" in ts.open(folder)
+
+
+# DeepSpeed ZeRO, which test_zero.py reads
 
 
 def shares(tensor, world, unit=1):
@@ -249,78 +372,3 @@ def write_zero(folder, stage, world=3):
         if stage == 3 or rank == 0:
             torch.save(model, step / f"{f'zero_pp_rank_{rank}_' if stage == 3 else ''}mp_rank_00_model_states.pt")
     return masters | buffers | {"tied": masters["b"], "frozen": frozen.float(), "mean": buffers["mean"].float()}
-
-
-@pytest.mark.parametrize("world", [1, 3, 11])
-@pytest.mark.parametrize("stage", [1, 2, 3])
-def test_zero(tmp_path, stage, world):
-    expected = write_zero(tmp_path, stage, world)
-    assert_holds(tmp_path, expected)
-    assert_holds(tmp_path / "global_step4", expected)
-    assert ts.inspect(tmp_path)["ties"] == [["b", "tied"]]
-
-
-@pytest.mark.parametrize("stage", [2, 3])
-def test_zero_without_a_rank_still_gives_what_does_not_need_it(tmp_path, stage):
-    expected = write_zero(tmp_path / "run", stage)
-    (tmp_path / "run/global_step4/bf16_zero_pp_rank_1_mp_rank_00_optim_states.pt").unlink()
-    refuses(tmp_path / "run", "rank 1 is missing")
-    assert_holds(
-        tmp_path / "run", {name: expected[name] for name in ("scalar", "frozen")}, include=["scalar", "frozen"]
-    )
-
-
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-def test_latest_as_windows_saves_it(tmp_path, encoding):
-    expected = write_zero(tmp_path, 2)
-    (tmp_path / "latest").write_bytes("global_step4\r\n".encode(encoding))
-    assert_holds(tmp_path, expected)
-
-
-@pytest.mark.parametrize(
-    ("file", "content", "pattern"),
-    [
-        ("latest", "../elsewhere", "not a file inside"),
-        ("latest", "global_step9", "global_step9.*missing"),
-        ("global_step4/mp_rank_01_model_states.pt", "", "tensor parallelism"),
-        ("global_step4/layer_01-model_00-model_states.pt", "", "pipeline parallelism"),
-        ("global_step4/layer_0_expert_1_mp_rank_00_model_states.pt", "", "expert parallelism"),
-    ],
-)
-def test_zero_refusals(tmp_path, file, content, pattern):
-    write_zero(tmp_path / "run", 2)
-    (tmp_path / "run" / file).write_text(content)
-    refuses(tmp_path / "run", pattern)
-
-
-def test_a_trainer_folder_opens_as_its_model(tmp_path):
-    write_zero(tmp_path, 3)
-    safetensors.torch.save_file({"w": torch.ones(2)}, tmp_path / "model.safetensors")
-    assert_holds(tmp_path, {"w": torch.ones(2)})
-
-
-def test_sub_meshes_are_replicas_only_if_their_values_are_equal(saved):
-    refuses(saved / "ranks-experts", "'experts'.*separate meshes")
-    assert_holds(
-        saved / "ranks-experts", {"same": torch.zeros(4, 2), "running_mean": torch.tensor(0.0)}, exclude="experts"
-    )
-    assert "'running_mean' on ranks other than 0" in ts.inspect(saved / "ranks-experts")["left_out"][0]
-
-
-@pytest.mark.parametrize("wrapper", ["_checkpoint_wrapped_module.", "unknown."])
-def test_zero_parameters_whose_names_have_a_wrapper(tmp_path, wrapper):
-    expected = write_zero(tmp_path, stage=2)
-    model = torch.load(path := tmp_path / "global_step4/mp_rank_00_model_states.pt")
-    model["param_shapes"][1] = {wrapper + name: shape for name, shape in model["param_shapes"][1].items()}
-    torch.save(model, path)
-    if wrapper == "unknown.":
-        assert "'unknown.c': under those, the weights may have only 16 bits" in ts.inspect(tmp_path)["left_out"][0]
-    else:
-        assert_holds(tmp_path, expected)
-
-
-def test_the_limit_on_an_index_grows_with_the_data(copy, monkeypatch):
-    monkeypatch.setenv("TENSORSMITH_MAX_STEPS", "1000")
-    refuses(folder := copy("dcp-fsdp"), "TENSORSMITH_MAX_STEPS")
-    os.truncate(folder / "__0_0.distcp", 100 * 2**30)
-    assert "model.head.weight" in ts.open(folder)

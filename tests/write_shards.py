@@ -81,6 +81,19 @@ def main(folder, rank):
     moments = distribute_tensor(torch.full((8, 8), 1234.5), line, [Shard(0)])
     dcp.save({**state, **extras, "optimizer": {"moments": moments}}, checkpoint_id=folder / "dcp-training")
 
+    def save_pieces(name, state, **options):
+        writer = dcp.HuggingFaceStorageWriter(str(folder / name), **{"save_distributed": True} | options)
+        dcp.save({key: each.clone() for key, each in state.items()}, storage_writer=writer)
+
+    for name in ("fsdp", "hsdp", "tp"):
+        save_pieces(f"pieces-{name}", states[name])
+    floats = {name: each for name, each in states["fsdp"].items() if name != "count"}  # all that torch consolidates
+    two_files = {name: 1 + name.startswith("up") for name in floats}
+    save_pieces("pieces-consolidated", floats, fqn_to_index_mapping=two_files, enable_consolidation=True)
+    save_pieces("pieces-overwritten", floats, save_distributed=False)
+    embedding = distribute_tensor(torch.arange(24.0).reshape(8, 3), line, [Shard(0)])
+    save_pieces("pieces-even", {"model.embed_tokens.weight": embedding})
+
     experts = torch.full((4, 2), float(rank // 2))
     on_rows = {
         name: distribute_tensor(each, grid["tensor"], [Shard(0)])
