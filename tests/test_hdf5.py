@@ -12,7 +12,8 @@ import pytest
 from oracles import assert_holds, assert_same, random_array
 
 import tensorsmith as ts
-from tensorsmith.errors import ArgumentError, ClosedError, FormatError
+from tensorsmith.errors import ArgumentError, ClosedError, FormatError, StorageError
+from tensorsmith.formats.hdf5 import datasets, held, tiles
 
 NUMBERS = ["?", "i1", "u1", "i2", "u2", "i4", "u4", "i8", "u8", "f2", "f4", "f8", "c8", "c16"]
 ARRAY = random_array((13, 7, 5))
@@ -232,3 +233,72 @@ def test_memory_is_bounded_for_compressed_datasets(path, peak_mebibytes):
         for number in range(6):
             file.create_dataset(str(number), data=np.ones((2048, 4096), "f4"), chunks=(256, 256), compression="lzf")
     assert peak_mebibytes("convert", path, "out.safetensors") < 150
+
+
+@pytest.mark.parametrize("chunks", [(4096, 32), (4096, 10240)], ids=["columns", "one"])
+def test_memory_is_bounded_for_any_chunk_shape(path, peak_mebibytes, chunks):
+    with h5py.File(path, "w") as file:
+        file.create_dataset("w", data=np.ones((4096, 10240), "f4"), chunks=chunks, compression=1)
+    assert peak_mebibytes("convert", path, "out.safetensors") < 150
+
+
+@pytest.fixture
+def tiny_tiles(monkeypatch, tiny_chunks):
+    """Small datasets then have many tiles, overflow into the temporary file, and may have large chunks."""
+    monkeypatch.setattr(tiles, "_TILE_BYTES", 128)
+    monkeypatch.setattr(tiles, "_LARGEST_CHUNK", 256)
+    monkeypatch.setattr(held, "MEMORY_BYTES", 512)
+    monkeypatch.setattr(datasets, "CHUNK_BYTES", 48)
+    monkeypatch.setattr(datasets, "WIDE_CHUNK_BYTES", 256)
+
+
+@pytest.mark.usefixtures("tiny_tiles")
+@pytest.mark.parametrize("chunks", [(13, 1, 1), (2, 3, 2), (1, 7, 5), (9, 4, 4), (13, 7, 5)], ids=str)
+@pytest.mark.parametrize(
+    "filters",
+    [{}, {"compression": "gzip"}, {"compression": "gzip", "shuffle": True, "fletcher32": True}, {"compression": "lzf"}],
+    ids=["none", "gzip", "shuffled", "lzf"],
+)
+def test_any_chunks_in_any_order(path, tmp_path, chunks, filters):
+    with h5py.File(path, "w") as file:
+        file.create_dataset("w", data=ARRAY.astype(">f4"), chunks=chunks, **filters)
+        file.create_dataset("part", ARRAY.shape, "f4", chunks=chunks, fillvalue=7, **filters)[:2] = ARRAY[:2]
+        part = file["part"][()]
+    ts.convert(path, tmp_path / "out.npz", threads=3)
+    assert_holds(tmp_path / "out.npz", {"w": ARRAY, "part": part})
+    with ts.open(path) as checkpoint:
+        assert_same(checkpoint["w"].T, ARRAY.T)
+        assert_same(checkpoint["w"][1::3, 2:, ::-2], ARRAY[1::3, 2:, ::-2])
+
+
+@pytest.fixture
+def columns(path, tiny_tiles):
+    with h5py.File(path, "w") as file:
+        file.create_dataset("w", data=ARRAY, chunks=(13, 1, 1), compression="gzip")
+    return path
+
+
+def test_each_chunk_is_decoded_once(columns, tmp_path, monkeypatch):
+    decode, decoded = datasets._Regions._decode, []
+    monkeypatch.setattr(datasets._Regions, "_decode", lambda *given: decoded.append(len(given[-1])) or decode(*given))
+    ts.convert(columns, tmp_path / "out.npz", threads=3)
+    assert sum(decoded) == ARRAY.nbytes
+
+
+def test_a_temporary_folder_that_cant_be_used_is_named(columns, tmp_path, monkeypatch):
+    monkeypatch.setattr(held, "_stores", {})
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path / "missing"))
+    with pytest.raises(StorageError, match=r"temporary file.*TMPDIR"):
+        ts.convert(columns, tmp_path / "out.npz")
+
+
+@pytest.mark.usefixtures("tiny_tiles")
+@pytest.mark.parametrize("place", [40, -1], ids=["data", "checksum"])
+def test_a_damaged_large_chunk(path, place):
+    with h5py.File(path, "w") as file:
+        dataset = file.create_dataset("w", data=ARRAY, chunks=ARRAY.shape, compression="gzip")
+        chunk = bytearray(dataset.id.read_direct_chunk((0, 0, 0))[1])
+        chunk[place] ^= 1
+        dataset.id.write_direct_chunk((0, 0, 0), bytes(chunk))
+    with pytest.raises(FormatError, match="'w' is damaged"), ts.open(path) as checkpoint:
+        checkpoint["w"].copy()

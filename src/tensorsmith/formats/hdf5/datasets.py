@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from math import prod
 from typing import Any, NamedTuple
 
 import numpy
 
 from tensorsmith.core.boxed import Boxed
-from tensorsmith.core.source import Absent, Broken, Source
+from tensorsmith.core.source import CHUNK_BYTES, WIDE_CHUNK_BYTES, Absent, Broken, Source
 from tensorsmith.core.stored import Stored
 from tensorsmith.core.tensor import Tensor
 from tensorsmith.dtype import DTYPES, DType, from_typestr, opaque
 from tensorsmith.engines import kernels
 from tensorsmith.formats.base import stored_tensor
 from tensorsmith.formats.hdf5.library import File, decode, explaining, h5py
+from tensorsmith.formats.hdf5.tiles import Tiles
 from tensorsmith.layout import Layout, Shape, as_shape
 
 h5d, h5t = h5py.h5d, h5py.h5t
@@ -30,6 +30,7 @@ _CLASS_NAMES = {
     h5t.TIME: "time",
 }
 _BFLOAT16_FIELDS = (15, 7, 8, 0, 7)  # the sign's place, then the place and width of exponent and mantissa
+_BUFFERS = 3  # of a read: the caller's, a transposed view's box, and a piece from the temporary file
 _WAY_OUT = "Copy its values into an ordinary dataset with h5py"
 
 
@@ -57,25 +58,40 @@ def _element(file_type: Any, label: str | None) -> _Element:
 
 
 class _Regions(Boxed):
-    __slots__ = ("_chunk_bytes", "_element", "_file", "_path")
+    __slots__ = ("_element", "_file", "_path", "_tiles")
 
-    def __init__(self, file: File, path: bytes, element: _Element, shape: Shape, chunk: Shape) -> None:
+    def __init__(self, file: File, path: bytes, element: _Element, shape: Shape, tiles: Tiles | None) -> None:
         super().__init__(element.dtype, shape)
-        self._file, self._path, self._element = file, path, element
-        self._chunk_bytes = element.dtype.nbytes(prod(chunk))
+        self._file, self._path, self._element, self._tiles = file, path, element, tiles
 
     def read_box(self, corner: Shape, extent: Shape, out: memoryview) -> None:
         with explaining(self._file.storage.path, f"the dataset {decode(self._path[1:])!r}"):
-            dataset = self._file.dataset(self._path, self._chunk_bytes)
-            region = dataset.get_space()
-            if extent:
-                region.select_hyperslab(corner, extent)
-            wanted = h5t.py_create(numpy.dtype(self.dtype.typestr)) if self._element.converted else dataset.get_type()
-            values = numpy.frombuffer(out, numpy.uint8)
-            values.fill(0)  # HDF5 skips the chunks never written, if the dataset has no fill value
-            dataset.read(h5py.h5s.create_simple(extent or (1,)), region, values, wanted)
+            if self._tiles:
+                self._tiles.read_box(corner, extent, out, self._decode)
+            else:
+                self._decode(corner, extent, out)
         if self._element.big_endian:
             kernels.swap_bytes(out, self.dtype)
+
+    def _decode(self, corner: Shape, extent: Shape, out: memoryview) -> None:
+        dataset = self._file.dataset(self._path, self._tiles.cache_bytes if self._tiles else 0)
+        region = dataset.get_space()
+        if extent:
+            region.select_hyperslab(corner, extent)
+        wanted = h5t.py_create(numpy.dtype(self.dtype.typestr)) if self._element.converted else dataset.get_type()
+        values = numpy.frombuffer(out, numpy.uint8)
+        values.fill(0)  # HDF5 skips the chunks never written, if the dataset has no fill value
+        dataset.read(h5py.h5s.create_simple(extent or (1,)), region, values, wanted)
+
+    def chunk_bytes(self, layout: Layout) -> int:
+        """A read takes a piece of each of a row of tall tiles, so it needs many rows."""
+        if self._tiles and self._tiles.are_tall:
+            return WIDE_CHUNK_BYTES
+        return max(super().chunk_bytes(layout), _BUFFERS * CHUNK_BYTES)  # reading by rows uses only one
+
+    @property
+    def footprint(self) -> float:
+        return _BUFFERS * self.dtype.itemsize
 
     @property
     def inputs(self) -> Sequence[Source]:
@@ -117,5 +133,7 @@ def as_tensor(file: File, dataset: Any, label: str | None) -> Tensor:
             return Tensor(Broken(dtype, problem), layout)
         if storing == h5d.CONTIGUOUS and not element.converted:
             return stored_tensor(file.storage, dataset.get_offset(), dtype, layout.shape, big_endian=element.big_endian)
-    chunk = creation.get_chunk() if storing == h5d.CHUNKED else ()
-    return _Regions(file, h5py.h5i.get_name(dataset), element, layout.shape, chunk).tensor()
+    path, tiles = h5py.h5i.get_name(dataset), None
+    if storing == h5d.CHUNKED and layout.size:
+        tiles = Tiles(file, path, dtype, layout.shape, creation, is_converted=element.converted)
+    return _Regions(file, path, element, layout.shape, tiles).tensor()

@@ -11,6 +11,7 @@ from typing import Any
 from tensorsmith import extras
 from tensorsmith.errors import ClosedError, FormatError, TensorsmithError
 from tensorsmith.formats.base import Input
+from tensorsmith.formats.hdf5 import held
 from tensorsmith.formats.hdf5.heaps import HeapChecking
 from tensorsmith.storage.base import Storage
 from tensorsmith.units import MIB
@@ -20,8 +21,8 @@ h5py = extras.require("h5py", "hdf5", "Reading or writing HDF5")
 # h5py has no class of its own. It raises SystemError when a file object fails under it.
 H5PY_ERRORS = (OSError, RuntimeError, LookupError, ValueError, TypeError, ArithmeticError, MemoryError, SystemError)
 
-_CACHE_BYTES = 24 * MIB  # reading by rows comes back to each chunk in a band of them
-_CACHE_SLOTS = 10_007
+_CACHE_BYTES = 4 * MIB  # with less, the allocator hands a chunk's pages back and faults them in again
+_CACHE_SLOTS = 521
 # A dataset's cache lasts while it is open. One list serves all files, so its memory is bounded.
 _open_datasets: deque[tuple[object, bytes, Any]] = deque(maxlen=2)
 
@@ -49,16 +50,19 @@ class File:
     def __init__(self, source: Input, storage: Storage) -> None:
         self.source = source
         self.storage = storage
+        self.token = object()  # stands for it in the shared caches, without keeping it alive
         self._bytes = HeapChecking(storage)
         with explaining(storage.path):
             self._file = h5py.File(self._bytes, "r")
             self._bytes.length_bytes = self._file.id.get_create_plist().get_sizes()[1]
+            self.has_user_block = bool(self._file.userblock_size)
         # Left open at exit, HDF5 would call the file object of an interpreter that is gone.
         self._close = weakref.finalize(self, self._file.close)
         source.scope.attach(self)
 
     def close(self) -> None:
         self._close()
+        held.store().release_all(self.token)
 
     def finish_listing(self) -> None:
         self._bytes.is_checking = False
@@ -66,16 +70,16 @@ class File:
     def root(self) -> Any:
         return h5py.h5g.open(self._file.id, b"/")
 
-    def dataset(self, path: bytes, chunk_bytes: int) -> Any:
+    def dataset(self, path: bytes, cache_bytes: int) -> Any:
         """`path` has hard links only."""
         if not self._close.alive:
             raise ClosedError(f"{self.storage.path} is closed. Read its tensors, or copy() them, before closing it.")
         for owner, known, dataset in tuple(_open_datasets):
-            if owner is self._close and known == path:
+            if owner is self.token and known == path:
                 return dataset
         access = h5py.h5p.create(h5py.h5p.DATASET_ACCESS)
-        # A chunk that didn't fit would be inflated again for each read.
-        access.set_chunk_cache(_CACHE_SLOTS, max(_CACHE_BYTES, chunk_bytes), 1.0)
+        # At a weight of 1, HDF5 would never evict a chunk that it has read in part.
+        access.set_chunk_cache(_CACHE_SLOTS, max(_CACHE_BYTES, cache_bytes), 0.0)
         dataset = h5py.h5d.open(self._file.id, path, access)
-        _open_datasets.append((self._close, path, dataset))
+        _open_datasets.append((self.token, path, dataset))
         return dataset
