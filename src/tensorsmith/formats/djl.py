@@ -17,15 +17,16 @@ from tensorsmith.core.tensor import Tensor
 from tensorsmith.dtype import DTYPES, opaque
 from tensorsmith.errors import ArgumentError, FormatError, some_of
 from tensorsmith.formats.base import FilePlan, Input, metadata_left_out, require_dtypes, stored_tensor
+from tensorsmith.formats.unlisted import stray_bytes
 from tensorsmith.layout import MAX_RANK, Layout, Shape, as_shape
-from tensorsmith.units import KIB, format_size
+from tensorsmith.units import KIB
 
 _RECORD = b"\0\4NDAR"
 _MODEL = b"DJL@"
 _MXNET = b"\x12\x01" + bytes(14)
 _PARAMETER = b"\0P\1"
 _ZIP = b"PK\3\4"
-_LANDMARK = re.compile(b"|".join((_PARAMETER, _ZIP)))
+_LANDMARK = re.compile(b"|".join((_PARAMETER, _ZIP, _RECORD)))
 _UNVERSIONED = (b"\0\5DENSE", b"\0\12ROW_SPARSE", b"\0\3CSR")  # how a record began before DJL 0.5
 _SEARCH_BYTES = 8 * KIB
 _LARGEST_ARRAY = 2**31 - 1
@@ -185,7 +186,7 @@ def _read_list(source: Input) -> Checkpoint:
         reader.subject = "the list"
         raise reader.damaged(f"has more arrays than the {len(records):,} that it declares")
     named = _named(records)
-    trailing = [f"{format_size(reader.remaining)} after the last array"] if reader.remaining else []
+    trailing = stray_bytes(source.storage, reader.position, "after the last array")
     tensors = ((name, record.tensor) for name, record in named.items())
     return source.checkpoint(tensors, {}, "ndlist", notes=(*_notes(named), *trailing))
 
@@ -213,16 +214,23 @@ def _landmarks(reader: _Reader) -> Iterator[bytes]:
             reader.skip(match.end())
             yield match[0]
         else:
-            reader.skip(max(1, len(block) - len(_ZIP)))  # one may lie across two blocks
+            reader.skip(max(1, len(block) - len(_RECORD)))  # one may lie across two blocks
 
 
 def _parameters(reader: _Reader) -> Iterator[tuple[str, _Record]]:
     """Only the Java classes know the layout of the blocks around the parameters, so we search for those."""
-    number = 0
+    number = loose = 0
     for landmark in _landmarks(reader):
         if landmark == _ZIP:
             problem = "it is a TorchScript module inside a DJL model. Convert the .pt file that it came from"
             yield "torchscript", _Record(None, Tensor(Absent(opaque("module"), problem), Layout.row_major(())))
+            continue
+        if landmark == _RECORD:  # an array that a block wrote for itself
+            reader.position -= len(_RECORD)
+            reader.subject = f"array {loose}"
+            yield f"arr_{loose}", reader.record(reader.version())
+            loose += 1
+            limits.ENTRIES.check(loose, reader.source.path)
             continue
         following = reader.peek(16, ahead=2 + int.from_bytes(reader.peek(2)))
         if following.startswith((_RECORD, *_UNVERSIONED)):

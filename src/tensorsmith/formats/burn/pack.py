@@ -16,9 +16,10 @@ from tensorsmith.errors import ArgumentError, some_of
 from tensorsmith.formats.base import FilePlan, Input, require_dtypes
 from tensorsmith.formats.burn import gzipped
 from tensorsmith.formats.burn.tensors import SPELLINGS, described
+from tensorsmith.formats.unlisted import stray_bytes
 from tensorsmith.layout import as_shape
 from tensorsmith.storage.base import Storage
-from tensorsmith.units import GIB, MIB, format_size
+from tensorsmith.units import GIB, MIB
 
 _MAGIC = b"NRUB"
 _VERSION = 1
@@ -65,8 +66,7 @@ def read(source: Input) -> Checkpoint:
         reached, previous = max((reached, previous), (end, name))
     with_ids = [name for name in tensors if entries[name].get("param_id") is not None]
     notes = [f"Burn's parameter ids of {some_of(with_ids)}"] if with_ids else []
-    if (unused := storage.size - start - reached) > 0:
-        notes.append(f"{format_size(unused)} after the last tensor")
+    notes += stray_bytes(storage, start + reached, "after the last tensor")
     return source.checkpoint(tensors.items(), _metadata(index), "burnpack", notes=tuple(notes))
 
 

@@ -9,7 +9,7 @@ from tensorsmith import limits
 from tensorsmith.core.checkpoint import Checkpoint
 from tensorsmith.formats.base import Input, parse_json
 from tensorsmith.formats.burn import gzipped, messagepack, tree
-from tensorsmith.units import format_size
+from tensorsmith.formats.unlisted import stray_bytes
 
 # A safetensors index starts with "metadata" too, so the key "float" must be in it.
 _JSON = re.compile(rb'\s*\{\s*("StateNamed"\s*:|"metadata"\s*:\s*\{[^{}]*"float"\s*:)')
@@ -32,11 +32,12 @@ def read(source: Input) -> Checkpoint:
     walk = tree.Walk(str(source.path), root["metadata"])
     walk.visit(root.pop("item"))
     walk.visit(root)
-    notes = (*walk.notes, *([f"{format_size(trailing)} after the record"] if trailing else []))
+    notes = (*walk.notes, *trailing)
     return source.checkpoint(walk.tensors, walk.metadata, "burn", metadata_in_tree=True, notes=notes)
 
 
-def _parse(source: Input) -> tuple[Any, int]:
+def _parse(source: Input) -> tuple[Any, list[str]]:
+    """The tree, and a note on what follows it."""
     head = gzipped.head(source)
     if _BINCODE.match(head):
         raise source.error(
@@ -44,9 +45,11 @@ def _parse(source: Input) -> tuple[Any, int]:
             f"its own model can read it. Load it in Burn, and save it as .bpk or .mpk."
         )
     if _MESSAGEPACK.match(head):
-        return messagepack.parse(gzipped.content(source))
+        storage = gzipped.content(source)
+        root, rest = messagepack.parse(storage)
+        return root, stray_bytes(storage, storage.size - rest, "after the record")
     storage = gzipped.content(source, limits.HEADER_BYTES)
-    return parse_json(storage.read(0, storage.size), source.path), 0
+    return parse_json(storage.read(0, storage.size), source.path), []
 
 
 def _bincode_details(head: bytes) -> str:

@@ -11,6 +11,7 @@ from tensorsmith.core.tensor import Tensor
 from tensorsmith.errors import some_of
 from tensorsmith.formats.burn.numbers import listed
 from tensorsmith.formats.burn.tensors import described
+from tensorsmith.formats.unlisted import binary_values
 from tensorsmith.storage.base import InMemory, Storage
 
 _LONGEST_SPELLED_OUT_LIST = 64  # a longer list of plain values is one JSON value
@@ -39,12 +40,13 @@ class Walk:
         self._path = path
         self._settings = settings
         self._lost: dict[str, list[str]] = {}
+        self._binary: dict[str, Storage] = {}
         self._entries, self._names = limits.Budget(limits.ENTRIES, path), limits.Budget(limits.HEADER_BYTES, path)
         self._deepest = limits.NESTING.value
 
     @property
     def notes(self) -> list[str]:
-        return [f"{what} {some_of(names)}" for what, names in self._lost.items()]
+        return [f"{what} {some_of(names)}" for what, names in self._lost.items()] + binary_values(self._binary)
 
     def _lose(self, what: str, name: str) -> None:
         self._lost.setdefault(what, []).append(name)
@@ -82,8 +84,11 @@ class Walk:
         # Burn writes nil in place of a module's constants, so it tells nothing.
         if value is None or (isinstance(value, list) and value.count(None) == len(value)):
             return
-        if not isinstance(value, (*_PLAIN, list)):
-            self._lose("the binary values", name)
+        if isinstance(value, Storage):
+            self._binary[name] = value
+            return
+        if not isinstance(value, (*_PLAIN, list)):  # one of MessagePack's extension types
+            self._binary[name] = InMemory(self._path, repr(value).encode())
             return
         text = json.dumps(value, ensure_ascii=False) if isinstance(value, list) else str(value)
         if self.metadata.setdefault(name, text) != text:

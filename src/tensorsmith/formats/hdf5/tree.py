@@ -16,15 +16,17 @@ import numpy
 from tensorsmith import limits
 from tensorsmith.core.source import Absent, Broken
 from tensorsmith.core.tensor import Tensor
-from tensorsmith.dtype import opaque
+from tensorsmith.dtype import DTYPES, from_typestr, opaque
 from tensorsmith.errors import FormatError, StorageError, some_of
-from tensorsmith.formats.base import Input
+from tensorsmith.formats.base import Input, stored_tensor
 from tensorsmith.formats.hdf5.datasets import as_tensor
 from tensorsmith.formats.hdf5.library import H5PY_ERRORS, File, decode, explaining, h5py
+from tensorsmith.formats.unlisted import Unlisted
 from tensorsmith.layout import Layout
-from tensorsmith.storage.base import Storage
+from tensorsmith.storage.base import InMemory, Storage
 
 _MOST_HOPS = 16  # HDF5's own limit
+_LONGEST_SETTING = 64  # elements. An attribute with more numbers is a tensor
 Identity: TypeAlias = tuple[File, int]
 
 
@@ -42,6 +44,7 @@ class _Content(NamedTuple):
 
     tensor: Tensor | None
     attributes: dict[str, str]
+    arrays: dict[str, Tensor]  # the attributes that are arrays of numbers, or opaque bytes
     links: dict[bytes, Identity | Tensor]  # filled as they are first followed. A Tensor stands for a dead end
 
 
@@ -57,6 +60,11 @@ def _link_names(group: Any) -> list[bytes]:
     return names
 
 
+def _has_link(node: _Node, name: str) -> bool:
+    """A name with a slash might be that of anything further down."""
+    return isinstance(node.id, h5py.h5g.GroupID) and ("/" in name or node.id.links.exists(name.encode()))
+
+
 def _plain(value: object) -> object:
     if isinstance(value, numpy.ndarray | numpy.generic):
         value = value.tolist()
@@ -65,6 +73,16 @@ def _plain(value: object) -> object:
     if isinstance(value, str):  # h5py turns what isn't UTF-8 into surrogates, which no writer accepts
         value = value.encode(errors="surrogateescape")
     return decode(value) if isinstance(value, bytes) else value
+
+
+def _array(value: object, path: str) -> Tensor | None:
+    """An attribute's data, unless it is text or a single number. What isn't plain numbers is given as bytes."""
+    if not isinstance(value, numpy.ndarray | numpy.void) or value.dtype.kind not in "biufcV" or value.dtype.hasobject:
+        return None
+    data, dtype = InMemory(path, value.tobytes()), from_typestr(value.dtype.str)
+    if dtype.kind == "opaque":
+        return stored_tensor(data, 0, DTYPES["uint8"], (data.size,))
+    return stored_tensor(data, 0, dtype, value.shape, big_endian=value.dtype.str.startswith(">"))
 
 
 class Tree:
@@ -78,6 +96,7 @@ class Tree:
         self._deepest = limits.NESTING.value
         self._cycles: list[str] = []
         self._odd_attributes: list[str] = []
+        self._unlisted: dict[str, Tensor] = {}
         self._contents: dict[Identity, _Content] = {}
         file = File(source, storage)
         self._files = {os.path.normpath(str(source.path)): file}
@@ -88,18 +107,22 @@ class Tree:
             each.finish_listing()
         if self._cycles:
             self.notes.append(f"the links {some_of(self._cycles)}, which lead back to a group that holds them")
+        if self._unlisted:
+            note = f"the arrays in the attributes {some_of(list(self._unlisted))}, other than as metadata"
+            self.notes.append(Unlisted.of(note, self._unlisted))
         if self._odd_attributes:
             self.notes.append(
                 f"the attributes {some_of(self._odd_attributes)}, which are damaged or can't be put as text"
             )
 
     def _content(self, node: _Node, prefix: str) -> _Content:
-        attributes, tensor = self._attributes(node, prefix), None
+        attributes, arrays = self._attributes(node, prefix)
+        tensor = None
         if isinstance(node.id, h5py.h5d.DatasetID):
             tensor = as_tensor(node.file, node.id, attributes.get("dtype"))
             if tensor.dtype == "bfloat16" == attributes.get("dtype"):
                 del attributes["dtype"]
-        return _Content(tensor, attributes, {})
+        return _Content(tensor, attributes, arrays, {})
 
     def _children(
         self, node: _Node | None, content: _Content
@@ -126,10 +149,15 @@ class Tree:
         prefix = f"{name}/" if name else ""
         if node is not None:
             self._contents[identity] = self._content(node, prefix)
-        tensor, attributes, _ = content = self._contents[identity]
+        tensor, attributes, arrays, _ = content = self._contents[identity]
         if tensor is not None:
             self.tensors.append((name, tensor))
         self.metadata.update((self._named(prefix + key), text) for key, text in attributes.items())
+        for key, array in arrays.items():
+            if key in attributes or array.size <= _LONGEST_SETTING:
+                self._unlisted[prefix + key] = array
+            else:
+                self.tensors.append((self._named(prefix + key), array))
         for link, child, target in self._children(node, content):
             if isinstance(target, Tensor):
                 self.tensors.append((self._named(prefix + decode(link)), target))
@@ -141,16 +169,22 @@ class Tree:
         self._text_bytes.spend(len(name))
         return name
 
-    def _attributes(self, node: _Node, prefix: str) -> dict[str, str]:
-        found = {}
+    def _attributes(self, node: _Node, prefix: str) -> tuple[dict[str, str], dict[str, Tensor]]:
+        """As text, and as arrays. A long array of numbers gets no text, unless a link has taken its name."""
+        found, arrays = {}, {}
         for key in (attributes := h5py.HLObject(node.id).attrs) if h5py.h5a.get_num_attrs(node.id) else ():
             try:
                 limits.HEADER_BYTES.check(h5py.h5a.get_info(attributes.get_id(key)).data_size, self._path)
-                value = _plain(attributes[key])
-                found[str(_plain(key))] = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+                name, value = str(_plain(key)), attributes[key]
+                if (array := _array(value, str(self._path))) is not None:
+                    arrays[name] = array
+                    if array.size > _LONGEST_SETTING and value.dtype.kind != "V" and not _has_link(node, name):
+                        continue
+                value = _plain(value)
+                found[name] = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
             except H5PY_ERRORS:
                 self._odd_attributes.append(f"{prefix}{_plain(key)}")
-        return found
+        return found, arrays
 
     def _follow(self, group: _Node, link: bytes, hops: Iterator[int]) -> _Node:
         if b"/" in link:

@@ -13,9 +13,9 @@ from tensorsmith.dtype import from_typestr, opaque
 from tensorsmith.errors import FormatError
 from tensorsmith.formats.base import stored_tensor
 from tensorsmith.formats.numpy.header import Header, read_header, starts_array
+from tensorsmith.formats.unlisted import stray_bytes
 from tensorsmith.layout import Layout, as_shape
 from tensorsmith.storage.base import Storage
-from tensorsmith.units import format_size
 
 _TYPESTR = re.compile(r"[<>|=]?(?P<kind>[biufcmMSUV])(?P<count>\d{1,18})(\[\w+\])?")
 _STEPS_OF_A_HEADER = 80
@@ -41,13 +41,13 @@ def read_arrays(storage: Storage, first_name: str) -> tuple[list[tuple[str, Tens
         itemsize = _itemsize(header.descr)
         tensors.append((name, _tensor(storage, header, itemsize)))
         if itemsize is None:
-            rest = format_size(storage.size - header.end)
-            return tensors, [f"the {rest} after the header of {name!r}, with any arrays that were appended to it"]
+            place = f"after the header of {name!r}, with any arrays that were appended to it"
+            return tensors, stray_bytes(storage, header.end, place)
         end = header.end + itemsize * prod(header.shape)
         if end >= storage.size:
             return tensors, []
         if not starts_array(storage, end):
-            return tensors, [f"{format_size(storage.size - end)} after {name!r} that belongs to no array"]
+            return tensors, stray_bytes(storage, end, f"after {name!r} that belongs to no array")
         limits.STEPS.check(_STEPS_OF_A_HEADER * len(tensors), storage.path)
         name = f"{first_name}_{len(tensors)}"
         try:

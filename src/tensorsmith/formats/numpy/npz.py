@@ -10,10 +10,11 @@ from zlib_ng.zlib_ng import crc32, crc32_combine
 from tensorsmith.core.checkpoint import Checkpoint
 from tensorsmith.core.tensor import Tensor
 from tensorsmith.dtype import NUMPY_DTYPES
-from tensorsmith.errors import ArgumentError, FormatError, some_of
+from tensorsmith.errors import ArgumentError, FormatError
 from tensorsmith.formats.base import FilePlan, Input, metadata_left_out, parsing, require_dtypes
 from tensorsmith.formats.numpy.arrays import broken, read_arrays
 from tensorsmith.formats.numpy.header import encode_header, starts_array
+from tensorsmith.formats.unlisted import around_zip, other_members
 from tensorsmith.storage.zip_layout import LONGEST_NAME, ZipLayout
 from tensorsmith.units import KIB
 
@@ -48,8 +49,7 @@ def read(source: Input) -> Checkpoint:
             notes += found[1]
         elif not member.endswith("/"):
             others.append(member)
-    if others:
-        notes.append(f"what the zip holds besides arrays: {some_of(others)}")
+    notes += other_members(archive, others, "arrays") + around_zip(archive)
     return source.checkpoint(tensors, {}, "npz", notes=tuple(notes))
 
 

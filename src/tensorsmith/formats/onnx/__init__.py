@@ -2,19 +2,23 @@
 
 A tensor keeps its own name. Only where graphs share a name do the inner ones get a prefix, made of
 the output of the node that holds the graph and of its attribute: `y/then_branch/weight`.
+The classical models of `ai.onnx.ml` keep their weights in lists that are attributes: `y/coefficients`.
 """
 
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Iterator
 
 from tensorsmith import limits
 from tensorsmith.core.checkpoint import Checkpoint
 from tensorsmith.core.tensor import Tensor
 from tensorsmith.errors import FormatError, some_of
-from tensorsmith.formats.base import Input
+from tensorsmith.formats.base import Input, bytes_of
 from tensorsmith.formats.onnx.protobuf import BYTES, VARINT, Field, Wire
 from tensorsmith.formats.onnx.tensors import Tensors, pairs
+from tensorsmith.formats.unlisted import Unlisted
+from tensorsmith.units import KIB
 
 # The fields of ModelProto.
 _IR_VERSION, _PRODUCER, _PRODUCER_VERSION, _GRAPH = 1, 2, 3, 7
@@ -32,6 +36,10 @@ _LISTED = {
     "value_ints": (8, "int64"),
     "value_strings": (9, "string"),
 }
+# More fields of AttributeProto.
+_TEXT, _TENSOR, _FLOATS, _INTS, _TENSORS, _SPARSE_TENSOR, _SPARSE_TENSORS = 4, 5, 7, 8, 10, 22, 23
+_STANDARD_DOMAINS, _CLASSICAL_DOMAIN = ("", "ai.onnx"), "ai.onnx.ml"
+_LONGEST_TEXT = 1 * KIB  # a longer one may be a compiled model
 _MOST_FIELDS_BEFORE_GRAPH = 256
 
 
@@ -87,7 +95,8 @@ def read(source: Input) -> Checkpoint:
     tensors = [("/".join((*scope, name)) if uses[name] > 1 else name, tensor) for scope, name, tensor in walk.found]
     made_by = {"producer_name": wire.text(*producer), "producer_version": wire.text(*producer_version)}
     metadata = {key: text for key, text in made_by.items() if text} | pairs(wire, properties)
-    notes = (f"the tensors that are attributes of {some_of(list(walk.passed))} nodes",) if walk.passed else ()
+    note = f"the tensors that are attributes of {some_of(list(walk.passed))} nodes"
+    notes = (Unlisted.of(note, walk.unlisted),) if walk.passed else ()
     return source.checkpoint(tensors, metadata, "onnx", notes=notes)
 
 
@@ -95,6 +104,8 @@ class _Walk:
     def __init__(self, source: Input, wire: Wire) -> None:
         self.found: list[tuple[tuple[str, ...], str, Tensor]] = []  # (scope, name, tensor)
         self.passed: dict[str, None] = {}  # operators
+        self.unlisted: dict[str, Tensor] = {}  # the attributes of those
+        self._storage = source.storage
         self._path, self._wire, self._tensors = source.path, wire, Tensors(source, wire)
         self._entries = limits.Budget(limits.ENTRIES, source.path)
 
@@ -103,6 +114,30 @@ class _Walk:
         self._entries.spend()
         self._wire.steps.spend(15)
         self._wire.text_bytes.spend(sum(map(len, scope)))  # which may become a prefix of the name
+
+    def _pass_over(self, operator: str, name: str, tensor: Tensor) -> None:
+        self.passed[operator] = None
+        self._entries.spend()
+        self._wire.text_bytes.spend(len(name))
+        if not tensor.source.problem:
+            self.unlisted[f"{name} #{len(self.unlisted)}" if name in self.unlisted else name] = tensor
+
+    def _attribute_data(self, attribute: Field, domain: str) -> Iterator[Tensor]:
+        """What may be weights. The lists of a standard operator, and integers outside `ai.onnx.ml`, are settings."""
+        lists = set()
+        for field in self._wire.fields(attribute):
+            if field.number in (_TENSOR, _TENSORS):
+                yield self._tensors.dense(field)[1]
+            elif field.number in (_SPARSE_TENSOR, _SPARSE_TENSORS):
+                yield self._tensors.sparse(field)[1]
+            elif field.number == _TEXT and field.stop - field.start > _LONGEST_TEXT:
+                yield bytes_of(self._storage.window(field.start, field.stop - field.start))
+            else:
+                lists.add(field.number)
+        if _FLOATS in lists and domain not in _STANDARD_DOMAINS:
+            yield self._tensors.listed(attribute, "", _FLOATS, "float32", is_scalar=False)[1]
+        if _INTS in lists and domain == _CLASSICAL_DOMAIN:
+            yield self._tensors.listed(attribute, "", _INTS, "int64", is_scalar=False)[1]
 
     def graph(self, graph: Field, scope: tuple[str, ...]) -> None:
         limits.NESTING.check(len(scope), self._path)
@@ -120,16 +155,23 @@ class _Walk:
         if not attributes:
             return
         output, operator = next(filter(None, map(wire.text, outputs)), ""), wire.text(*operators)
-        is_constant = operator == "Constant" and wire.text(*domains) in ("", "ai.onnx")
+        domain = wire.text(*domains)
+        is_constant = operator == "Constant" and domain in _STANDARD_DOMAINS
         for attribute in attributes:
-            names, dense, graph, several, graphs, sparse, references = wire.grouped(attribute, 1, 5, 6, 10, 11, 22, 21)
+            names, dense, graph, graphs, sparse, references = wire.grouped(attribute, 1, 5, 6, 11, 22, 21)
             name = wire.text(*names)
             for number, inner in enumerate(graph + graphs):
                 wire.text_bytes.spend(len(output) + len(name))
                 self.graph(inner, (*scope, f"{output}/{name}/{number}" if graphs else f"{output}/{name}"))
-            if not is_constant:
-                if (dense or several or sparse) and operator != "ConstantOfShape":  # whose tensor is one fill value
-                    self.passed[operator] = None
+            if operator == "ConstantOfShape":  # whose tensor is one fill value
+                continue
+            if domain == _CLASSICAL_DOMAIN:
+                for tensor in self._attribute_data(attribute, domain):
+                    wire.text_bytes.spend(len(output) + len(name))
+                    self._add(scope, (f"{output}/{name}", tensor))
+            elif not is_constant:
+                for tensor in self._attribute_data(attribute, domain):
+                    self._pass_over(operator, f"{output}/{name}", tensor)
             elif dense:
                 self._add(scope, self._tensors.dense(dense[-1], output))
             elif sparse:

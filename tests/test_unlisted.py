@@ -1,0 +1,95 @@
+"""Array data that a format keeps outside its tensors is listed, or else reported and compared."""
+
+import io
+
+import h5py
+import msgpack
+import numpy as np
+import pytest
+import test_djl as djl
+from onnx import helper, numpy_helper
+from oracles import assert_holds, random_array
+
+import tensorsmith as ts
+from tensorsmith.formats.unlisted import with_unlisted
+
+WEIGHT, EXTRA, LONG = random_array((2, 3)), random_array(5, seed=1), random_array((20, 30), seed=2)
+
+
+def written(save, *arguments, **options):
+    save(stream := io.BytesIO(), *arguments, **options)
+    return stream.getvalue()
+
+
+def hdf5(**attributes):
+    with h5py.File(stream := io.BytesIO(), "w") as file:
+        file["g/w"] = WEIGHT
+        file["g"].attrs.update(attributes)
+    return stream.getvalue()
+
+
+def onnx(operator, domain, **attributes):
+    node = helper.make_node(operator, [], ["y"], domain=domain, **attributes)
+    graph = helper.make_graph([node], "graph", [], [], [numpy_helper.from_array(WEIGHT, "w")])
+    return helper.make_model(graph).SerializeToString()
+
+
+def burn(**values):
+    weight = {"bytes": WEIGHT.tobytes(), "shape": [2, 3], "dtype": "F32"}
+    return msgpack.packb({"metadata": {"float": "f32"}, "item": {"w": weight, **values}})
+
+
+FILES = {
+    "after an npy": lambda extra: written(np.save, WEIGHT) + extra.tobytes(),
+    "an earlier npz": lambda extra: written(np.savez, w=extra) + written(np.savez, w=WEIGHT),
+    "after an npz": lambda extra: written(np.savez, w=WEIGHT) + written(np.save, extra),
+    "hdf5 numbers": lambda extra: hdf5(bias=extra),
+    "hdf5 complex numbers": lambda extra: hdf5(bias=extra * 1j),
+    "hdf5 opaque bytes": lambda extra: hdf5(bias=np.void(extra.tobytes() * 9)),
+    "hdf5 under a link's name": lambda extra: hdf5(w=np.tile(extra, 20)),
+    "onnx tensor": lambda extra: onnx("Custom", "mine", bias=numpy_helper.from_array(extra)),
+    "onnx floats": lambda extra: onnx("Custom", "mine", bias=extra.tolist()),
+    "onnx bytes": lambda extra: onnx("EPContext", "com.microsoft", cache=extra.tobytes() * 100),
+    "burn bytes": lambda extra: burn(packed=extra.tobytes()),
+    "after a burn record": lambda extra: burn() + extra.tobytes(),
+    "after a burnpack": lambda extra: ts.encode({"w": WEIGHT}, "burnpack") + extra.tobytes(),
+    "after an ndlist": lambda extra: djl.ndlist(djl.record(WEIGHT)) + extra.tobytes(),
+}
+
+
+@pytest.mark.parametrize("kind", FILES)
+def test_it_is_reported_and_compared(kind):
+    one, same, other = (ts.decode(FILES[kind](extra)) for extra in (EXTRA, EXTRA, EXTRA + 1))
+    assert len(one) == 1
+    assert one.origin.notes
+    assert ts.diff(*with_unlisted([one, same])).equal
+    assert not ts.diff(*with_unlisted([one, other])).equal
+
+
+@pytest.fixture
+def file(tmp_path):
+    def write(data):
+        (tmp_path / "input").write_bytes(data)
+        return tmp_path / "input"
+
+    return write
+
+
+def test_a_long_hdf5_attribute_is_a_tensor(file):
+    path = file(hdf5(table=LONG.astype(">f4"), shape=[2, 3]))
+    assert_holds(path, {"g/w": WEIGHT, "g/table": LONG})
+    assert ts.open(path).metadata == {"g/shape": "[2, 3]"}
+
+
+def test_a_classical_onnx_model_s_attributes_are_tensors(file):
+    data = onnx("LinearClassifier", "ai.onnx.ml", coefficients=EXTRA.tolist(), classlabels_ints=[4, -7], multi_class=1)
+    assert_holds(file(data), {"w": WEIGHT, "y/coefficients": EXTRA, "y/classlabels_ints": np.int64([4, -7])})
+
+
+def test_a_standard_onnx_operator_s_settings_are_no_arrays():
+    assert ts.decode(onnx("LSTM", "", activation_alpha=[0.5], strides=[1, 2])).origin.notes == ()
+
+
+def test_a_djl_array_that_is_no_parameter(file):
+    body = djl.parameter("weight", WEIGHT) + b"\1" + djl.record(EXTRA) + djl.parameter("bias", LONG)
+    assert_holds(file(djl.model(body)), {"0.weight": WEIGHT, "arr_0": EXTRA, "1.bias": LONG})
