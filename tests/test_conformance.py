@@ -11,9 +11,31 @@ import tensorsmith as ts
 from tensorsmith import formats
 from tensorsmith.dtype import DTYPES
 
-FORMATS = [format for format in formats.every_format() if format.reader and format.writer]
+FORMATS = [format for format in formats.BUILT_IN if format.reader and format.writer]
 HOLD_ONE_TENSOR = {"npy"}
 ODD_NAMES = ["größe 🙂", 'say "hi"\n', "a/b", "a.b.0", "../up", "", "nul\0", "x" * 300, "arr_0", "a.npy", "lone\ud800"]
+RANK_7 = (2, 3, 5, 2, 2, 1, 2)
+GROUP_CLASH = ("a", "a/b", "a.b")
+
+
+def dtypes(*starts):
+    return {name for name in DTYPES if name.startswith(starts)}
+
+
+BLOCKS = {name for name, dtype in DTYPES.items() if dtype.kind == "quantized"}
+SMALL_FLOATS = dtypes("float4", "float6_", "float8")
+NOT_IN_NUMPY = BLOCKS | SMALL_FLOATS | {"bfloat16", "complex32"}
+# The dtypes, shapes and names that each format has no way to hold. It must keep all the others.
+REFUSES = {
+    "safetensors": BLOCKS | {"complex32", "complex128", "lone\ud800"},
+    "pytorch": BLOCKS | dtypes("float6_"),
+    "gguf": SMALL_FLOATS | dtypes("bool", "uint", "complex") | {RANK_7, "nul\0", "x" * 300, "lone\ud800"},
+    "npy": NOT_IN_NUMPY | {GROUP_CLASH},
+    "npz": NOT_IN_NUMPY | {"nul\0", "lone\ud800"},
+    "hdf5": NOT_IN_NUMPY - {"bfloat16"} | {"", "nul\0", "lone\ud800", GROUP_CLASH},
+    "ndlist": BLOCKS | SMALL_FLOATS | {"complex32", "complex128"},
+    "burnpack": BLOCKS | SMALL_FLOATS | dtypes("complex") | {"lone\ud800"},
+}
 
 pytestmark = pytest.mark.parametrize("format", FORMATS, ids=lambda format: format.name)
 
@@ -37,13 +59,18 @@ def survives(tensors, path, format):
     return True
 
 
+def assert_refuses_only_what_it_must(cases, path, format):
+    """`cases` maps what REFUSES calls each case to its tensors."""
+    refused = {case for case, tensors in cases.items() if not survives(tensors, path, format)}
+    assert refused == REFUSES[format.name] & cases.keys()
+
+
 def test_dtypes(path, format):
     def sample(dtype):
         data = np.random.default_rng(0).integers(2 if dtype == "bool" else 256, size=dtype.nbytes(512), dtype=np.uint8)
         return ts.asarray(data.tobytes(), dtype, shape=(2, 256))
 
-    kept = {name for name, dtype in DTYPES.items() if survives({"w": sample(dtype)}, path, format)}
-    assert kept >= {"float16", "float32", "float64", "int8", "int32", "int64"}
+    assert_refuses_only_what_it_must({name: {"w": sample(dtype)} for name, dtype in DTYPES.items()}, path, format)
 
 
 @pytest.mark.usefixtures("tiny_chunks")
@@ -51,8 +78,8 @@ def test_shapes_and_strides(path, format):
     array = random_array((6, 5, 8))
     for view in (array, array.T, array[::-2, 1:, ::3], np.broadcast_to(array[0, 0], (3, 8)), array[:1, :1]):
         assert survives({"w": view}, path, format)
-    for unusual in (np.float32(3), array[:0], array[:, :0], array.reshape(2, 3, 5, 2, 2, 1, 2)):
-        survives({"w": unusual}, path, format)
+    unusual = (np.float32(3), array[:0], array[:, :0], array.reshape(RANK_7))
+    assert_refuses_only_what_it_must({each.shape: {"w": each} for each in unusual}, path, format)
 
 
 def test_names_and_their_order(path, format):
@@ -60,9 +87,9 @@ def test_names_and_their_order(path, format):
         name: random_array(n + 1, dtype) for n, (name, dtype) in enumerate(zip("zam", ["i1", "f8", "f2"], strict=True))
     }
     assert survives(several, path, format) == (format.name not in HOLD_ONE_TENSOR)
-    kept = [name for name in ODD_NAMES if survives({name: random_array(3)}, path, format)]
-    assert {"größe 🙂", "a.b.0"} <= set(kept)
-    survives({"a": random_array(1), "a/b": random_array(2), "a.b": random_array(3)}, path, format)
+    cases = {name: {name: random_array(3)} for name in ODD_NAMES}
+    cases[GROUP_CLASH] = {name: random_array(n + 1) for n, name in enumerate(GROUP_CLASH)}
+    assert_refuses_only_what_it_must(cases, path, format)
 
 
 def test_metadata_is_kept_or_reported(path, format):
