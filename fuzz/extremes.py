@@ -35,6 +35,17 @@ def text(length):
     return b"X" + struct.pack("<I", length) + b"k" * length
 
 
+def as_bytes(data):
+    return b"B" + struct.pack("<I", len(data)) + data
+
+
+def nested_files(depth):
+    data = pickled(b"N")
+    for _ in range(depth):
+        data = pickled(as_bytes(data))
+    return data
+
+
 def repeated_entry(count, member):
     """A zip whose directory lists its one member again and again, each time under another name."""
     data = zipped({"00000000.npy": member})
@@ -107,6 +118,17 @@ CASES = {
     "pickle with zero strides": (
         "EXPANSION",
         lambda n: pickled(TENSOR.replace(b"))t", b"L%d\n\x85K\0\x85t" % 2**50), b"h\0h\1R"),
+    ),
+    "pickle after pickle": ("STEPS", lambda n: b"\x80\2N." * n),
+    "pickle of bytes values": ("STEPS", lambda n: pickled(b"(", as_bytes(b"\xff" * 40) * (n // 2), b"l")),
+    "pickle of files that nest": ("NESTING", lambda n: nested_files(30)),
+    "pickle of pickles of text": (
+        "HEADER_BYTES",
+        lambda n: pickled(b"(", as_bytes(pickled(b"(", text(1000) * (n // 20), b"l")) * 100, b"l"),
+    ),
+    "pickle of safetensors headers": (
+        "HEADER_BYTES",
+        lambda n: pickled(b"(", as_bytes(safetensors(b"{}" + b" " * 10 * n)) * 20, b"l"),
     ),
     "zip of members": ("ENTRIES", lambda n: repeated_entry(n + 1, b"")),
     "zip whose members overlap": ("EXPANSION", lambda n: repeated_entry(2000, bytes(10**7))),

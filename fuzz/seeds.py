@@ -1,6 +1,7 @@
 """Write the inputs that fuzzing starts from, a folder for each target: `python fuzz/seeds.py FOLDER`."""
 
 import argparse
+import array
 import gzip
 import io
 import json
@@ -54,6 +55,11 @@ def pickles():
             yield torch_saved(content, pickle_protocol=protocol, _use_new_zipfile_serialization=False)
     yield pickle.dumps(STATE, 0)
     yield pickle.dumps({"nested": torch.ones(2), "log": [{"a": 1}] * 70, (1, "k"): np.ma.array([1], mask=[1])}, 4)
+    yield pickle.dumps(STATE, 2) + pickle.dumps(STATE["ids"], 4)
+    yield pickle.dumps({"pickle": pickle.dumps(STATE), "npy": saved(np.save, STATE["ids"]), "bytes": b"\xff" * 40}, 2)
+    yield pickle.dumps([ts.encode(STATE, "safetensors"), array.array("f", [1]), (bytes(8), (2,), "float32")], 4)
+    slices = {"w": {"OriginShape": (2, 2), "slices": ["a", "b"]}}
+    yield pickle.dumps({"a": np.uint16([1, 2]), "b": np.uint16([3, 4]), "UnpackBigParamInfor@@": slices}, 4)
 
 
 def zips():
@@ -91,6 +97,7 @@ def hdf5():
         with h5py.File(stream := io.BytesIO(), "w", libver=version) as file:
             file["g/a"], file["soft"] = STATE["a.weight"], h5py.SoftLink("/g/a")
             file["g"].attrs["text"] = "words"
+            file.attrs["table"] = np.arange(70, dtype="u1")
             file.create_dataset("packed", data=np.arange(9, dtype=">i2"), compression="gzip")
         yield stream.getvalue()
 
