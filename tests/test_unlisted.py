@@ -63,7 +63,9 @@ def test_it_is_reported_and_compared(kind):
     assert len(one) == 1
     assert one.origin.notes
     assert ts.diff(*with_unlisted([one, same])).equal
-    assert not ts.diff(*with_unlisted([one, other])).equal
+    report = ts.diff(*with_unlisted([one, other]))
+    assert not report.equal
+    assert not report.left_out or kind == "hdf5 complex numbers"  # which have no text either
 
 
 @pytest.fixture

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Self
 
 from tensorsmith.core.checkpoint import Checkpoint
@@ -91,12 +92,16 @@ def with_unlisted(sides: Sequence[Checkpoint]) -> list[Checkpoint]:
 
 
 def _with_unlisted(checkpoint: Checkpoint) -> Checkpoint:
-    tensors = dict(checkpoint.items())
+    """The notes go, since their data is no longer left out."""
+    tensors, notes = dict(checkpoint.items()), []
     for note in checkpoint.origin.notes:
-        if not isinstance(note, Unlisted):
+        if not (isinstance(note, Unlisted) and note.tensors):
+            notes.append(note)
             continue
         for name, tensor in note.tensors.items():
             while name in tensors:
                 name += " (unlisted)"
             tensors[name] = tensor
-    return checkpoint.derive(tensors.items())
+    listed = checkpoint.derive(tensors.items())
+    listed.origin = replace(listed.origin, notes=tuple(notes))
+    return listed
