@@ -23,7 +23,17 @@ if TYPE_CHECKING:
 _CHECKED_AT_OPEN = 32 * MIB  # a larger pickle is mostly arrays, and is checked when they are read
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
 # As their names start. Those with a dot are small records such as `.format_version`.
-_USUAL_MEMBERS = ("data/", "data.pkl", "byteorder", "version", ".", "code/", "constants", "traced_inputs")
+_USUAL_MEMBERS = (
+    "data/",
+    "data.pkl",
+    "byteorder",
+    "version",
+    ".",
+    "code/",
+    "bytecode.pkl",
+    "constants",
+    "traced_inputs",
+)
 
 
 class Saved(NamedTuple):
