@@ -1,7 +1,10 @@
+import functools
 import json
+import multiprocessing
 import os
 import subprocess
 import sys
+import uuid
 from dataclasses import dataclass
 
 import pytest
@@ -85,6 +88,72 @@ def simulated_cuda(monkeypatch, tmp_path_factory):
     yield sys.modules["cupy"]
     for cached in (cuda.default_engine, cuda._kernel):
         cached.cache_clear()
+
+
+class Waits(list):
+    def then(self):
+        """What happens during each."""
+
+
+@pytest.fixture
+def waits(monkeypatch):
+    """The seconds of each pause between retries, none of which really pass."""
+    seconds = Waits()
+    monkeypatch.setattr("tensorsmith.storage.waiting.wait", lambda each: (seconds.append(each), seconds.then()))
+    return seconds
+
+
+@pytest.fixture
+def in_a_fork():
+    """Gives a function's result in a child process, as a data loader's worker would call it."""
+
+    def run(function):
+        context = multiprocessing.get_context("fork")
+        receiver, sender = context.Pipe(duplex=False)
+        child = context.Process(target=lambda: sender.send(function()))
+        child.start()
+        sender.close()
+        try:
+            assert receiver.poll(60)
+            return receiver.recv()
+        finally:
+            child.kill()
+            child.join()
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def s3_server():
+    from botocore.loaders import JSONFileLoader
+    from s3_server import serving_s3
+
+    with serving_s3() as server, pytest.MonkeyPatch.context() as patch:
+        # Every client would parse megabytes of service descriptions, which is most of a small job's time.
+        patch.setattr(JSONFileLoader, "load_file", staticmethod(functools.cache(JSONFileLoader().load_file)))
+        yield server
+
+
+@pytest.fixture
+def bucket(s3_server, monkeypatch):
+    """With an environment that leads to it, and to no real credentials or service."""
+    import boto3
+
+    for name in [name for name in os.environ if name.startswith("AWS_")]:
+        monkeypatch.delenv(name)
+    settings = {
+        "ENDPOINT_URL": s3_server.url,
+        "ACCESS_KEY_ID": "dummy",
+        "SECRET_ACCESS_KEY": "dummy",
+        "DEFAULT_REGION": "us-east-1",
+        "EC2_METADATA_DISABLED": "true",
+        "CONFIG_FILE": os.devnull,
+        "SHARED_CREDENTIALS_FILE": os.devnull,
+    }
+    for name, value in settings.items():
+        monkeypatch.setenv(f"AWS_{name}", value)
+    s3_server.fault = lambda request: None
+    return boto3.Session().resource("s3", endpoint_url=s3_server.url).create_bucket(Bucket=uuid.uuid4().hex)
 
 
 @dataclass

@@ -331,3 +331,45 @@ def test_a_signal_leaves_the_old_file_and_no_litter(tmp_path, number):
         process.send_signal(number)
         assert (process.stderr.read(), process.wait()) == (b"", 130)
     assert snapshot(tmp_path) == before
+
+
+def modes(files):
+    return {path.name: path.stat().st_mode & 0o777 for path in files}
+
+
+@pytest.mark.parametrize("mode", [0o600, 0o640, 0o666])
+def test_replacing_a_file_keeps_its_mode_and_hides_its_draft_as_well(save, tmp_path, mode):
+    def look_at_the_draft(*_):
+        drafts.update(modes(tmp_path.rglob(".tensorsmith-*")))
+
+    for path in save(OLD).files:
+        path.chmod(mode)
+    drafts = {}
+    assert set(modes(save(NEW, force=True, progress=look_at_the_draft).files).values()) == {mode}
+    (draft_mode,) = drafts.values()
+    assert not draft_mode & {0o600: 0o077, 0o640: 0o007, 0o666: 0}[mode]
+
+
+def test_weights_under_new_names_are_as_private_as_the_old_ones(tmp_path):
+    ts.save(OLD, tmp_path)
+    (tmp_path / "model.safetensors").chmod(0o600)
+    assert set(modes(ts.save(NEW, tmp_path, max_shard_size=8, force=True).files).values()) == {0o600}
+
+
+@pytest.mark.skipif(os.getuid() != 0, reason="only root can give a file to anyone")
+@pytest.mark.parametrize("may_chown", [True, False])
+def test_a_group_s_rights_stay_with_that_group(tmp_path, monkeypatch, may_chown):
+    ts.save(OLD, path := tmp_path / "a.safetensors")
+    os.chown(path, 1234, 5678)
+    path.chmod(0o640)
+    if not may_chown:
+        monkeypatch.setattr(os, "chown", no_links)
+    ts.save(NEW, path, force=True)
+    expected = (1234, 5678, 0o640) if may_chown else (os.getuid(), os.getgid(), 0o600)
+    assert (path.stat().st_uid, path.stat().st_gid, path.stat().st_mode & 0o777) == expected
+
+
+def test_a_draft_that_cant_be_removed_is_reported(tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "rmdir", lambda *_, **__: no_links())
+    with pytest.warns(UserWarning, match=r"\.tensorsmith-.*delete it"):
+        ts.save(NEW, tmp_path / "a.safetensors")

@@ -1,15 +1,30 @@
-"""URLs, against servers on loopback."""
+"""URLs of a web server on loopback."""
 
-import json
+import base64
+import datetime
+import io
+import ipaddress
+import itertools
 import os
-import uuid
+import signal
+import socket
+import ssl
+import subprocess
+import sys
+import time
+import zipfile
+from contextlib import ExitStack
+from email.utils import formatdate
 
-import boto3
+import numpy as np
 import pytest
 import torch
-from moto.server import ThreadedMotoServer
+import torch.distributed.checkpoint as dcp
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives.asymmetric import ec
 from oracles import assert_holds, assert_same
-from web_server import COMMIT, serving
+from web_server import serving
 
 import tensorsmith as ts
 
@@ -17,8 +32,7 @@ STATE = {f"layers.{n}.weight": torch.randn(700, 1000) for n in range(4)} | {"bia
 
 
 @pytest.fixture
-def server(tmp_path, monkeypatch):
-    monkeypatch.setattr("tensorsmith.storage.remote.web._PAUSES", (0, 0))
+def server(tmp_path, waits):
     ts.save(STATE, tmp_path / "www" / "model.safetensors")
     with serving(tmp_path / "www") as server:
         yield server
@@ -52,7 +66,7 @@ def test_a_sharded_folder_with_its_config(server, tmp_path, ending):
     ("fault", "cause"),
     [
         ({"has_ranges": False}, "ignores range"),
-        ({"cuts_short": True}, "cut short"),
+        ({"intercept": lambda it: it.send_range("model.safetensors", sent=lambda n: n == 1)}, "cut short"),
         ({"failures": [403]}, "403"),
         ({"failures": [503] * 9}, "503"),
     ],
@@ -80,91 +94,6 @@ def test_an_object_that_changes_is_an_error(server):
         checkpoint["layers.3.weight"].tobytes()
 
 
-def test_the_hub_is_read_at_one_commit(server, cli, tmp_path):
-    environment = os.environ | {
-        "HF_ENDPOINT": server.url,
-        "HF_HOME": str(tmp_path / "hf"),
-        "HF_TOKEN": "hf_secret",
-        "HF_HUB_DISABLE_TELEMETRY": "1",
-    }
-    environment.pop("HF_HUB_OFFLINE", None)
-    assert cli("convert", "hf://owner/model@v1", "out.safetensors", "--include", "bias", env=environment).status == 0
-    assert_holds(tmp_path / "out.safetensors", {"bias": STATE["bias"]})
-    assert {path for path in server.requests if "owner/model" in path} == {
-        "/api/models/owner/model/revision/v1",
-        f"/owner/model/resolve/{COMMIT}/model.safetensors",
-    }
-    assert cli("inspect", "hf://owner/gated", env=environment).is_error("gated", "HF_TOKEN")
-    assert cli("inspect", "hf://owner/absent", env=environment).is_error("no such model")
-
-
-@pytest.fixture(scope="module")
-def s3_endpoint():
-    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
-    server.start()
-    yield "http://{}:{}".format(*server.get_host_and_port())
-    server.stop()
-
-
-@pytest.fixture
-def bucket(s3_endpoint, monkeypatch):
-    for name in [name for name in os.environ if name.startswith("AWS_")]:
-        monkeypatch.delenv(name)
-    settings = {
-        "ENDPOINT_URL": s3_endpoint,
-        "ACCESS_KEY_ID": "dummy",
-        "SECRET_ACCESS_KEY": "dummy",
-        "DEFAULT_REGION": "us-east-1",
-    }
-    settings |= {"EC2_METADATA_DISABLED": "true", "CONFIG_FILE": os.devnull, "SHARED_CREDENTIALS_FILE": os.devnull}
-    for name, value in settings.items():
-        monkeypatch.setenv(f"AWS_{name}", value)
-    return boto3.Session().resource("s3", endpoint_url=s3_endpoint).create_bucket(Bucket=uuid.uuid4().hex)
-
-
-def keys(bucket):
-    return [each.key for each in bucket.objects.all()]
-
-
-def test_s3_output_has_the_bytes_of_local_output(bucket, tmp_path):
-    url = f"s3://{bucket.name}"
-    ts.save(STATE, tmp_path / "a.safetensors")
-    ts.convert(tmp_path / "a.safetensors", f"{url}/a.safetensors", verify=True)
-    assert bucket.Object("a.safetensors").get()["Body"].read() == (tmp_path / "a.safetensors").read_bytes()
-    ts.convert(f"{url}/a.safetensors", f"{url}/m/", max_shard_size="6MB")
-    assert len(json.load(bucket.Object("m/model.safetensors.index.json").get()["Body"])["weight_map"]) == 5
-    assert_holds(f"{url}/m", STATE)
-    with pytest.raises(ts.TensorsmithError, match="--force"):
-        ts.save({"w": [1]}, f"{url}/m/")
-    ts.save({"w": [1]}, f"{url}/m/", force=True)
-    assert keys(bucket) == ["a.safetensors", "m/model.safetensors"]
-
-
-def test_a_failed_upload_is_aborted_and_the_old_output_stays(bucket):
-    ts.save({"w": [1]}, url := f"s3://{bucket.name}/m/")
-    for shard_size in ("3MB", "1GB"):
-        with pytest.raises(OverflowError):
-            ts.save(
-                {**STATE, "large": torch.ones(5_000_000), "bad": [1e9]},
-                url,
-                dtype="f16",
-                max_shard_size=shard_size,
-                force=True,
-            )
-        assert (keys(bucket), list(bucket.multipart_uploads.all())) == (["m/model.safetensors"], [])
-    assert ts.open(url)["w"].tolist() == [1]
-
-
-def test_an_s3_object_that_changes_is_an_error(bucket):
-    ts.save(STATE, url := f"s3://{bucket.name}/a.safetensors")
-    checkpoint = ts.open(url)
-    ts.save({name: -tensor for name, tensor in STATE.items()}, url, force=True)
-    with pytest.raises(ts.TensorsmithError, match="changed while"):
-        checkpoint["layers.3.weight"].tobytes()
-    with pytest.raises(ts.TensorsmithError, match="no such file"):
-        ts.open(f"s3://{bucket.name}/nothing")
-
-
 def test_odd_urls_give_one_message_and_keep_secrets(server, cli):
     with_password = server.url.replace("//", "//me:secret€@") + "/nothing?key=secret"
     for arguments in ([with_password], ["a.pt", with_password], ["http://me:secret@[127.0.0.1/x"]):
@@ -173,6 +102,241 @@ def test_odd_urls_give_one_message_and_keep_secrets(server, cli):
         assert "secret" not in outcome.err
 
 
-def test_a_key_is_never_taken_for_a_glob(bucket):
-    ts.save({"w": [1]}, f"s3://{bucket.name}/run[1]/")
-    assert keys(bucket) == ["run[1]/model.safetensors"]
+def every_third(fault):
+    turns = itertools.cycle([False, True, False])
+    return lambda handler: next(turns) and fault(handler)
+
+
+def hang_up(handler):
+    handler.close_connection = True
+    return True
+
+
+FAULTS = {
+    "no reply": hang_up,
+    "half a body": lambda it: it.send_range("model.safetensors", sent=lambda length: length // 2),
+    "no body": lambda it: it.send_range("model.safetensors", sent=lambda _: 0),
+    "a shorter range": lambda it: it.send_range("model.safetensors", longest=1000),
+    **{str(status): lambda it, status=status: it.start(status) for status in (408, 429, 500, 502, 503, 504)},
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_job_outlasts_passing_faults(server, tmp_path, fault):
+    server.intercept = every_third(FAULTS[fault])
+    ts.convert(f"{server.url}/model.safetensors", out := tmp_path / "out.safetensors", threads=1)
+    assert out.read_bytes() == (server.folder / "model.safetensors").read_bytes()
+    assert sum(server.sent) < 1.05 * out.stat().st_size  # what arrived is not fetched again
+
+
+def test_a_reply_is_never_continued_from_another_version(server):
+    checkpoint = ts.open(f"{server.url}/model.safetensors")
+
+    def break_off_and_rewrite(handler):
+        server.intercept = lambda _: False
+        handler.send_range("model.safetensors", sent=lambda length: length // 2)
+        os.utime(server.folder / "model.safetensors", (0, 0))
+        return True
+
+    server.intercept = break_off_and_rewrite
+    with pytest.raises(ts.TensorsmithError, match="changed while"):
+        checkpoint["layers.3.weight"][:200].tobytes()
+
+
+def test_a_job_outlasts_a_server_s_restart_but_a_stranger_gets_little_time(tmp_path, waits):
+    ts.save(STATE, tmp_path / "a.safetensors")
+    with serving(tmp_path) as server:
+        server.intercept = lambda it: hang_up(it) and it.send_range("a.safetensors") and hang_up(it)
+        checkpoint = ts.open(f"{server.url}/a.safetensors")
+    with pytest.raises(ts.TensorsmithError, match="refuses the connection"):
+        ts.open(f"{server.url}/a.safetensors")
+    assert sum(waits) < 3
+    with ExitStack() as stack:
+        waits.then = lambda: sum(waits) > 30 and stack.enter_context(serving(tmp_path, port=server.server_port))
+        assert_same(checkpoint["layers.3.weight"][:100], STATE["layers.3.weight"][:100])
+
+
+@pytest.mark.parametrize(
+    ("headers", "least"),
+    [
+        (lambda: {"Retry-After": 40}, 40),
+        (lambda: {"Retry-After": formatdate(time.time() + 50, usegmt=True)}, 45),
+        (lambda: {"RateLimit": '"resolvers";r=0;t=55'}, 55),
+    ],
+)
+def test_the_wait_that_a_server_asks_for_is_kept(server, waits, headers, least):
+    server.intercept = lambda it: not waits and it.start(429, 0, headers())
+    with pytest.warns(UserWarning, match="limits our requests"):
+        assert len(ts.open(f"{server.url}/model.safetensors")) == len(STATE)
+    assert least <= sum(waits) <= least + 5
+
+
+def test_a_wait_of_hours_is_an_error(server, waits):
+    server.intercept = lambda it: it.start(503, 0, {"Retry-After": 7200})
+    with pytest.raises(ts.TensorsmithError, match="120 minutes"):
+        ts.open(f"{server.url}/model.safetensors")
+    assert not waits
+
+
+def test_ctrl_c_ends_every_thread_s_wait(server, tmp_path):
+    server.intercept = lambda it: len(server.requests) > 3 and it.start(429, 0, {"Retry-After": 300})
+    command = [sys.executable, "-m", "tensorsmith", "convert", f"{server.url}/model.safetensors", "out.safetensors"]
+    restore = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)  # noqa: E731 - a background job ignores it
+    with subprocess.Popen(command, cwd=tmp_path, stderr=subprocess.PIPE, text=True, preexec_fn=restore) as process:
+        assert process.stderr.readline().startswith("warning: 127.0.0.1 limits our requests")
+        process.send_signal(signal.SIGINT)
+        try:
+            assert process.wait(30) == 130
+        finally:
+            process.kill()
+    assert os.listdir(tmp_path) == ["www"]
+
+
+@pytest.mark.parametrize("absence", ["403", "page"])
+def test_a_refusal_counts_as_absence_only_while_probing(server, absence):
+    server.status_of_absence = 403
+    if absence == "page":
+        page = {"Content-Type": "text/html"}
+        server.intercept = lambda it: it.path != "/model.safetensors" and it.start(200, 0, page)
+    assert_holds(f"{server.url}/", STATE)
+    with pytest.raises(ts.TensorsmithError, match=absence):
+        ts.open(f"{server.url}/other.pt")
+
+
+SIGNED = [
+    "/o/run%2Fmodel.safetensors?alt=media&token=a%2Fb",
+    "/step=5/it%27s/it's/%7e~/model.safetensors?X-Signature=ab%2b%3D==&n=%27a%27&l=[1]|2",
+    "//a/./b;c/model.safetensors?q=100%",
+]
+
+
+@pytest.mark.parametrize("target", SIGNED)
+@pytest.mark.parametrize("is_redirected", [False, True])
+def test_a_link_is_sent_byte_for_byte(server, target, is_redirected):
+    def answer(handler):
+        if handler.path == "/short":
+            return handler.start(307, 0, {"Location": server.url + target})
+        is_intact = handler.requestline.split()[1] == target
+        return handler.send_range("model.safetensors") if is_intact else handler.start(403)
+
+    server.intercept = answer
+    assert_holds(server.url + ("/short" if is_redirected else target), STATE)
+    assert server.requests.count("/short") == is_redirected
+
+
+def test_a_neighbour_s_link_keeps_the_spelling_of_the_folder(server):
+    ts.save(STATE, server.folder / "o/it's ü", max_shard_size="6MB")
+    assert_holds(f"{server.url}/o%2Fit's ü%2Fmodel.safetensors.index.json?k=%3d", STATE)
+    assert "/o%2Fit's%20%C3%BC%2Fmodel-00001-of-00002.safetensors?k=%3d" in [target for target, _, _ in server.seen]
+
+
+@pytest.mark.parametrize("location", ["/loop", "file:///etc/hostname", "http://[", "http://127.0.0.1:x/"])
+def test_a_redirect_that_leads_nowhere(server, location):
+    server.intercept = lambda it: it.start(302, 0, {"Location": location})
+    with pytest.raises(ts.TensorsmithError, match="redirects"):
+        ts.open(f"{server.url}/a.pt")
+
+
+def test_links_that_work_only_once(server):
+    unused, numbers = set(), itertools.count()
+
+    def answer(handler):
+        if handler.path == "/a":
+            unused.add(link := f"/model.safetensors?{next(numbers)}")
+            return handler.start(302, 0, {"Location": link})
+        if handler.path not in unused:
+            return handler.start(410)
+        return unused.discard(handler.path)
+
+    server.intercept = answer
+    assert_holds(f"{server.url}/a", STATE)
+
+
+@pytest.mark.parametrize("login", ["url", "netrc"])
+def test_a_login_and_its_cookie_stay_with_their_site(server, tmp_path, monkeypatch, login):
+    (tmp_path / "netrc").write_text("machine 127.0.0.1 login me password p@ss")
+    monkeypatch.setenv("NETRC", str(tmp_path / ("netrc" if login == "netrc" else "none")))
+    elsewhere = server.url.replace("127.0.0.1", "localhost")
+    steps = {"/a": {"Location": "/b", "Set-Cookie": "pass=1"}, "/b": {"Location": f"{elsewhere}/model.safetensors"}}
+    server.intercept = lambda it: it.path in steps and it.start(302, 0, steps[it.path])
+    ts.open(f"{server.url}/a".replace("//", "//me:p%40ss@" if login == "url" else "//"))
+    basic = f"Basic {base64.b64encode(b'me:p@ss').decode()}"
+    sent = [(headers["Authorization"], headers["Cookie"]) for _, headers, _ in server.seen]
+    assert sent == [(basic, None), (basic, "pass=1"), (None, None), (None, None)]
+
+
+def test_a_proxy_is_used(server, cli):
+    """The server stands in for the proxy, and the site is a closed port."""
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        url = f"http://127.0.0.1:{closed.getsockname()[1]}/model.safetensors?s=%2f"
+        environment = {name: value for name, value in os.environ.items() if not name.lower().endswith("_proxy")}
+        assert cli("inspect", url, env=environment | {"http_proxy": server.url}).status == 0
+    assert server.seen[0][0] == url
+
+
+def test_https_checks_the_certificate(server, cli, tmp_path):
+    key, name = ec.generate_private_key(ec.SECP256R1()), x509.Name.from_rfc4514_string("CN=test")
+    now, day = datetime.datetime.now(datetime.UTC), datetime.timedelta(1)
+    certificate = (
+        x509.CertificateBuilder(name, name, key.public_key(), 1, now - day, now + day)
+        .add_extension(x509.SubjectAlternativeName([x509.IPAddress(ipaddress.ip_address("127.0.0.1"))]), False)
+        .sign(key, hashes.SHA256())
+    )
+    pem = serialization.Encoding.PEM
+    secret = key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
+    (tmp_path / "both.pem").write_bytes(certificate.public_bytes(pem) + secret)
+    (tls := ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)).load_cert_chain(tmp_path / "both.pem")
+    with serving(server.folder, tls=tls) as secure:
+        url = f"{secure.url.replace('http', 'https')}/model.safetensors?s=%2f"
+        assert cli("convert", url, "a.safetensors").is_error("not trusted", "SSL_CERT_FILE")
+        assert cli("convert", url, "a.safetensors", env=os.environ | {"SSL_CERT_FILE": "both.pem"}).status == 0
+    assert_holds(tmp_path / "a.safetensors", STATE)
+    assert secure.seen[0][0].endswith("?s=%2f")
+
+
+def test_a_forked_child_has_connections_of_its_own(server, in_a_fork):
+    checkpoint = ts.open(f"{server.url}/model.safetensors")
+    parent_s = {client for _, _, client in server.seen}
+    server.seen.clear()
+    assert in_a_fork(lambda: checkpoint["layers.2.weight"].tobytes()) == STATE["layers.2.weight"].numpy().tobytes()
+    assert parent_s.isdisjoint(client for _, _, client in server.seen)
+    assert_same(checkpoint["layers.1.weight"], STATE["layers.1.weight"])
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+@pytest.mark.parametrize("ending", ["/.metadata", "/", ""])
+def test_a_distributed_checkpoint_is_never_taken_from_the_folder_above(server, ending):
+    dcp.save({"w": torch.zeros(4)}, checkpoint_id=server.folder / "run")
+    dcp.save({"w": torch.ones(4)}, checkpoint_id=server.folder / "run/step")
+    assert_holds(f"{server.url}/run/step{ending}", {"w": torch.ones(4)})
+
+
+def deflated(folder, kind):
+    """Half of each value's bits are zero, and the last array is nearly all zeros."""
+    random = np.random.default_rng(0)
+    sizes = {"one member": [6_000_000], "many": [400_000] * 30, "views": [6_000_000]}[kind]
+    arrays = {f"a{n}": random.integers(2**16, size=size, dtype=np.int32) for n, size in enumerate(sizes)}
+    arrays["sparse"] = np.zeros(6_000_000, np.int32)
+    arrays["sparse"][::100] = random.integers(2**30, size=60_000)
+    if kind != "views":
+        np.savez_compressed(folder / "a.npz", **arrays)
+        return folder / "a.npz", arrays
+    views = {f"v{n}": part for n, part in enumerate(torch.from_numpy(arrays["a0"]).split(100_000))}
+    torch.save(views, plain := io.BytesIO())
+    with (
+        zipfile.ZipFile(plain) as old,
+        zipfile.ZipFile(folder / "a.pt", "w", zipfile.ZIP_DEFLATED, compresslevel=1) as new,
+    ):
+        for name in old.namelist():
+            new.writestr(name, old.read(name))
+    return folder / "a.pt", views
+
+
+@pytest.mark.parametrize("kind", ["one member", "many", "views"])
+def test_a_deflated_member_is_fetched_once(server, tmp_path, kind):
+    file, arrays = deflated(server.folder, kind)
+    ts.convert(f"{server.url}/{file.name}", tmp_path / "out.safetensors")
+    headers = 2 * 2**17 * (len(zipfile.ZipFile(file).namelist()) + 1)  # a page for each, perhaps twice
+    assert sum(server.sent) < file.stat().st_size + headers
+    assert_holds(tmp_path / "out.safetensors", arrays)

@@ -11,7 +11,6 @@ from pathlib import Path
 import h5py
 import pytest
 import torch
-from test_remote import bucket, s3_endpoint  # noqa: F401
 from test_shards import write_zero
 from test_whole_models import save_dcp, write
 from web_server import serving
@@ -180,7 +179,7 @@ def test_selection_applies_to_each_checkpoint(tmp_path):
             ts.verify(tmp_path, **options)
 
 
-def test_a_remote_folder(run, bucket):  # noqa: F811
+def test_a_remote_folder(run, bucket):
     cut(run / "optimizer.pt")
     cut(run / FILES[6])
     for file in filter(Path.is_file, run.rglob("*")):

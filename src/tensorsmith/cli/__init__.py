@@ -7,6 +7,7 @@ take longer to import than a large checkpoint takes to list.
 import gc
 import os
 import sys
+import warnings
 from importlib import import_module
 
 # Each has a module of its name, with `add_arguments(parser)` and `run(options) -> exit status`.
@@ -58,6 +59,7 @@ def main() -> None:
     from tensorsmith.text import printable
 
     system.interrupt_on_termination()
+    warnings.showwarning = lambda message, *_, **__: print(f"warning: {printable(str(message))}", file=sys.stderr)
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:
         status = run(sys.argv[1:])

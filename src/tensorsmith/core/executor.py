@@ -17,10 +17,12 @@ from tensorsmith.core.stored import network_under
 from tensorsmith.engines.scratch import keeping_large_buffers
 from tensorsmith.errors import ArgumentError, TensorsmithError
 from tensorsmith.storage import system
+from tensorsmith.storage.waiting import Crew
 from tensorsmith.units import KIB, MIB
 
 if TYPE_CHECKING:
     from tensorsmith.core.tensor import Tensor
+    from tensorsmith.storage.base import Storage
 
 Result = TypeVar("Result")
 # Called with the bytes done and the bytes in all, from any thread but never from two at once.
@@ -35,6 +37,7 @@ _TASK_BYTES = 4 * MIB  # small tensors are batched up to this
 _CHUNKS_IN_A_TASK = 8  # a thread reads these in a row, which keeps read-ahead working
 _OVERHEAD_BYTES = 32 * KIB  # what a tensor costs beyond its data, when small ones are batched
 _NO_SLOT = nullcontext()
+_BEFORE_ALL = -1  # as the number of a task
 
 
 class _Stretch(NamedTuple):
@@ -81,22 +84,27 @@ def _tasks(jobs: Sequence[Job], in_order: bool, is_waiting: bool) -> Iterator[_T
     def task() -> _Task:
         return _Task(stretches, not is_waiting and task_bytes < 2 * _OVERHEAD_BYTES * len(stretches))
 
+    streams: set[Storage] = set()  # that the last stretch reads
     for number, job in enumerate(jobs):
-        size = job[0].size
+        if not (size := job[0].size):
+            continue
+        earlier_streams, streams = streams, {stream for tensor in job if (stream := tensor.source.stream)}
         nbytes = int(size * sum([tensor.source.footprint for tensor in job]))
-        step = length = size or 1
+        step = length = size
         is_wide = False
         if nbytes > CHUNK_BYTES:
             budget = max(tensor.source.chunk_bytes(tensor.layout) for tensor in job)
             step, is_wide = _chunk_length(job, budget), budget >= WIDE_CHUNK_BYTES and nbytes > WIDE_CHUNK_BYTES // 8
-            length = size if in_order else step * min(_CHUNKS_IN_A_TASK, max(1, WIDE_CHUNK_BYTES // budget))
+            if not (in_order or streams):
+                length = step * min(_CHUNKS_IN_A_TASK, max(1, WIDE_CHUNK_BYTES // budget))
         for start in range(0, size, length):
+            # One thread reads a stream, from its start to its end. Another would have to decode it all again.
+            if task_bytes >= _TASK_BYTES and streams.isdisjoint(earlier_streams):
+                yield task()
+                stretches, task_bytes = [], 0
             stop = min(size, start + length)
             stretches.append(_Stretch(number, start, stop, step, is_wide))
             task_bytes += nbytes * (stop - start) // size + _OVERHEAD_BYTES
-            if task_bytes >= _TASK_BYTES:
-                yield task()
-                stretches, task_bytes = [], 0
     if stretches:
         yield task()
 
@@ -157,7 +165,9 @@ class _Run(Generic[Result]):
         self._jobs, self._work, self._merge, self._advance = jobs, work, merge, advance
         self._tasks = tasks
         self._next_to_plan = 0
-        self._lock = threading.RLock()
+        self._crew = Crew()
+        self._lock = threading.Lock()
+        self._errors_lock = threading.Lock()  # apart, since planning may hold the other while it waits for a network
         self._wide_slots = threading.Semaphore(_MOST_WIDE_CHUNKS)
         self._fiddly_slot = threading.Lock()
         self._results: list[Result | None] = [None] * len(jobs)
@@ -173,13 +183,13 @@ class _Run(Generic[Result]):
         try:
             first = self._take()
             while len(helpers) < threads - 1 and (task := self._take()):
-                helpers.append(threading.Thread(target=self._drain, args=(task,), name="tensorsmith"))
+                helpers.append(threading.Thread(target=self._crew.run, args=(self._drain, task), name="tensorsmith"))
                 helpers[-1].start()
             self._drain(first)
             for helper in helpers:
                 helper.join()
-        except BaseException:  # Ctrl-C while waiting, or a thread that can't start
-            self._give_up_from = 0
+        except BaseException as error:  # Ctrl-C while waiting, or a thread that can't start
+            self._fail(_BEFORE_ALL, error)
             for helper in filter(threading.Thread.is_alive, helpers):
                 helper.join()
             raise
@@ -198,11 +208,13 @@ class _Run(Generic[Result]):
 
     def _fail(self, number: int, error: BaseException) -> None:
         """Earlier tasks go on, since one of them may fail too. An interrupt stops them all."""
-        if not isinstance(error, Exception):
-            number = -1
-        with self._lock:
+        is_interrupt = not isinstance(error, Exception)
+        number = _BEFORE_ALL if is_interrupt else number
+        with self._errors_lock:
             self._errors.setdefault(number, error)
             self._give_up_from = min(self._give_up_from, number)
+        if is_interrupt:
+            self._crew.interrupt()
 
     def _take(self) -> tuple[int, _Task] | None:
         """Planning can fail, as it may open files."""

@@ -11,6 +11,7 @@ from tensorsmith.dtype import DType
 from tensorsmith.engines.base import Block, Engine
 from tensorsmith.errors import ClosedError, FormatError
 from tensorsmith.layout import Layout, boxes_of_range
+from tensorsmith.storage.base import Storage
 from tensorsmith.units import MIB
 
 # Working memory for one chunk, all of its buffers together. It stays in the processor's cache.
@@ -106,6 +107,11 @@ class Source(ABC):
         return ()
 
     @property
+    def stream(self) -> Storage | None:
+        """What it reads that can only be decoded from the start, such as a deflated member. The first, of several."""
+        return next(filter(None, (source.stream for source in self.inputs)), None)
+
+    @property
     def footprint(self) -> float:
         """Bytes of buffers that reading takes for each element, the caller's included."""
         return self.dtype.itemsize
@@ -131,6 +137,10 @@ class Derived(Source):
     @property
     def inputs(self) -> Sequence[Source]:
         return (self.inner,)
+
+    @property
+    def stream(self) -> Storage | None:
+        return self.inner.stream
 
     def chunk_bytes(self, layout: Layout) -> int:
         return self.inner.chunk_bytes(layout)

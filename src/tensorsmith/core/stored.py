@@ -30,12 +30,16 @@ class Stored(Source):
             kernels.swap_bytes(out, self.dtype)
 
     def chunk_bytes(self, layout: Layout) -> int:
-        network = self.storage.network
+        network = None if self.stream else self.storage.network  # a stream sizes its own requests
         return max(super().chunk_bytes(layout), network.chunk_bytes if network else 0)
 
     @property
     def problem(self) -> None:
         return None
+
+    @property
+    def stream(self) -> Storage | None:
+        return self.storage.stream
 
     def mapped(self, start: int, stop: int) -> memoryview | None:
         if self._big_endian:

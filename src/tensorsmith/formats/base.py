@@ -60,6 +60,12 @@ class Input:
             return self.path.exists()
 
     @cached_property
+    def _folder(self) -> Place:
+        """Itself, or what it is in. A web server may not show that a folder is one, so only a file is looked beside."""
+        with system.explaining("read", self.path):
+            return self.path.parent if not self.is_folder and self.path.is_file() else self.path
+
+    @cached_property
     def names(self) -> list[str]:
         """What a folder holds, sorted. Empty for a file."""
         with system.explaining("read", self.path):
@@ -92,7 +98,7 @@ class Input:
         relative = PureWindowsPath(name)  # which knows both kinds of separator
         if not self._has_folder or not relative.parts or relative.anchor or ".." in relative.parts or "\0" in name:
             raise self.error(f"it refers to {name!r}, which is not a file inside the model's folder")
-        return Input((self.path if self.is_folder else self.path.parent).joinpath(*relative.parts), self.scope)
+        return Input(self._folder.joinpath(*relative.parts), self.scope)
 
     def json(self) -> Any:
         limits.HEADER_BYTES.check(self.storage.size, self.path)

@@ -8,6 +8,7 @@ from tensorsmith.core.checkpoint import Checkpoint
 from tensorsmith.errors import UnknownFormatError, some_of
 from tensorsmith.formats import partial
 from tensorsmith.formats.base import Input
+from tensorsmith.storage.places import DRAFT_PREFIX
 
 # In the order in which transformers looks for them.
 _ENTRY_POINTS = (
@@ -97,7 +98,15 @@ def choose(folder: Input) -> tuple[str, list[str]]:
     if state:
         raise _only_state(folder, state)
     found = f", only {some_of(visible, 8)}" if visible else ""
-    raise NoModelError(f"{folder.path}: the folder holds no checkpoint{found}")
+    raise NoModelError(f"{folder.path}: the folder holds no checkpoint{found}{_drafts(folder)}")
+
+
+def _drafts(folder: Input) -> str:
+    """The end of a message about a folder without a whole model, if a write to it is unfinished."""
+    drafts = [name for name in folder.names if name.startswith(DRAFT_PREFIX)]
+    if not drafts:
+        return ""
+    return f". A write to it is unfinished, and has its files in {some_of(drafts)}. If it has stopped, run it again."
 
 
 def _only_state(folder: Input, names: list[str]) -> NoModelError:
@@ -112,7 +121,9 @@ def _refuse_parts(folder: Input, names: list[str]) -> None:
     names = [name for name in names if (WEIGHTS.search(name) or "." not in name) and not is_training_state(name)]
     shards = [name for name in names if WEIGHTS.search(name) and partial.as_shard(name) and not name.endswith(".gguf")]
     if shards:
-        raise folder.error(f"the folder has the shards {some_of(shards)}, but their .index.json file is missing")
+        raise folder.error(
+            f"the folder has the shards {some_of(shards)}, but their .index.json file is missing{_drafts(folder)}"
+        )
     ranks = {name: rank.number for name in names if (rank := partial.as_rank(name))}
     models = [name for name in names if WEIGHTS.search(name) and name not in ranks]
     # Without a first one, the numbers are more likely the sizes of low-rank adapters.

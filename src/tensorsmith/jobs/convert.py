@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -16,7 +17,7 @@ from tensorsmith.core.tensor import Tensor
 from tensorsmith.dtype import DTypeLike, as_dtype
 from tensorsmith.errors import ArgumentError
 from tensorsmith.formats.folder import ConfigChanges
-from tensorsmith.jobs import opening, transforms
+from tensorsmith.jobs import opening, recovery, transforms
 from tensorsmith.jobs.keywords import checking_keywords
 from tensorsmith.jobs.metadata import with_metadata, without_long_arrays, without_metadata
 from tensorsmith.jobs.opening import Reading, Sources, as_checkpoint
@@ -156,10 +157,11 @@ def _save(
         if not resume:  # whose draft has taken some of the room already
             plan.publication.check_room()
         if not dry_run:
-            with plan.publication.drafting(job.fingerprint(plan, overflow) if job else None, resume=resume) as draft:
+            fingerprint, request = (job.fingerprint(plan, overflow), job.request) if job else (None, None)
+            with plan.publication.drafting(fingerprint, resume=resume, request=request) as draft:
                 executor.expect(sum(file.payload_bytes for file in plan.files.values()) * (2 if verify else 1))
                 write_files(plan, draft, job, executor)
-                for file in files_in(checkpoint):
+                for file in files_in(checkpoint) if job else ():  # also those that were read only to plan
                     file.require_unchanged()
                 if verify:
                     read_back(plan, draft, checkpoint, target.format, executor)
@@ -191,8 +193,14 @@ def convert(
     others: dict[str, Any] = {
         name: list(each) if isinstance(each, Iterator) else each for name, each in options.items()
     }
+    places, output = [as_place(each) for each in opening.each_source(source)], as_place(destination)
+    request = recovery.request_of(places, output, others)
+    may_replace = others.get("force") and not others.get("dry_run")
+    if may_replace and (files := recovery.finished_in_place(places, output, request)):
+        warnings.warn(f"finished an interrupted run of this conversion of {output}, and did no more", stacklevel=1)
+        with opening.open(as_place(destination)) as written:
+            return Conversion(files, tuple(written), ())
     reading: Any = {name: others.pop(name) for name in options if name in Reading.__optional_keys__}
-    places = [as_place(each) for each in opening.each_source(source)]
     with opening.open(places, **reading) as checkpoint:
         if not checkpoint and (checkpoint.origin.notes or checkpoint.origin.metadata_in_tree):
             reason = f" after leaving out {'; '.join(checkpoint.origin.notes)}" if checkpoint.origin.notes else ""
@@ -201,5 +209,5 @@ def convert(
         places = list(map(portable, places))
         recipe = partial(_reopened, places, reading, casting)
         versions = opening.file_versions(checkpoint)
-        job = Job(recipe, list(map(str, places)), versions, scheduler, resume, others.get("threads"))
+        job = Job(recipe, list(map(str, places)), versions, request, scheduler, resume, others.get("threads"))
         return _save(checkpoint, destination, job, **others)

@@ -24,6 +24,7 @@ class Job(NamedTuple):
     recipe: Callable[[Scope], Checkpoint]
     sources: list[str]
     versions: list[tuple[int, str]]
+    request: str | None  # equal for runs of the same command
     scheduler: Scheduler | None
     resume: bool
     threads: int | None  # as it was given, since a worker has its own default

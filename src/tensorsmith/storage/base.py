@@ -54,6 +54,11 @@ class Storage(ABC):
         """None unless reads wait for one."""
         return None
 
+    @property
+    def stream(self) -> Storage | None:
+        """The storage around these bytes that can only be decoded from its start."""
+        return None
+
     def require(self, offset: int, size: int) -> None:
         if offset < 0 or size < 0 or offset + size > self.size:
             raise FormatError(
@@ -122,6 +127,10 @@ class Window(Storage):
     @property
     def network(self) -> Network | None:
         return self._parent.network
+
+    @property
+    def stream(self) -> Storage | None:
+        return self._parent.stream
 
     def mapped(self, offset: int, size: int) -> memoryview | None:
         return self._parent.mapped(self.start + offset, size)

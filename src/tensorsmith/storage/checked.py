@@ -66,6 +66,10 @@ class Checked(Storage):
     def network(self) -> Network | None:
         return self._inner.network
 
+    @property
+    def stream(self) -> Storage | None:
+        return self._inner.stream
+
     def mapped(self, offset: int, size: int) -> memoryview | None:
         return self._inner.mapped(offset, size)
 

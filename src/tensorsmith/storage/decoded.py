@@ -5,16 +5,18 @@ from __future__ import annotations
 import codecs
 import threading
 import weakref
-import zlib
 from collections import deque
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol, Self
+from typing import Any, NamedTuple, Protocol, Self
+
+from zlib_ng import zlib_ng as _zlib_ng
 
 from tensorsmith.errors import FormatError
 from tensorsmith.storage.base import Network, Storage
 from tensorsmith.storage.checked import Checked
 from tensorsmith.units import KIB
 
+zlib_ng: Any = _zlib_ng  # its stubs don't have `error` as an exception
 _STEP = 256 * KIB
 
 
@@ -59,7 +61,11 @@ class Decoded(Storage):
     def __init__(self, encoded: Storage, size: int, decoder: type[Latin1Decoder] | None = None) -> None:
         """The bytes are raw deflate, unless another decoder is given."""
         super().__init__(encoded.path, size)
-        self._encoded = encoded
+        self._encoded = self._fetched = encoded
+        if encoded.network and not encoded.stream:
+            from tensorsmith.storage.read_ahead import ReadAhead
+
+            self._fetched = ReadAhead(encoded)
         self._decoder = decoder
 
     @property
@@ -70,12 +76,20 @@ class Decoded(Storage):
     def network(self) -> Network | None:
         return self._encoded.network
 
+    @property
+    def stream(self) -> Storage:
+        return self._encoded.stream or self
+
     def _nearest(self, offset: int) -> _Bookmark:
+        """A read that goes on where another stopped uses up its bookmark, so that it pushes out no other reader's."""
         with _bookmarks_lock:
             marks = [mark for mark in _bookmarks if mark.storage() is self and mark.position <= offset]
-        if marks:
-            return max(marks, key=lambda mark: mark.position)
-        fresh = self._decoder() if self._decoder else zlib.decompressobj(-zlib.MAX_WBITS)
+            if marks:
+                nearest = max(marks, key=lambda mark: mark.position)
+                if nearest.position == offset:
+                    _bookmarks.remove(nearest)
+                return nearest
+        fresh = self._decoder() if self._decoder else zlib_ng.decompressobj(-zlib_ng.MAX_WBITS)
         return _Bookmark(weakref.ref(self), 0, 0, fresh)
 
     def _advance(self, mark: _Bookmark, stop: int, out: memoryview | None) -> _Bookmark:
@@ -84,10 +98,10 @@ class Decoded(Storage):
         decoder = decoder.copy()
         while position < stop:
             wanted = min(_STEP, stop - position)
-            data = self._encoded.read(encoded_position, min(wanted + KIB, self._encoded.size - encoded_position))
+            data = self._fetched.read(encoded_position, min(wanted + KIB, self._encoded.size - encoded_position))
             try:
                 piece = decoder.decompress(data, wanted)
-            except (zlib.error, UnicodeError) as error:
+            except (zlib_ng.error, UnicodeError) as error:
                 raise FormatError(f"{self.path}: encoded data is damaged ({error})") from error
             used = len(data) - len(decoder.unconsumed_tail)
             if not piece and not used:

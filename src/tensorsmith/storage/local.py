@@ -36,13 +36,16 @@ def _version_of(status: os.stat_result) -> tuple[int, int, int]:
 
 
 class LocalFile(File):
-    def __init__(self, path: str | os.PathLike[str]) -> None:
+    def __init__(self, path: str | os.PathLike[str], *, version: str | None = None) -> None:
+        """`version` is for a copy of a remote file, which must count as that file."""
         super().__init__(os.fspath(path), 0)
         self._absolute_path = os.path.join(os.getcwd(), path)
         self._descriptor: _Descriptor | None = None
         self._closed = False
         self._version: tuple[int, int, int] | None = None
         self._open()
+        assert self._version is not None
+        self.version = version or str(self._version[-1])  # the inode differs between the mounts of one share
 
     def _open(self) -> _Descriptor:
         if self._closed:
@@ -56,7 +59,6 @@ class LocalFile(File):
         if self._version not in (None, version):
             raise self._changed()
         self._version, self.size = version, status.st_size
-        self.version = str(status.st_mtime_ns)  # without the inode, which differs between the mounts of one share
         with _open_files_lock:
             self._descriptor = descriptor
             _open_files[self] = None

@@ -10,7 +10,8 @@ from pathlib import Path
 
 from tensorsmith.errors import StorageError
 from tensorsmith.storage import switch, system
-from tensorsmith.storage.publish import Draft, Publication, WriteAt, random_name
+from tensorsmith.storage.places import DRAFT_PREFIX
+from tensorsmith.storage.publish import Draft, Publication, WriteAt, random_name, warn_of_leftover
 from tensorsmith.units import format_size
 
 _DURABLE = "durable"
@@ -39,12 +40,14 @@ class LocalDraft(Draft):
 
 class LocalPublication(Publication):
     folder: Path
-    _draft_has_old_files = False
 
     @property
     def _base(self) -> Path:
         """The nearest folder that exists. The draft goes there, since renaming can't cross file systems."""
         return next(path for path in (self.folder, *self.folder.parents) if os.path.lexists(path))
+
+    def _listed(self) -> list[str]:
+        return os.listdir(self.folder) if self.folder.is_dir() else []
 
     def _existing(self, names: Sequence[str]) -> list[str]:
         if not self._base.is_dir():
@@ -68,7 +71,7 @@ class LocalPublication(Publication):
 
     def _start(self, job: str, *, resume: bool) -> LocalDraft:
         # Files that were never synced can be trusted only until the machine restarts.
-        prefix, boot = f".tensorsmith-{job[:32]}-", system.boot_id()
+        prefix, boot = f"{DRAFT_PREFIX}{job[:32]}-", system.boot_id()
         folder = self._base.absolute() / f"{prefix}{_DURABLE if resume else boot}-{random_name()}.tmp"
         with system.explaining("write in", self.folder):
             left = [path for trust in (_DURABLE, boot) if resume for path in self._base.glob(f"{prefix}{trust}-*.tmp")]
@@ -79,14 +82,36 @@ class LocalPublication(Publication):
                 fullest.rename(folder)
                 for path in folder.glob("partial-*"):
                     path.unlink()
-            (folder / "new").mkdir(parents=True, exist_ok=True)
+            folder.mkdir(self._draft_mode(), exist_ok=True)
+            (folder / "new").mkdir(exist_ok=True)
         return LocalDraft(folder, self.folder, is_durable=resume)
 
-    def _discard(self, draft: Draft) -> None:
-        if not self._draft_has_old_files:
-            system.remove_folder(Path(str(draft.folder)))
+    def _draft_mode(self) -> int:
+        """Closed to whoever can't read the files that it will replace."""
+        mode = 0o777
+        for name in self._in_the_way():
+            with suppress(FileNotFoundError):
+                old = (self.folder / name).stat().st_mode
+                mode &= ~(0 if old & stat.S_IRGRP else stat.S_IRWXG)
+                mode &= ~(0 if old & stat.S_IROTH else stat.S_IRWXO)
+        return mode
 
-    def _publish(self, draft: Draft) -> None:
+    def _keep_permissions(self, draft: LocalDraft, replaced: list[str]) -> None:
+        """A file gets those of its namesake. Weights under new names get those of the old weights."""
+        old_weights = [name for name in replaced if self._is_relative(name) and not name.endswith(".json")]
+        for name in self._sizes:
+            if name in replaced:
+                system.copy_permissions(self.folder / name, draft.path(name))
+            elif old_weights and self._is_relative(name):
+                system.copy_permissions(self.folder / old_weights[0], draft.path(name))
+
+    def _discard(self, draft: Draft) -> None:
+        assert isinstance(draft, LocalDraft)
+        system.remove_folder(draft.folder)
+        if os.path.lexists(draft.folder):
+            warn_of_leftover(draft.folder, "it can't be removed")
+
+    def _publish(self, draft: Draft, request: str | None) -> None:
         assert isinstance(draft, LocalDraft)
         with system.explaining("write in", self.folder):
             is_synced = bool(self._in_the_way())
@@ -99,6 +124,7 @@ class LocalPublication(Publication):
                     switch.settle_abandoned(self.folder)
                 if (replaced := self._in_the_way()) and not is_synced:
                     self._sync(draft)
+                self._keep_permissions(draft, replaced)
                 with system.signals_deferred():
                     self._move_in(draft, replaced)
             if replaced:
@@ -151,7 +177,7 @@ class LocalPublication(Publication):
                 for source, target in reversed(done):
                     os.rename(target, source)
             except OSError:
-                self._draft_has_old_files = True
+                self._draft_is_needed = True
                 raise StorageError(
                     f"can't write in {self.folder}: {error.strerror or error}. Undoing failed too, so the old files "
                     f"that are missing there are in {draft.folder}, as old-*."

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 Place: TypeAlias = "Path | RemotePath"
 PathLike: TypeAlias = "str | os.PathLike[str] | RemotePath"
 
+DRAFT_PREFIX = ".tensorsmith-"  # of the hidden folders in which output waits
 _URL = re.compile(r"[a-z][a-z0-9+]+://", re.IGNORECASE)
 
 

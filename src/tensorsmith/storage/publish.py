@@ -6,6 +6,7 @@ Whatever goes wrong before the renaming, the old output is untouched and nothing
 from __future__ import annotations
 
 import os
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -19,6 +20,10 @@ from tensorsmith.storage import system
 from tensorsmith.storage.places import Place
 
 WriteAt: TypeAlias = Callable[[int, bytes | memoryview], None]
+
+
+def warn_of_leftover(place: Place, cause: object) -> None:
+    warnings.warn(f"{place} is no longer needed, but is still there, so delete it: {cause}", stacklevel=1)
 
 
 def random_name() -> str:
@@ -52,13 +57,17 @@ class Publication(ABC):
     def __init__(self, folder: Place, sizes: Mapping[str, int], *, force: bool, family: Pattern[str] | None) -> None:
         self.folder = folder
         self._sizes, self._force, self._family = sizes, force, family
+        self._draft_is_needed = False  # whether it has the only copy of a model, old or new
         with system.explaining("write in", folder):
             self._in_the_way()
 
+    def _is_relative(self, name: str) -> bool:
+        return bool(self._family and self._family.fullmatch(name))
+
     def _in_the_way(self) -> list[str]:
         """The files to replace, starting with what readers start from. Another writer may change that at any time."""
-        listed = [path.name for path in self.folder.iterdir()] if self._family and self.folder.is_dir() else []
-        relatives = sorted((name for name in listed if self._family and self._family.fullmatch(name)), reverse=True)
+        listed = self._listed() if self._family else []
+        relatives = sorted(filter(self._is_relative, listed), reverse=True)
         names = self._existing(list(dict.fromkeys((*relatives, *reversed(list(self._sizes))))))
         if names and not self._force:
             raise self._taken(names)
@@ -69,24 +78,29 @@ class Publication(ABC):
         return OutputExistsError(f"the output already exists: {some_of(paths)}. Use --force to replace it.")
 
     @contextmanager
-    def drafting(self, job: str | None = None, *, resume: bool = False) -> Iterator[Draft]:
+    def drafting(self, job: str | None = None, *, resume: bool = False, request: str | None = None) -> Iterator[Draft]:
         """Create the files inside this block. They are published if it ends without an error.
 
         `job` is equal only for runs that write the same bytes. With `resume`, the files that such a
-        run left behind are taken over, and a failure leaves this run's behind.
+        run left behind are taken over, and a failure leaves this run's behind. `request` is equal for
+        runs of the same command, whatever has become of its sources.
         """
         draft, is_finished = self._start(job or random_name(), resume=resume), False
         try:
             yield draft
-            self._publish(draft)
+            self._publish(draft, request)
             is_finished = True
         finally:
-            if is_finished or not resume:
+            if (is_finished or not resume) and not self._draft_is_needed:
                 with system.signals_deferred():
                     self._discard(draft)
 
     @abstractmethod
     def check_room(self) -> None: ...
+
+    @abstractmethod
+    def _listed(self) -> list[str]:
+        """Empty if there is no folder yet."""
 
     @abstractmethod
     def _existing(self, names: Sequence[str]) -> list[str]: ...
@@ -95,7 +109,7 @@ class Publication(ABC):
     def _start(self, job: str, *, resume: bool) -> Draft: ...
 
     @abstractmethod
-    def _publish(self, draft: Draft) -> None: ...
+    def _publish(self, draft: Draft, request: str | None) -> None: ...
 
     @abstractmethod
     def _discard(self, draft: Draft) -> None: ...

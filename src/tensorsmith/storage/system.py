@@ -32,6 +32,7 @@ _SYNC_STEP = 16 * MIB
 _START_WRITING, _WRITE_AND_WAIT = 2, 7  # flags of sync_file_range
 _SLOW_TO_FREE = 64 * MIB
 _LOCK_SECONDS = 10
+_ACCESS_LIST = "system.posix_acl_access"
 _TERMINATIONS = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP", "SIGBREAK") if hasattr(signal, name)]
 _seeking = threading.Lock()
 
@@ -200,6 +201,27 @@ def sync(path: Path, *, drop_cache: bool = False) -> None:
             raise
     finally:
         os.close(descriptor)
+
+
+def copy_permissions(old: Path, new: Path) -> None:
+    """Owner, group, mode and access list, as far as we may. Rights that were one group's never pass to another."""
+    if sys.platform == "win32":  # where a file inherits its folder's
+        return
+    with suppress(OSError):  # the old file has gone, or the file system has no permissions
+        status = old.stat()
+        for owner in (status.st_uid, -1):  # only root may give a file away
+            with suppress(OSError):
+                os.chown(new, owner, status.st_gid)
+                break
+        mode = status.st_mode & 0o777
+        if new.stat().st_gid != status.st_gid:
+            mode = mode & ~0o070 | (mode & 0o007) << 3  # its members were "others"
+        elif sys.platform == "linux":
+            with suppress(OSError):
+                os.removexattr(new, _ACCESS_LIST)  # one that it inherited from its folder
+            with suppress(OSError):
+                os.setxattr(new, _ACCESS_LIST, os.getxattr(old, _ACCESS_LIST))
+        new.chmod(mode)
 
 
 def rename_unless_taken(source: Path, target: Path) -> None:

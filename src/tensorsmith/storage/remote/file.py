@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
 
 from tensorsmith.errors import ClosedError
 from tensorsmith.storage.base import File, Network
 from tensorsmith.storage.remote.path import Stat, Store
+from tensorsmith.storage.waiting import in_threads
 from tensorsmith.units import KIB, MIB
 
 PAGE_BYTES = 128 * KIB
@@ -64,8 +64,7 @@ class RemoteFile(File):
         elif len(groups := list(_merged(runs))) == 1:
             self._read_group(groups[0])
         else:
-            with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
-                list(pool.map(self._read_group, groups))
+            in_threads(self._read_group, groups, _REQUESTS_AT_ONCE)
 
     def _read_pages(self, offset: int, out: memoryview) -> None:
         while out:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 from typing import Any, NamedTuple
@@ -17,8 +18,12 @@ class Stat(NamedTuple):
     version: str  # changes when the content does, as far as the store tells
 
 
+class DeniedError(StorageError):
+    """A refusal, which many stores also give for a name that they don't have."""
+
+
 class Store(ABC):
-    """Keys have no slash at either end. Every failure is a StorageError whose text has no credentials."""
+    """Keys have no slash at their end. Every failure is a StorageError whose text has no credentials."""
 
     network = Network(requests=22, chunk_bytes=3 * MIB)
 
@@ -38,13 +43,20 @@ class Store(ABC):
     def fetch(self, key: str, offset: int, out: memoryview) -> None:
         """Fill `out` from the version that `stat` gave."""
 
+    def local_copy(self, key: str) -> File | None:
+        """Of a file that `stat` has found."""
+        return None
+
     def shown(self, key: str) -> str:
         from tensorsmith.storage.places import without_secrets
 
         return without_secrets(self.url(key))
 
-    def failure(self, key: str, cause: str) -> StorageError:
-        return StorageError(f"can't read {self.shown(key)}: {cause}")
+    def failure(self, key: str, cause: str, kind: type[StorageError] = StorageError) -> StorageError:
+        return kind(f"can't read {self.shown(key)}: {cause}")
+
+    def absent(self, key: str) -> StorageError:
+        return self.failure(key, "there is no such file or folder")
 
     def changed(self, key: str) -> StorageError:
         return StorageError(f"{self.shown(key)} changed while it was being read. Try again when it is complete.")
@@ -52,7 +64,7 @@ class Store(ABC):
 
 @dataclass(frozen=True, repr=False)
 class RemotePath:
-    """The part of pathlib.Path that formats use."""
+    """The part of pathlib.Path that formats use. What is denied doesn't exist, until opening it tells why."""
 
     store: Store
     key: str
@@ -85,11 +97,23 @@ class RemotePath:
     def __truediv__(self, name: str) -> RemotePath:
         return self.joinpath(name)
 
+    def is_file(self) -> bool:
+        with suppress(DeniedError):
+            return self.store.stat(self.key) is not None
+        return False
+
     def is_dir(self) -> bool:
-        return self.store.stat(self.key) is None and bool(self.store.names(self.key))
+        """A listing that is refused to someone who may ask about files is an error: it would hide the files."""
+        try:
+            is_file = self.store.stat(self.key) is not None
+        except DeniedError:
+            with suppress(DeniedError):
+                return bool(self.store.names(self.key))
+            return False
+        return not is_file and bool(self.store.names(self.key))
 
     def exists(self) -> bool:
-        return self.store.stat(self.key) is not None or self.is_dir()
+        return self.is_file() or self.is_dir()
 
     def iterdir(self) -> list[RemotePath]:
         return [self / name for name in self.store.names(self.key)]
@@ -98,5 +122,5 @@ class RemotePath:
         from tensorsmith.storage.remote.file import RemoteFile
 
         if (stat := self.store.stat(self.key)) is None:
-            raise self.store.failure(self.key, "there is no such file or folder")
-        return RemoteFile(self.store, self.key, stat)
+            raise self.store.absent(self.key)
+        return self.store.local_copy(self.key) or RemoteFile(self.store, self.key, stat)

@@ -1,4 +1,8 @@
-"""Publishing to an object store: uploaded under a hidden prefix, then copied into place by the store."""
+"""Publishing to an object store: uploaded under a hidden prefix, then copied into place by the store.
+
+A store changes one object at a time, so between removing the old model and placing the last new file the
+folder has neither. The draft is then the only whole model. It is kept until the folder is whole again.
+"""
 
 from __future__ import annotations
 
@@ -6,14 +10,19 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
+from tensorsmith import limits
 from tensorsmith.errors import StorageError
-from tensorsmith.storage.publish import Draft, Publication, WriteAt, random_name
+from tensorsmith.storage import system
+from tensorsmith.storage.places import DRAFT_PREFIX
+from tensorsmith.storage.publish import Draft, Publication, WriteAt, random_name, warn_of_leftover
+from tensorsmith.storage.remote import journal
+from tensorsmith.storage.remote.journal import Journal
 from tensorsmith.storage.remote.objects import ObjectStore
 from tensorsmith.storage.remote.path import RemotePath
+from tensorsmith.storage.remote.s3 import MOST_PARTS
 from tensorsmith.units import MIB
 
 _SMALLEST_PART = 8 * MIB
-_MOST_PARTS = 9000  # S3 takes 10,000
 
 
 def _store_of(place: RemotePath) -> ObjectStore:
@@ -27,25 +36,24 @@ class RemoteDraft(Draft):
 
     is_sequential = True
     folder: RemotePath
+    destination: RemotePath
 
     @contextmanager
     def create(self, name: str, size: int) -> Iterator[WriteAt]:
-        store, shown = _store_of(self.folder), self.folder.parent.joinpath(name).key
-        with store.explaining("write", shown):
-            part = max(_SMALLEST_PART, size // _MOST_PARTS)
-            upload: Any = store.files.open(self.path(name).key, "wb", block_size=part, autocommit=False)
+        store, shown = _store_of(self.folder), (self.destination / name).key
+        options = {"block_size": max(_SMALLEST_PART, -(-size // MOST_PARTS)), "autocommit": False}
+        upload: Any = store.request("write", shown, lambda files: files.open(self.path(name).key, "wb", **options))
 
         def write_at(offset: int, data: bytes | memoryview) -> None:
-            with store.explaining("write", shown):
-                upload.write(bytes(offset - upload.tell()))
-                upload.write(data)
+            store.request("write", shown, lambda _: upload.write(bytes(offset - upload.tell())))
+            store.request("write", shown, lambda _: upload.write(data))
 
         try:
             yield write_at
             write_at(size, b"")
-            with store.explaining("write", shown):
-                upload.close()
-                upload.commit()
+            store.request("write", shown, lambda _: upload.close())
+            with system.signals_deferred():  # or the object could appear after the draft was removed
+                store.request("write", shown, lambda _: upload.commit())
         except BaseException:
             with suppress(Exception):
                 upload.discard()
@@ -55,43 +63,144 @@ class RemoteDraft(Draft):
     def path(self, name: str) -> RemotePath:
         return self.folder / name
 
+    def has(self, name: str) -> bool:
+        """A refusal is an error here, and no sign of absence."""
+        return self.folder.store.stat(self.path(name).key) is not None
+
+    def place(self, name: str, size: int) -> None:
+        _store_of(self.folder).copy(self.path(name).key, (self.destination / name).key, size)
+
+    def remove(self) -> None:
+        try:
+            _store_of(self.folder).remove_folder(self.folder.key)  # the journal's name sorts first
+        except StorageError as error:
+            warn_of_leftover(self.folder, error)
+
+    def write_journal(self, entries: Journal) -> None:
+        """By way of a copy, so that a store which refuses copies does so while the old model is whole."""
+        content, spare = entries.encoded(), f"{journal.NAME}.new"
+        with self.create(spare, len(content)) as write_at:
+            write_at(0, content)
+        _store_of(self.folder).copy(self.path(spare).key, self.path(journal.NAME).key, len(content))
+
+    def read_journal(self) -> Journal | None:
+        if not self.has(journal.NAME):
+            return None
+        file = self.path(journal.NAME).open()
+        limits.HEADER_BYTES.check(file.size, file.path)
+        return Journal.decoded(file.read(0, file.size))
+
+    def carry_out(self, entries: Journal) -> None:
+        """The old files go first, index first, so that the two sets never mix. Doing it twice is harmless."""
+        for name in entries.removed:
+            _store_of(self.folder).remove((self.destination / name).key)
+        for name, size in entries.sizes.items():
+            self.place(name, size)
+
+    def kept_after(self, error: StorageError) -> StorageError:
+        return StorageError(
+            f"{str(error).rstrip('.')}. {self.destination} may now be incomplete, but the new model is whole in "
+            f"{self.folder}, so keep that. To finish, run the same command again. With --resume it uploads nothing."
+        )
+
+
+def _drafts_in(folder: RemotePath, prefix: str = DRAFT_PREFIX) -> list[RemoteDraft]:
+    return [RemoteDraft(folder / name, folder) for name in folder.store.names(folder.key) if name.startswith(prefix)]
+
+
+def _journaled_drafts_in(folder: RemotePath) -> list[tuple[RemoteDraft, Journal]]:
+    return [(draft, entries) for draft in _drafts_in(folder) if (entries := draft.read_journal())]
+
+
+def finish_interrupted(folder: RemotePath) -> Journal | None:
+    """Finish a publication that stopped part-way, if there is one, and give its journal."""
+    for draft, entries in _journaled_drafts_in(folder):
+        files = _store_of(folder).files_in(folder.key)
+        is_whole = all(draft.has(name) for name in entries.sizes)
+        if is_whole and entries.is_begun(files) and entries.explains(files):
+            with system.signals_deferred():
+                try:
+                    if not entries.is_done(files):
+                        draft.carry_out(entries)
+                except StorageError as error:
+                    raise draft.kept_after(error) from None
+                draft.remove()
+            return entries
+    return None
+
 
 class RemotePublication(Publication):
     folder: RemotePath
 
+    def _listed(self) -> list[str]:
+        return _store_of(self.folder).names(self.folder.key)
+
     def _existing(self, names: Sequence[str]) -> list[str]:
-        _store_of(self.folder)
-        return [name for name in names if self.folder.store.stat((self.folder / name).key)]
+        return [name for name in names if _store_of(self.folder).stat((self.folder / name).key)]
 
     def check_room(self) -> None:
         """An object store has no end."""
 
     def _start(self, job: str, *, resume: bool) -> RemoteDraft:
-        prefix = f".tensorsmith-{job[:32]}-"
-        left = [name for name in self.folder.store.names(self.folder.key) if name.startswith(prefix)] if resume else []
-        return RemoteDraft(self.folder / (left[0] if left else f"{prefix}{random_name()}.tmp"), self.folder)
+        # Found now, since one that appears later belongs to a writer who is still at work.
+        earlier = _journaled_drafts_in(self.folder) if self._family else []
+        self._superseded = [draft for draft, entries in earlier if any(map(self._is_relative, entries.sizes))]
+        prefix = f"{DRAFT_PREFIX}{job[:32]}-"
+        left = _drafts_in(self.folder, prefix) if resume else []
+        finished = [draft for draft in left if draft in self._superseded]
+        return next(iter(finished or left), RemoteDraft(self.folder / f"{prefix}{random_name()}.tmp", self.folder))
 
     def _discard(self, draft: Draft) -> None:
         assert isinstance(draft, RemoteDraft)
-        store, key = _store_of(self.folder), draft.folder.key
-        with suppress(StorageError), store.explaining("remove", key):
-            for each in store.files.find(key):
-                store.files.rm_file(each)  # rm() would take a key for a glob
+        draft.remove()
 
-    def _publish(self, draft: Draft) -> None:
-        """With several files the old ones go first, index first, so that the two sets never mix."""
+    def _publish(self, draft: Draft, request: str | None) -> None:
         assert isinstance(draft, RemoteDraft)
-        store, placed = _store_of(self.folder), []
-        with store.explaining("write in", self.folder.key):
-            replaced = self._in_the_way()
-            for name in replaced if replaced != list(self._sizes) else ():
-                store.files.rm_file((self.folder / name).key)
-            try:
-                for name in self._sizes:
-                    store.files.cp_file(draft.path(name).key, (self.folder / name).key)
-                    placed.append((self.folder / name).key)
-            except BaseException:
-                with suppress(Exception):
-                    for key in placed:
-                        store.files.rm_file(key)
-                raise
+        replaced = self._in_the_way()
+        with system.signals_deferred():
+            if len({*replaced, *self._sizes}) == 1:
+                draft.place(*next(iter(self._sizes.items())))  # in one step
+            elif replaced:
+                self._replace(draft, replaced, request)
+            else:
+                self._add(draft)
+            for earlier in self._superseded:
+                if earlier.folder != draft.folder:
+                    earlier.remove()
+
+    def _add(self, draft: RemoteDraft) -> None:
+        """Where nothing is in the way, a failure is undone."""
+        begun = []
+        try:
+            for name, size in self._sizes.items():
+                begun.append(self.folder / name)  # beforehand, since a copy may succeed and its reply be lost
+                draft.place(name, size)
+        except StorageError:
+            for path in reversed(begun):
+                try:
+                    _store_of(self.folder).remove(path.key)
+                except StorageError as error:
+                    warn_of_leftover(path, error)
+            raise
+
+    def _replace(self, draft: RemoteDraft, replaced: list[str], request: str | None) -> None:
+        before = {name: stat.version for name, stat in _store_of(self.folder).files_in(self.folder.key).items()}
+        last = list(self._sizes)[-1]
+        old_weights = filter(self._is_relative, replaced)  # a config or a tokenizer is just written over
+        removed = sorted(old_weights, key=lambda name: name != last)
+        entries = Journal(request, dict(self._sizes), removed, before)
+        draft.write_journal(entries)
+        self._draft_is_needed = True
+        try:
+            draft.carry_out(entries)
+        except StorageError as error:
+            if not self._is_untouched(entries):
+                raise draft.kept_after(error) from None
+            self._draft_is_needed = False
+            raise
+        self._draft_is_needed = False
+
+    def _is_untouched(self, entries: Journal) -> bool:
+        with suppress(StorageError):
+            return not entries.is_begun(_store_of(self.folder).files_in(self.folder.key))
+        return False

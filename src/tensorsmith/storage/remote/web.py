@@ -1,117 +1,120 @@
-"""A plain web server, through fsspec's HTTP session.
-
-fsspec's own read takes whatever body arrives, so with a server that ignores ranges it would load the
-whole file. We look at the reply's headers first.
-"""
+"""A plain web server. A key is a path with its escapes decoded."""
 
 from __future__ import annotations
 
+import netrc
+import os
 import re
-import time
-from collections.abc import Mapping
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any
-from urllib.parse import SplitResult, quote, unquote
+from base64 import b64encode
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from itertools import compress
+from urllib.parse import quote, unquote, urlsplit
 
-from tensorsmith.extras import require
-from tensorsmith.storage.remote.path import Stat, Store
+from tensorsmith.errors import ArgumentError, StorageError
+from tensorsmith.storage.places import without_secrets
+from tensorsmith.storage.remote.client import Client, RequestError, sendable
+from tensorsmith.storage.remote.connections import basic_credentials
+from tensorsmith.storage.remote.path import DeniedError, RemotePath, Stat, Store
+from tensorsmith.storage.remote.resource import ChangedError, FolderError, Resource, WebPageError
+from tensorsmith.storage.waiting import in_threads
 
 # A server has no listing that can be trusted, so a folder is asked for the usual names.
-_MODEL_FILES = (
+_USUAL_NAMES = (
     "model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json",
+    "diffusion_pytorch_model.safetensors", "diffusion_pytorch_model.safetensors.index.json",
+    "adapter_model.safetensors", "adapter_config.json", ".metadata",
     "config.json", "generation_config.json", "preprocessor_config.json", "chat_template.jinja", "tokenizer.json",
-    "tokenizer.model", "tokenizer_config.json", "special_tokens_map.json", "vocab.json", "vocab.txt", "merges.txt",
+    "tokenizer.model", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "spiece.model",
+    "sentencepiece.bpe.model", "vocab.json", "vocab.txt", "merges.txt",
 )  # fmt: skip
-_PAUSES = (0.1, 0.5, 2.0)  # seconds before each retry; fsspec has none for HTTP
 _PATIENCE = 60  # seconds of silence
 _ABSENT = (404, 410)
+_DENIED = (401, 403)
+_SEGMENT = re.compile(r".*?(?:/|%2[fF]|$)")  # with its separator, which some services escape
+_BARE_PERCENT = re.compile(r"%(?![0-9a-fA-F]{2})")
 
 
-class _TransientError(Exception):
-    pass
+def _decoded(path: str) -> str:
+    return unquote(path, errors="surrogateescape")
 
 
-def range_header(offset: int, size: int) -> dict[str, str]:
-    return {"Range": f"bytes={offset}-{offset + size - 1}", "Accept-Encoding": "identity"}
-
-
-def checked_size(store: Store, key: str, status: int, headers: Mapping[str, str], offset: int, size: int) -> int:
-    """The file's size, if a successful reply is for the range that was asked for."""
-    if status == 200 and offset == 0 and int(headers.get("Content-Length", size + 1)) <= size:
-        return int(headers["Content-Length"])
-    if status != 206:
-        raise store.failure(key, "the server ignores range requests. Download the file instead")
-    given = re.fullmatch(r"bytes (\d+)-(\d+)/(\d+)", headers.get("Content-Range", ""))
-    if not given or (int(given[1]), int(given[2]) + 1) != (offset, min(offset + size, int(given[3]))):
-        raise store.failure(key, "the server sent another range than was asked for")
-    return int(given[3])
+def _authorization(url: str) -> str | None:
+    """From the URL itself, or else from a .netrc file."""
+    credentials = basic_credentials(url)
+    if credentials is None:
+        with suppress(OSError, netrc.NetrcParseError):
+            if entry := netrc.netrc(os.environ.get("NETRC")).authenticators(urlsplit(url).hostname or ""):
+                credentials = f"{entry[0]}:{entry[2]}"
+    return credentials and "Basic " + b64encode(credentials.encode()).decode()
 
 
 class Web(Store):
-    def __init__(self, url: SplitResult) -> None:
-        self._url = url
-        self._aiohttp, fsspec = (require(name, "remote", "reading a URL") for name in ("aiohttp", "fsspec"))
-        timeout = self._aiohttp.ClientTimeout(total=None, sock_connect=_PATIENCE, sock_read=_PATIENCE)
-        self._files = fsspec.filesystem("http", client_kwargs={"trust_env": True, "timeout": timeout})
-        self._sync = require("fsspec.asyn", "remote", "reading a URL").sync
-        self._stats: dict[str, Stat | None] = {}
+    @classmethod
+    def parse(cls, url: str) -> RemotePath:
+        with suppress(ValueError):
+            parts = urlsplit(url)
+            if parts.hostname and parts.port != 0:  # reading the port checks it
+                store = cls(url)
+                return RemotePath(store, _decoded(store._path).rstrip("/"))
+        raise ArgumentError(f"{without_secrets(url)} is not a valid URL")
+
+    def __init__(self, url: str) -> None:
+        parts, authorization = urlsplit(url), _authorization(url)
+        self._site = f"{parts.scheme}://{parts.netloc}"
+        self._path = _BARE_PERCENT.sub("%25", sendable(parts.path.removeprefix("/")))
+        self._query = f"?{sendable(parts.query)}" if parts.query else ""
+        self._client = Client(url, lambda: authorization, _PATIENCE)
+        self._resources: dict[str, Resource] = {}
+        self._stats: dict[str, Stat | DeniedError | None] = {}
 
     def url(self, key: str) -> str:
-        return self._url._replace(path=f"/{quote(unquote(key))}", fragment="").geturl()
+        """As it was given, as far as the key follows the given path: a signature may cover its spelling."""
+        spelled, rest = "", key
+        for segment in _SEGMENT.findall(self._path):
+            name = _decoded(segment)
+            if not (rest == name or (name.endswith("/") and rest.startswith(name))):
+                break
+            spelled, rest = spelled + segment, rest.removeprefix(name)
+        return f"{self._site}/{spelled}{quote(rest, errors='surrogateescape')}{self._query}"
+
+    @contextmanager
+    def _explaining(self, key: str) -> Iterator[None]:
+        try:
+            yield
+        except ChangedError:
+            raise self.changed(key) from None
+        except RequestError as error:
+            is_denied = error.status in _DENIED or isinstance(error, WebPageError)
+            raise self.failure(key, str(error), DeniedError if is_denied else StorageError) from None
+
+    def _ask(self, key: str) -> Stat | None:
+        if not key or _decoded(self._path) == f"{key}/":
+            return None
+        resource = self._resources.setdefault(key, Resource(self._client, self.url(key)))
+        with self._explaining(key):
+            try:
+                return resource.stat()
+            except RequestError as error:
+                if error.status in _ABSENT or isinstance(error, FolderError):
+                    return None
+                raise
 
     def stat(self, key: str) -> Stat | None:
-        """A range of one byte rather than HEAD, which a signed URL doesn't allow."""
         if key not in self._stats:
-            is_folder = not key or self._url.path == f"/{key}/"
-            self._stats[key] = None if is_folder else self._request(key, 0, memoryview(bytearray(1)))
-        return self._stats[key]
+            try:
+                self._stats[key] = self._ask(key)
+            except DeniedError as error:
+                self._stats[key] = error
+        if isinstance(stat := self._stats[key], DeniedError):
+            raise stat
+        return stat
 
     def names(self, key: str) -> list[str]:
-        with ThreadPoolExecutor(len(_MODEL_FILES)) as pool:
-            stats = pool.map(self.stat, (f"{key}/{name}".lstrip("/") for name in _MODEL_FILES))
-        return [name for name, stat in zip(_MODEL_FILES, stats, strict=True) if stat]
+        files = [RemotePath(self, key) / name for name in _USUAL_NAMES]
+        return list(compress(_USUAL_NAMES, in_threads(RemotePath.is_file, files, len(files))))
 
     def fetch(self, key: str, offset: int, out: memoryview) -> None:
-        if self._request(key, offset, out) != self.stat(key):
-            raise self.changed(key)
-
-    def _request(self, key: str, offset: int, out: memoryview) -> Stat | None:
-        for pause in (*_PAUSES, 0):
-            try:
-                stat: Stat | None = self._sync(self._files.loop, self._get, key, offset, out)
-                return stat
-            except (_TransientError, self._aiohttp.ClientError, TimeoutError, ValueError) as error:
-                # The library's own text may quote the URL.
-                cause = (
-                    str(error) if isinstance(error, _TransientError) else f"the request failed ({type(error).__name__})"
-                )
-                time.sleep(pause)
-        raise self.failure(key, cause)
-
-    async def _get(self, key: str, offset: int, out: memoryview) -> Stat | None:
-        session = await self._files.set_session()
-        url: Any = require("yarl", "remote", "reading a URL").URL(self.url(key), encoded=True)
-        async with session.get(url, headers=range_header(offset, len(out))) as reply:
-            status, headers = reply.status, reply.headers
-            if status in _ABSENT or reply.url.path.endswith("/"):
-                return None
-            if status == 416:
-                return Stat(0, "")
-            if status == 429 or status >= 500:
-                raise _TransientError(f"the server answers {status} {reply.reason}")
-            if status >= 400:
-                raise self.failure(key, f"the server answers {status} {reply.reason}")
-            if status == 200 and reply.content_type == "text/html":
-                raise self.failure(key, "this is an HTML web page. Use the link that downloads the file itself")
-            size = checked_size(self, key, status, headers, offset, len(out))
-            left = out[: size - offset]
-            try:
-                async for data in reply.content.iter_any():
-                    if len(data) > len(left):
-                        raise self.failure(key, "the server sent more than was asked for")
-                    left[: len(data)], left = data, left[len(data) :]
-            except self._aiohttp.ClientPayloadError:
-                pass  # reported next
-            if left:
-                raise _TransientError("the server's reply was cut short")
-            return Stat(size, headers.get("ETag") or headers.get("Last-Modified", ""))
+        expected = self.stat(key)
+        with self._explaining(key):
+            self._resources[key].read(offset, out, lambda found: found == expected)

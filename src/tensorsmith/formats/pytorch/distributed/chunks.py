@@ -128,5 +128,10 @@ class Chunk(Source):
         return None
 
     @property
+    def stream(self) -> None:
+        """torch deflates no piece. Planning asks this of every tensor, so it opens nothing either."""
+        return None
+
+    @property
     def inputs(self) -> Sequence[Source]:
         return (self._open()[0],)
