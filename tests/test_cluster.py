@@ -1,5 +1,6 @@
 """Jobs on other processes, and jobs that are resumed."""
 
+import json
 import os
 import pickle
 import signal
@@ -134,3 +135,25 @@ def test_options_given_as_iterators_reach_the_workers(source, tmp_path):
     with RunsTwice(2) as pool:
         ts.convert(source, tmp_path / "out", **options, scheduler=pool)
     assert contents(tmp_path / "out") == contents(tmp_path / "local")
+
+
+def test_resuming_keeps_nothing_that_another_config_decoded(tmp_path):
+    """Blocks of 2 rows and of 3 both give these 4 rows two scales."""
+    weight, scales = torch.ones(4, 1).to(torch.float8_e4m3fn), torch.tensor([[1.0], [2.0]])
+    ts.save({"a.weight": weight, "a.weight_scale_inv": scales, "b": torch.ones(9)}, f"{tmp_path}/fp8/")
+
+    def convert(rows, **options):
+        config = tmp_path / "fp8/config.json"
+        config.write_text(json.dumps({"quantization_config": {"quant_method": "fp8", "weight_block_size": [rows, 1]}}))
+        os.utime(config, (rows, rows))
+        ts.convert(tmp_path / "fp8", tmp_path / "out", dequantize=True, max_shard_size=16, resume=True, **options)
+
+    def stop_at_the_end(done, total):
+        if done == total:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        convert(2, progress=stop_at_the_end)
+    assert list(tmp_path.glob(".tensorsmith-*/new/*00001-of*"))
+    convert(3)
+    assert ts.open(tmp_path / "out")["a.weight"].tolist() == [[1], [1], [1], [2]]

@@ -167,7 +167,12 @@ def tie_aliases(checkpoint: Checkpoint) -> dict[str, str]:
     return {alias: first for first, *others in checkpoint.ties for alias in others}
 
 
+def scope_of(checkpoint: Checkpoint) -> Scope:
+    """A file that decides a checkpoint's values is opened here, where resuming and workers check its version."""
+    return checkpoint._scope
+
+
 def files_in(owner: Checkpoint | Scope) -> list[File]:
     """The files that were opened for it."""
-    scope = owner._scope if isinstance(owner, Checkpoint) else owner
+    scope = scope_of(owner) if isinstance(owner, Checkpoint) else owner
     return [file for file, _ in holdings_of(scope) if isinstance(file, File)]

@@ -8,10 +8,9 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from tensorsmith.core.checkpoint import Checkpoint
+from tensorsmith.core.checkpoint import Checkpoint, scope_of
 from tensorsmith.core.deferred import deferred_cast
 from tensorsmith.core.scaled import reinterpreted, scaled
-from tensorsmith.core.scope import Scope
 from tensorsmith.core.source import Broken
 from tensorsmith.core.tensor import Tensor
 from tensorsmith.dtype import DTYPES
@@ -50,16 +49,13 @@ def _settings(checkpoint: Checkpoint) -> dict[str, Any]:
     origin = checkpoint.origin
     if (folder := origin.folder or (origin.path and origin.path.parent)) is None or origin.format == "gguf":
         return {}
-    with Scope() as scope:
-        config = Input(folder / "config.json", scope)
-        if not config.exists:
-            return {}
-        with parsing(config.path):
-            content = config.json()
-            sections = (section for section in (content, *content.values()) if isinstance(section, dict))
-            return dict(
-                next(filter(None, (section.get(key) for section in sections for key in QUANTIZATION_SECTIONS)), {})
-            )
+    config = Input(folder / "config.json", scope_of(checkpoint))
+    if not config.exists:
+        return {}
+    with parsing(config.path):
+        content = config.json()
+        sections = (section for section in (content, *content.values()) if isinstance(section, dict))
+        return dict(next(filter(None, (section.get(key) for section in sections for key in QUANTIZATION_SECTIONS)), {}))
 
 
 def tag_scaled(checkpoint: Checkpoint, all_names: Container[str]) -> None:
