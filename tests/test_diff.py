@@ -190,3 +190,10 @@ def test_asking_for_a_report_s_truth_warns_where_it_is_asked(other):
     with pytest.warns(UserWarning, match=r"\.equal") as caught:
         assert report
     assert caught[0].filename == __file__
+
+
+def test_two_models_of_plain_lists_are_not_called_equal(tmp_path):
+    for name, value in (("a.pt", 1.0), ("b.pt", 2.0)):
+        torch.save({"w": [[value] * 3] * 3}, tmp_path / name)
+    with pytest.raises(ts.TensorsmithError, match="no tensor to compare"):
+        ts.diff(tmp_path / "a.pt", tmp_path / "b.pt")

@@ -18,7 +18,6 @@ import torch
 from oracles import assert_holds, random_array
 
 import tensorsmith as ts
-from tensorsmith.formats.unlisted import with_unlisted
 
 SMALL, LARGE = random_array((2, 3)), random_array((30, 40), seed=1)
 every_protocol = pytest.mark.parametrize("protocol", [0, 2, 3, 4, 5])
@@ -79,11 +78,6 @@ def as_hdf5(state):
 
 def left_out(path):
     return "; ".join(ts.inspect(path)["left_out"])
-
-
-def compared(a, b):
-    with ts.open(a) as left, ts.open(b) as right:
-        return ts.diff(*with_unlisted([left, right]))
 
 
 PICKLERS = {
@@ -155,10 +149,10 @@ def test_bytes_that_we_cant_decode_are_reported_and_compared(dump, tmp_path, pro
     assert "binary values 'short', 'long', 'cut' (" in result.left_out[0]
     assert {"word": "b'adam'", "short": repr(SMALL.tobytes())}.items() <= ts.open(path).metadata.items()
     assert pickle.loads(pickle.dumps(result)) == result
-    assert compared(path, tmp_path / "out.safetensors").equal
-    assert compared(path, dump(content(), 5, "same.pkl")).equal
+    assert ts.diff(path, tmp_path / "out.safetensors").equal
+    assert ts.diff(path, dump(content(), 5, "same.pkl")).equal
     for name in ("short", "long", "cut"):
-        report = compared(path, dump(content(name), protocol, "other.pkl"))
+        report = ts.diff(path, dump(content(name), protocol, "other.pkl"))
         assert [each.name for each in report.tensors if each.differs] == [name]
 
 
@@ -205,7 +199,7 @@ def test_what_follows_a_pickle_is_refused_if_cut_and_reported_if_unknown(dump):
     assert_holds(path, {"w": SMALL}, exclude="object_1")
     path = dump(first + SMALL.tobytes())
     assert "24 B of the file that is not part" in left_out(path)
-    assert not compared(path, dump(first + (SMALL + 1).tobytes(), name="other.pkl")).equal
+    assert not ts.diff(path, dump(first + (SMALL + 1).tobytes(), name="other.pkl")).equal
 
 
 @every_protocol

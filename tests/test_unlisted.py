@@ -11,7 +11,6 @@ from onnx import helper, numpy_helper
 from oracles import assert_holds, random_array
 
 import tensorsmith as ts
-from tensorsmith.formats.unlisted import with_unlisted
 
 WEIGHT, EXTRA, LONG = random_array((2, 3)), random_array(5, seed=1), random_array((20, 30), seed=2)
 
@@ -62,8 +61,8 @@ def test_it_is_reported_and_compared(kind):
     one, same, other = (ts.decode(FILES[kind](extra)) for extra in (EXTRA, EXTRA, EXTRA + 1))
     assert len(one) == 1
     assert one.origin.notes
-    assert ts.diff(*with_unlisted([one, same])).equal
-    report = ts.diff(*with_unlisted([one, other]))
+    assert ts.diff(one, same).equal
+    report = ts.diff(one, other)
     assert not report.equal
     assert not report.left_out or kind == "hdf5 complex numbers"  # which have no text either
 

@@ -16,6 +16,7 @@ from tensorsmith.dtype import DType
 from tensorsmith.engines import kernels
 from tensorsmith.engines.scratch import Scratch
 from tensorsmith.errors import ArgumentError
+from tensorsmith.formats.unlisted import with_unlisted
 from tensorsmith.jobs import transforms
 from tensorsmith.jobs.diff.hints import Explainer, rounded_sides, rounding_hint
 from tensorsmith.jobs.diff.report import Diff, TensorDiff
@@ -49,10 +50,11 @@ class _Choice(NamedTuple):
 
 def _opened(choices: Sequence[_Choice], include: list[str], dequantize: bool, scope: Scope) -> list[Checkpoint]:
     """`include` is shared. If it matches on one side only, that is a difference to report and not a mistake."""
-    trees = []
-    for side, root, *_ in choices:
-        whole = as_checkpoint(side) if isinstance(side, Mapping) else read_unchecked(side, scope)
-        trees.append(subtree(decoded(whole, dequantize=dequantize), root))
+    wholes = [as_checkpoint(side) if isinstance(side, Mapping) else read_unchecked(side, scope) for side, *_ in choices]
+    trees = [
+        subtree(decoded(whole, dequantize=dequantize), choice.root)
+        for whole, choice in zip(with_unlisted(wholes), choices, strict=True)
+    ]
     require_matches([name for tree in trees for name in tree], "--include", include)
     sides = []
     for tree, choice in zip(trees, choices, strict=True):
@@ -223,6 +225,11 @@ def diff(
         left, right = _opened(choices, include, dequantize, scope)
         if not left and not right and any(choice.exclude for choice in choices):
             raise ArgumentError("there is no tensor to compare: all of them are excluded")
+        if not left and not right and any(side.origin.metadata_in_tree and side.metadata for side in (left, right)):
+            raise ArgumentError(
+                "there is no tensor to compare, only plain values such as lists of numbers, which don't count. "
+                "Save those as NumPy arrays."
+            )
         report = _compare(left, right, tolerance, threads, measure)
     if page:
         from tensorsmith.jobs.diff.page import render
