@@ -87,6 +87,8 @@ def test_known_keys_regain_their_types_from_text(tmp_path):
         ("x", torch.tensor([0.5]), ("ARRAY FLOAT32", [0.5])),
         ("x", [[1], [2]], ("STRING", "[[1], [2]]")),
         ("x", {"a": None}, ("STRING", '{"a": null}')),
+        ("x", {"run": object()}, ("STRING", '{"run": "<object object>"}')),
+        ("x", b"\xff", ("STRING", r"b'\xff'")),
         ("x:I16", "-0x10", ("INT16", -16)),
         ("x:uint8", "[1, 2]", ("ARRAY UINT8", [1, 2])),
         ("x:float64[]", "0.1,2", ("ARRAY FLOAT64", [0.1, 2])),
@@ -115,8 +117,6 @@ def test_the_type_of_a_new_entry(written, key, value, expected):
         ("x:uint8[]", "1,256", "uint8"),
         ("x:unit32", "1", "'unit32' is not a type"),
         ("x", 2**64, "int64"),
-        ("x", object(), "no text"),
-        ("x", b"\xff", "UTF-8"),
     ],
 )
 def test_a_value_that_doesnt_fit_is_refused(written, key, value, cause):
@@ -134,9 +134,9 @@ def test_a_replaced_entry_keeps_its_type_unless_one_is_stated(tmp_path):
 def test_a_key_with_a_colon(tmp_path, cli):
     ts.save(STATE, tmp_path / "a.safetensors", metadata={"dc:title": "a", "step:int32": "5"})
     assert safetensors_metadata(tmp_path / "a.safetensors") == {"dc:title": "a", "step": "5"}
-    assert cli("convert", "a.safetensors", "b.gguf", "--metadata", "dc:date=b").is_error("'dc:date:string'")
-    cli("convert", "a.safetensors", "b.gguf", "--metadata", "dc:date:string=b:c=d", "--metadata", "dc:title=e")
-    assert fields(tmp_path / "b.gguf").items() >= {("dc:date", ("STRING", "b:c=d")), ("dc:title", ("STRING", "e"))}
+    assert cli("convert", "a.safetensors", "b.gguf", "--metadata", "iso:utf8=b").is_error("'iso:utf8:string'")
+    cli("convert", "a.safetensors", "b.gguf", "--metadata", "iso:utf8:string=b:c=d", "--metadata", "dc:date=e")
+    assert fields(tmp_path / "b.gguf").items() >= {("iso:utf8", ("STRING", "b:c=d")), ("dc:date", ("STRING", "e"))}
 
 
 def test_a_source_s_text_that_doesnt_fit_its_key_can_be_dropped(tmp_path, cli):

@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Mapping, Sequence, Set
 from dataclasses import asdict, is_dataclass
 from numbers import Number
 from typing import Any
 
-from tensorsmith.errors import ArgumentError
-
 
 def plain(value: Any) -> Any:
-    """The value in JSON's types. An object with a text of its own, such as a path or a date, becomes that text."""
+    """The value in JSON's types. Any other object, such as a path or a date, becomes its text."""
     if hasattr(value, "tolist"):  # an array or a scalar, of any library
         value = value.tolist()
     if is_dataclass(value) and not isinstance(value, type) and type(value).__str__ is object.__str__:
@@ -27,16 +26,14 @@ def plain(value: Any) -> Any:
         return sorted(map(plain, value), key=json.dumps)
     if isinstance(value, Sequence):
         return [plain(each) for each in value]
-    if " at 0x" in str(value):
-        raise ArgumentError(f"a {type(value).__name__} has no text but its address. Give text, a number or a list")
-    return str(value)
+    return re.sub(r" at 0x[0-9a-fA-F]+", "", str(value))  # an address would differ between runs
 
 
 def _decoded(data: bytes | bytearray) -> str:
     try:
         return data.decode()
     except UnicodeDecodeError:
-        raise ArgumentError("its bytes are not UTF-8 text. Give them as a list of numbers") from None
+        return str(data)
 
 
 def as_text(value: object) -> str:

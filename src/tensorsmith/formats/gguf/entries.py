@@ -6,6 +6,7 @@ A type is written as `uint32`, as `uint32[]` for an array, or as `uint32 or int3
 from __future__ import annotations
 
 import json
+import re
 import struct
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
@@ -23,6 +24,8 @@ _ALIASES = {
 }  # fmt: skip
 # As in llama.cpp's --override-kv, these leave the width to the key.
 _ANY_WIDTH = {"int": "int32", "float": "float32"}
+# Any other ending belongs to the key, as in `dc:title`.
+_MISSPELT_TYPE = re.compile(r":\s*([a-z]+(8|16|32|64|128)|u?int|integer|double|boolean|array|list|.*\[\d*\])$", re.I)
 _TRUTHS = {"true": True, "1": True, "false": False, "0": False}
 _INTEGER_RANGES = {
     "uint32": range(2**32),
@@ -53,7 +56,7 @@ class Entry(NamedTuple):
 
     def as_value(self, architecture: str) -> Value:
         is_new = self.old is None and not isinstance(self.value, Value)
-        if ":" in self.key and is_new and self.stated is None:  # more likely a misspelt type than a key
+        if is_new and self.stated is None and _MISSPELT_TYPE.search(self.key):
             raise ArgumentError(
                 f"{self.key.rpartition(':')[2]!r} is not a type. The types are {', '.join(KINDS)}, with [] for an "
                 f"array. If the colon belongs to the key, state a type after it, as in '{self.key}:string'."
