@@ -128,9 +128,11 @@ def s3_server():
     from botocore.loaders import JSONFileLoader
     from s3_server import serving_s3
 
+    # Every client would parse megabytes about endpoints, which is most of a small job's time.
+    load = JSONFileLoader().load_file
+    load_once = functools.cache(load)
     with serving_s3() as server, pytest.MonkeyPatch.context() as patch:
-        # Every client would parse megabytes of service descriptions, which is most of a small job's time.
-        patch.setattr(JSONFileLoader, "load_file", staticmethod(functools.cache(JSONFileLoader().load_file)))
+        patch.setattr(JSONFileLoader, "load_file", lambda _, path: (load_once if "endpoint" in path else load)(path))
         yield server
 
 

@@ -86,8 +86,8 @@ def test_a_fault_while_planning_is_raised(threads, kind):
 
 @pytest.mark.parametrize("kind", [FaultError, SystemExit, KeyboardInterrupt])
 @pytest.mark.parametrize("stage", ["planning", "working", "merging", "progress"])
-def test_a_fault_that_only_a_helper_meets_is_raised(stage, kind):
-    """The calling thread waits in its first chunk, or its last, until a helper has met the fault."""
+def test_a_fault_that_only_a_helper_meets_is_raised(monkeypatch, stage, kind):
+    """The calling thread waits in a chunk until a helper has met the fault."""
     met = threading.Event()
 
     def fail_in_a_helper(now):
@@ -116,9 +116,9 @@ def test_a_fault_that_only_a_helper_meets_is_raised(stage, kind):
         return a + b
 
     jobs = [(Tensor(Planned(), Layout.row_major((100,))),) for _ in range(9)]
-    with pytest.raises(kind), pytest.MonkeyPatch.context() as patch:
-        patch.setattr(executor, "_OVERHEAD_BYTES", 0)  # small tasks would wait for each other
-        patch.setattr(executor, "_TASK_BYTES", 1)
+    monkeypatch.setattr(executor, "_OVERHEAD_BYTES", 0)  # small tasks would wait for each other
+    monkeypatch.setattr(executor, "_TASK_BYTES", 1)
+    with pytest.raises(kind):
         Executor(2, lambda *_: fail_in_a_helper("progress")).run(jobs, work, merge)
 
 

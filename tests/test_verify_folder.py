@@ -110,6 +110,8 @@ def test_what_we_cannot_read_is_a_warning(tmp_path, monkeypatch):
     (tmp_path / "inline.joblib").write_bytes(pickle.dumps([1], 2)[:-1] + b"\2\2.")
     h5py.File(tmp_path / "tf_model.h5", "w").close()
     monkeypatch.setitem(sys.modules, "h5py", None)
+    for module in [name for name in sys.modules if name.startswith("tensorsmith.formats.hdf5.")]:
+        monkeypatch.delitem(sys.modules, module)  # an earlier test may have imported them, with h5py
     write(tmp_path, ["original/consolidated.00.pth", "original/consolidated.01.pth"])
     write_zero(tmp_path / "parallel", stage=2)
     write(tmp_path, ["parallel/global_step4/mp_rank_01_model_states.pt"])

@@ -15,7 +15,7 @@ from tensorsmith.core.checkpoint import Checkpoint
 from tensorsmith.core.source import Absent, Broken
 from tensorsmith.core.tensor import Tensor
 from tensorsmith.dtype import DTYPES, opaque
-from tensorsmith.errors import ArgumentError, FormatError, some_of
+from tensorsmith.errors import ArgumentError, FormatError, UnknownFormatError, some_of
 from tensorsmith.formats.base import FilePlan, Input, metadata_left_out, require_dtypes, stored_tensor
 from tensorsmith.formats.unlisted import stray_bytes
 from tensorsmith.layout import MAX_RANK, Layout, Shape, as_shape
@@ -149,9 +149,9 @@ def sniff(source: Input) -> bool:
 
 def read(source: Input) -> Checkpoint:
     if source.head.startswith(_MXNET):
-        raise source.error(
-            "this is an MXNet .params file, which shares only its extension with DJL's, and is not read. "
-            "Load it with mxnet.nd.load, and save the arrays with numpy.savez."
+        raise UnknownFormatError(
+            f"{source.path}: this is an MXNet .params file, which shares only its extension with DJL's, "
+            "and is not read. Load it with mxnet.nd.load, and save the arrays with numpy.savez."
         )
     return _read_model(source) if source.head.startswith(_MODEL) else _read_list(source)
 

@@ -50,24 +50,10 @@ def stray_bytes(storage: Storage, start: int, place: str) -> list[str]:
     return [Unlisted.of(f"{format_size(size)} {place}", {f"(bytes {place})": bytes_of(storage.window(start, size))})]
 
 
-def zip_end(archive: Archive) -> int:
-    """The offset after the end record and its comment."""
-    from tensorsmith.storage.zip_layout import END
-
-    storage = archive.storage
-    for comment_length in (0, 0xFFFF):  # a comment is rare
-        start = max(0, storage.size - END.size - comment_length)
-        tail = storage.read(start, storage.size - start)
-        at = tail.rfind(b"PK\5\6", 0, len(tail) - END.size + 4)
-        if at >= 0:
-            break
-    return min(storage.size, start + at + END.size + END.unpack_from(tail, at)[-1])
-
-
 def around_zip(archive: Archive) -> list[str]:
     """The notes for what a file has besides its last zip, as when several were saved one after another."""
     before = stray_bytes(archive.storage.window(0, max(0, archive.start)), 0, "before the zip")
-    return before + stray_bytes(archive.storage, zip_end(archive), "after the zip")
+    return before + stray_bytes(archive.storage, archive.end, "after the zip")
 
 
 def other_members(archive: Archive, names: Sequence[str], what: str) -> list[str]:

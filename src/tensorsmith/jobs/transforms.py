@@ -117,7 +117,8 @@ def merge(checkpoints: Sequence[Checkpoint], *, last_wins: bool) -> Checkpoint:
             notes.append(f"other values of the metadata {some_of(differing)} in {other.origin.path}")
         added = {key: value for key, value in other.metadata.items() if key not in merged.metadata}
         tensors = dict(merged.items()) | dict(other.items())
-        merged = merged.derive(tensors.items(), merged.metadata | added, notes=[*other.origin.notes, *notes])
+        own_notes = [note for note in other.origin.notes if note not in merged.origin.notes]
+        merged = merged.derive(tensors.items(), merged.metadata | added, notes=[*own_notes, *notes])
         merged.origin = replace(merged.origin, framework=merged.origin.framework or other.origin.framework)
     return merged
 

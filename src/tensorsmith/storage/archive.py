@@ -141,6 +141,13 @@ class Archive:
         """The offset of the first member."""
         return min((member.header_offset for member in self._members.values()), default=0)
 
+    @property
+    def end(self) -> int:
+        """The offset after the end record and its comment."""
+        at = _end_offset(self.storage)
+        comment_length: int = zip_layout.END.unpack(self.storage.read(at, zip_layout.END.size))[-1]
+        return min(self.storage.size, at + zip_layout.END.size + comment_length)
+
     def open(self, name: str) -> Storage:
         member = self._members.get(name)
         if member is None:

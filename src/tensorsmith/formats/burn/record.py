@@ -7,6 +7,7 @@ from typing import Any
 
 from tensorsmith import limits
 from tensorsmith.core.checkpoint import Checkpoint
+from tensorsmith.errors import UnknownFormatError
 from tensorsmith.formats.base import Input, parse_json
 from tensorsmith.formats.burn import gzipped, messagepack, tree
 from tensorsmith.formats.unlisted import stray_bytes
@@ -40,9 +41,9 @@ def _parse(source: Input) -> tuple[Any, list[str]]:
     """The tree, and a note on what follows it."""
     head = gzipped.head(source)
     if _BINCODE.match(head):
-        raise source.error(
-            f"this is a Burn record in bincode{_bincode_details(head)}, which has no names or structure, so only "
-            f"its own model can read it. Load it in Burn, and save it as .bpk or .mpk."
+        raise UnknownFormatError(
+            f"{source.path}: this is a Burn record in bincode{_bincode_details(head)}, which has no names or "
+            f"structure, so only its own model can read it. Load it in Burn, and save it as .bpk or .mpk."
         )
     if _MESSAGEPACK.match(head):
         storage = gzipped.content(source)

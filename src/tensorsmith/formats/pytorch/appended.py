@@ -18,7 +18,7 @@ from tensorsmith.formats.base import Input, parsing
 from tensorsmith.formats.pytorch.containers import Saved, foreign_members, load_stream, load_zip, pickle_member
 from tensorsmith.formats.pytorch.rebuild import Rebuilder
 from tensorsmith.formats.pytorch.records import Annotated
-from tensorsmith.formats.unlisted import other_members, stray_bytes, zip_end
+from tensorsmith.formats.unlisted import other_members, stray_bytes
 from tensorsmith.layout import Layout
 from tensorsmith.storage.base import Storage
 
@@ -121,7 +121,7 @@ class Objects:
             saved = load_zip(archive, self._steps)
             self._found.append(saved)
             self.notes += other_members(archive, foreign_members(archive), "the saved object")
-            self._add_appended(archive.storage, zip_end(archive), may_be_zip=False)
+            self._add_appended(archive.storage, archive.end, may_be_zip=False)
         return saved
 
     def _zip_before(self, archive: Archive, file: Storage) -> Archive | None:
