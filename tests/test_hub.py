@@ -98,7 +98,7 @@ def cache(hub, commit):
 def test_a_cached_file_is_not_fetched_unless_it_is_incomplete(hub, commit):
     blob = cache(hub, commit)
     assert_holds(MODEL, STATE)
-    assert RESOLVE not in hub.requests
+    assert (ts.verify(MODEL).tensors, RESOLVE in hub.requests) == (len(STATE), False)
     os.truncate(blob, 1000)
     assert_holds(MODEL, STATE)
     assert RESOLVE in hub.requests

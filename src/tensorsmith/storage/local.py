@@ -36,8 +36,7 @@ def _version_of(status: os.stat_result) -> tuple[int, int, int]:
 
 
 class LocalFile(File):
-    def __init__(self, path: str | os.PathLike[str], *, version: str | None = None) -> None:
-        """`version` is for a copy of a remote file, which must count as that file."""
+    def __init__(self, path: str | os.PathLike[str]) -> None:
         super().__init__(os.fspath(path), 0)
         self._absolute_path = os.path.join(os.getcwd(), path)
         self._descriptor: _Descriptor | None = None
@@ -45,7 +44,7 @@ class LocalFile(File):
         self._version: tuple[int, int, int] | None = None
         self._open()
         assert self._version is not None
-        self.version = version or str(self._version[-1])  # the inode differs between the mounts of one share
+        self.version = str(self._version[-1])  # its time alone, since the inode differs between the mounts of one share
 
     def _open(self) -> _Descriptor:
         if self._closed:

@@ -144,8 +144,11 @@ class Hub(Store):
         return sorted({name.partition("/")[0] for name in inside})
 
     def local_copy(self, key: str) -> File | None:
-        path = self._cached(key)
-        return None if path is None else LocalFile(path, version=self._commit)
+        if (path := self._cached(key)) is None:
+            return None
+        file = LocalFile(path)
+        file.path, file.version = self.shown(key), self._commit  # as for a worker or a rerun that has no cache
+        return file
 
     def fetch(self, key: str, offset: int, out: memoryview) -> None:
         """The commit fixes the content, while the ETag may differ between the Hub's servers."""
