@@ -96,6 +96,7 @@ def test_known_keys_regain_their_types_from_text(tmp_path):
         ("x:string[]", '["a,b"]', ("ARRAY STRING", ["a,b"])),
     ],
 )
+@pytest.mark.filterwarnings("ignore:llama.cpp reads")
 def test_the_type_of_a_new_entry(written, key, value, expected):
     assert written(key, value) == expected
 
@@ -143,6 +144,20 @@ def test_a_source_s_text_that_doesnt_fit_its_key_can_be_dropped(tmp_path, cli):
     ts.save(STATE, tmp_path / "a.safetensors", metadata=LLAMA | {"llama.block_count": "many"})
     assert cli("convert", "a.safetensors", "b.gguf").is_error("'llama.block_count'", "--drop-metadata")
     assert cli("convert", "a.safetensors", "b.gguf", "--drop-metadata", "llama.block_count").status == 0
+
+
+def test_another_program_s_keys_stay_text_in_a_file_without_an_architecture(tmp_path):
+    torch.save({"w": torch.ones(2), "clip": {"image_size": None}}, tmp_path / "a.pt")
+    ts.convert(tmp_path / "a.pt", tmp_path / "b.gguf")
+    assert fields(tmp_path / "b.gguf")["clip.image_size"] == ("STRING", "None")
+
+
+def test_a_stated_type_that_llama_cpp_would_refuse_gets_a_warning(tmp_path, cli):
+    ts.save(STATE, tmp_path / "a.gguf", metadata=LLAMA)
+    assert cli("convert", "a.gguf", "b.gguf", "--metadata", "llama.rope.freq_base:int=100").err == ""
+    assert fields(tmp_path / "b.gguf")["llama.rope.freq_base"] == ("FLOAT32", 100)
+    outcome = cli("convert", "a.gguf", "c.gguf", "--metadata", "llama.rope.freq_base:int32=100")
+    assert (outcome.status, outcome.err.startswith("warning: llama.cpp reads")) == (0, True)
 
 
 def test_python_s_values_in_a_format_of_text(tmp_path):

@@ -1,12 +1,16 @@
 """Array data that a format keeps outside its tensors is listed, or else reported and compared."""
 
+import base64
+import hashlib
 import io
+import pickle
 
 import h5py
 import msgpack
 import numpy as np
 import pytest
 import test_djl as djl
+import torch
 from onnx import helper, numpy_helper
 from oracles import assert_holds, random_array
 
@@ -49,6 +53,10 @@ FILES = {
     "onnx tensor": lambda extra: onnx("Custom", "mine", bias=numpy_helper.from_array(extra)),
     "onnx floats": lambda extra: onnx("Custom", "mine", bias=extra.tolist()),
     "onnx bytes": lambda extra: onnx("EPContext", "com.microsoft", cache=extra.tobytes() * 100),
+    "base64": lambda extra: pickled(ema=base64.encodebytes(extra.tobytes() * 100).decode()),
+    "latin-1": lambda extra: pickled(ema=(extra.tobytes() + bytes(2000)).decode("latin-1")),
+    "an image": lambda extra: pickled(image={"data": extra.tobytes(), "shape": (5,), "dtype": "float32", "mode": "F"}),
+    "a vocabulary": lambda extra: pickled(tokens=[b"\xff%d" % n for n in range(2000)] + [extra.tobytes()]),
     "burn bytes": lambda extra: burn(packed=extra.tobytes()),
     "after a burn record": lambda extra: burn() + extra.tobytes(),
     "after a burnpack": lambda extra: ts.encode({"w": WEIGHT}, "burnpack") + extra.tobytes(),
@@ -63,7 +71,7 @@ def test_it_is_reported_and_compared(kind):
     assert one.origin.notes
     assert ts.diff(one, same).equal
     report = ts.diff(one, other)
-    assert not report.equal
+    assert (report.equal, len(report.tensors) < 5) == (False, True)
     assert not report.left_out or kind == "hdf5 complex numbers"  # which have no text either
 
 
@@ -94,3 +102,30 @@ def test_a_standard_onnx_operator_s_settings_are_no_arrays():
 def test_a_djl_array_that_is_no_parameter(file):
     body = djl.parameter("weight", WEIGHT) + b"\1" + djl.record(EXTRA) + djl.parameter("bias", LONG)
     assert_holds(file(djl.model(body)), {"0.weight": WEIGHT, "arr_0": EXTRA, "1.bias": LONG})
+
+
+def pickled(**values):
+    return pickle.dumps({"w": WEIGHT, **values})
+
+
+SETTINGS = {
+    "an hdf5 version": lambda number: hdf5(version=[1, number]),
+    "a digest": lambda number: pickled(data_sha256=hashlib.sha256(bytes(number)).digest()),
+    "prose": lambda number: pickled(card=f"A model of {number} layers.\n" * 100),
+}
+
+
+@pytest.mark.parametrize("kind", SETTINGS)
+def test_a_setting_is_only_metadata(kind):
+    report = ts.diff(*(ts.decode(SETTINGS[kind](number)) for number in range(2)))
+    assert (report.equal, len(report.metadata), report.left_out) == (True, 1, ())
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.parametrize(("extra", "is_equal"), [("config.txt", True), ("table.bin", False)])
+def test_torchscript_s_extra_files_are_compared_unless_they_are_text(tmp_path, extra, is_equal):
+    module = torch.jit.script(torch.nn.Linear(2, 2))
+    for name, content in (("best", "1"), ("copy", "1"), ("last", "2")):
+        torch.jit.save(module, tmp_path / name, {extra: content})
+    assert ts.diff(tmp_path / "best", tmp_path / "copy").equal
+    assert ts.diff(tmp_path / "best", tmp_path / "last").equal == is_equal

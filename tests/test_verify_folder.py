@@ -4,6 +4,7 @@ import gzip
 import json
 import os
 import pickle
+import shutil
 import sys
 from collections import Counter
 from pathlib import Path
@@ -12,7 +13,7 @@ import h5py
 import pytest
 import torch
 from test_shards import write_zero
-from test_whole_models import save_dcp, write
+from test_whole_models import megatron, save_dcp, write
 from web_server import serving
 
 import tensorsmith as ts
@@ -206,3 +207,40 @@ def test_memory_does_not_add_up_over_checkpoints(tmp_path, peak_mebibytes):
     for number in range(12):
         (tmp_path / f"many/{number}.pt").write_bytes(first.read_bytes())
     assert peak_mebibytes("verify", "many") < peak_mebibytes("verify", "one") + 12
+
+
+def test_a_whole_megatron_checkpoint_is_sound(tmp_path):
+    write(tmp_path, [f"iter_0001000/mp_rank_0{rank}/model_optim_rng.pt" for rank in range(2)], megatron(tensor=2))
+    assert (ts.verify(tmp_path).faults, ts.verify(tmp_path).tensors) == ((), 2)
+    shutil.rmtree(tmp_path / "iter_0001000/mp_rank_01")
+    assert "ranks' files are missing" in messages(ts.verify(tmp_path).faults)
+
+
+@pytest.mark.parametrize("name", ["model{}-mp3.safetensors", "consolidated.0{}.pth"])
+def test_a_missing_rank_of_a_set_that_we_cannot_join(tmp_path, name):
+    write(tmp_path, [name.format(0), name.format(2)])
+    assert "only 2 of 3 ranks" in messages(ts.verify(tmp_path).faults)
+    write(tmp_path, [name.format(1)])
+    assert ts.verify(tmp_path)
+
+
+def test_a_download_that_left_out_the_other_format_is_sound(tmp_path):
+    write(tmp_path, ["model.safetensors"])
+    weight_map = {name: f"pytorch_model-0000{1 + (name > 'a')}-of-00002.bin" for name in "abc"}
+    (tmp_path / "pytorch_model.bin.index.json").write_text(json.dumps({"weight_map": weight_map}))
+    report = ts.verify(tmp_path)
+    assert (report.faults, "none of the shards" in messages(report.warnings)) == ((), True)
+    write(tmp_path, [weight_map["a"]], {"a": torch.ones(1)})
+    assert len(ts.verify(tmp_path).faults) == 1
+    (tmp_path / "model.safetensors").unlink()
+    (tmp_path / weight_map["a"]).unlink()
+    assert not ts.verify(tmp_path)
+
+
+def test_what_else_a_project_s_folder_has_is_no_fault(tmp_path):
+    write(tmp_path, ["model.safetensors", "venv/site-packages/paths.pth"])
+    write(tmp_path, ["trainer_state.pt"], {"best": torch.tensor(torch.nan)})
+    (tmp_path / "venv/site-packages/paths.pth").write_text("import os")
+    (tmp_path / "args.pkl").write_bytes(pickle.dumps((1, "a"), 0))
+    (tmp_path / "search.index.json").write_text("{}")
+    assert ts.verify(tmp_path).faults == ()

@@ -60,16 +60,35 @@ def test_training_state_is_never_the_model(tmp_path, name):
     assert name in notes(tmp_path)
 
 
-@pytest.mark.parametrize("name", ["upscaler.pth", "resampler.bin", "model_and_optimizer.pt", "random_init.pt"])
+@pytest.mark.parametrize(
+    "name",
+    ["upscaler.pth", "4x_scaler.safetensors", "checkpoint_with_optimizer.pt", "llama_no_optim.pt", "random_init.pt"],
+)
 def test_a_model_whose_name_sounds_like_training_state(tmp_path, name):
     write(tmp_path, [name])
     assert_holds(tmp_path, MODEL)
+    write(tmp_path, ["ema.pt"])
+    with pytest.raises(ts.TensorsmithError, match="several checkpoints"):
+        ts.open(tmp_path)
+
+
+def test_a_pipeline_s_scheduler_is_no_training_state(tmp_path):
+    write(tmp_path, ["unet/diffusion_pytorch_model.safetensors"])
+    (tmp_path / "scheduler").mkdir()
+    (tmp_path / "scheduler/scheduler_config.json").write_text("{}")
+    with pytest.raises(ts.TensorsmithError, match="no checkpoint, only 'scheduler', 'unet'"):
+        ts.open(tmp_path)
+    write(tmp_path, ["all-in-one.safetensors"])
+    assert notes(tmp_path) == ""
 
 
 def test_training_state_under_any_name(tmp_path):
     (weight := torch.nn.Parameter(torch.ones(2))).grad = torch.ones(2)
-    (adam := torch.optim.Adam([weight])).step()
-    for content in (adam.state_dict(), {"torch_rng": torch.get_rng_state()}):
+    optimizers = [torch.optim.Adam([weight], amsgrad=True), torch.optim.RMSprop([weight])]
+    for optimizer in optimizers:
+        optimizer.step()
+    generators = [{name: torch.get_rng_state()} for name in ("torch_rng", "cpu")]
+    for content in (*(optimizer.state_dict() for optimizer in optimizers), *generators):
         write(tmp_path, ["last.pt"], content)
         with pytest.raises(ts.TensorsmithError, match="only the state of training"):
             ts.open(tmp_path)
@@ -100,12 +119,18 @@ def test_accelerates_deepspeed_state_without_latest(tmp_path):
 
 @pytest.mark.parametrize("subfolder", ["actor", "model"])
 def test_a_stray_file_is_not_preferred_to_the_models_subfolder(tmp_path, subfolder):
-    write(tmp_path, ["data.pt"])
+    write(tmp_path, ["other.pt"])
     (tmp_path / subfolder).mkdir()
     assert_holds(tmp_path, MODEL)
     save_dcp(tmp_path / subfolder, MODEL)
-    with pytest.raises(ts.TensorsmithError, match=f"several checkpoints: 'data.pt', '{subfolder}'"):
+    with pytest.raises(ts.TensorsmithError, match=f"several checkpoints: 'other.pt', '{subfolder}'"):
         ts.open(tmp_path)
+
+
+def test_a_step_of_verl_opens_as_its_actor(tmp_path):
+    write(tmp_path, ["data.pt"], {"position": torch.ones(1)})
+    save_dcp(tmp_path / "actor", MODEL)
+    assert_holds(tmp_path, MODEL)
 
 
 def test_accelerates_second_model_is_noted(tmp_path):
@@ -119,7 +144,8 @@ def test_accelerates_second_model_is_noted(tmp_path):
 PARTS = [
     ("model-00001-of-00003.safetensors", MODEL),
     ("pytorch_model_00002-of-00072.bin", MODEL),
-    ("model-1-of-2.safetensors", MODEL),
+    ("llama-1-of-2.safetensors", MODEL),
+    ("llama_00001_of_00002.safetensors", MODEL),
     ("pytorch_model_fsdp_rank0.bin", MODEL),
     ("model_rank_1.pt", MODEL),
     ("model_world_size_2_rank_0.pt", MODEL),

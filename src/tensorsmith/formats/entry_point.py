@@ -35,10 +35,18 @@ _MODEL_FOLDER = r"pytorch_model(_fsdp_\d+|_\d+)?|actor|critic|mp_rank_[\d_]+|mod
 _PIECES_FOLDER = "sharded"  # what torch consolidates the files beside it from
 _STATE_WORDS = (
     r"_(optim(i[sz]ers?)?|opt_state|sched(ulers?)?|(grad|loss)?scaler|sampler|data_?loader|rng|args|custom_checkpoint"
-    r"|(random|dl|extra|recipe|trainer|training)_states?|train_state_pt)_"
+    r"|(random|dl|extra|recipe|trainer|training)_states?|train_state_pt)(?=_)"
 )
-_MODEL_WORDS = r"_(model|weights|onnx|gguf|tflite)_"
-_STATE_TENSOR = r"(^|[._])(rng|random_state|(manual|random)_seed)([._]|$)|(^|\.)(exp_avg(_sq)?|momentum_buffer)$"
+# What may stand beside those in the name of a file of state. With any other word it may be a model's.
+_FILLER_WORDS = (
+    r"_(states?|dict|lr|training|train|latest|last|step|rank|world|size|of|shard|zero|fsdp|[dmpte]p|bf|fp"
+    r"|pt|pth|bin|pkl|safetensors|index|json)(?=_)"
+)
+_STATE_TENSOR = (
+    r"(^|[._])(rng|random_state|(manual|random)_seed)([._]|$)"
+    r"|^(python|numpy|cpu|cuda)(\.\d+)*$"  # as a Trainer saves its generators
+    r"|(^|\.)(state\.\d+\.\w+|exp_avg(_sq)?|momentum_buffer)$"
+)
 
 
 class NoModelError(UnknownFormatError):
@@ -46,9 +54,10 @@ class NoModelError(UnknownFormatError):
 
 
 def is_training_state(name: str) -> bool:
-    """By the words in a file's name: `optimizer_1.bin` and `random_states_0.pkl`, but not `model_optim_rng.pt`."""
+    """By the words in a file's name: `optimizer_1.bin` and `random_states_0.pkl`, but not `llama_no_optim.pt`."""
     words = f"_{'_'.join(re.findall('[a-z]+', name.lower()))}_"
-    return bool(re.search(_STATE_WORDS, words)) and not re.search(_MODEL_WORDS, words)
+    rest, count = re.subn(_STATE_WORDS, "", words)
+    return count > 0 and re.sub(_FILLER_WORDS, "", rest) == "_"
 
 
 def is_state_tensor(name: str) -> bool:
@@ -64,9 +73,18 @@ def _has_weights(folder: Input) -> bool:
     return any(map(WEIGHTS.search, folder.names))
 
 
+def _state_names(folder: Input) -> list[str]:
+    """A pipeline's `scheduler/` is no state, as it has only a config. verl saves its data loader as `data.pt`."""
+    names = [name for name in _visible(folder) if is_training_state(name)]
+    names = [name for name in names if WEIGHTS.search(name) or INDEX.search(name) or _has_weights(folder.child(name))]
+    is_verl = "data.pt" in folder.names and "actor" in folder.names and _has_weights(folder.child("actor"))
+    return [*names, "data.pt"] if is_verl else names
+
+
 def model_names(folder: Input) -> list[str]:
     """What in the folder may be a model, going by names."""
-    names = [name for name in _visible(folder) if not is_training_state(name)]
+    state = _state_names(folder)
+    names = [name for name in _visible(folder) if name not in state]
     indexes = [name for name in names if INDEX.search(name)]
     files = [name for name in names if WEIGHTS.search(name) and not re.search(_LATER_GGUF_PART, name)]
     subfolders = [name for name in names if re.fullmatch(_MODEL_FOLDER, name) and _has_weights(folder.child(name))]
@@ -92,7 +110,7 @@ def choose(folder: Input) -> tuple[str, list[str]]:
         raise NoModelError(
             f"{folder.path}: the folder holds several checkpoints: {some_of(candidates, 8)}. Name the one to read."
         )
-    state = [name for name in visible if is_training_state(name) and (WEIGHTS.search(name) or "." not in name)]
+    state = _state_names(folder)
     if candidates:
         return candidates[0], [f"{TRAINING_STATE_NOTE} {some_of(state)}"] if state else []
     if state:

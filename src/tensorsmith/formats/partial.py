@@ -15,7 +15,8 @@ from tensorsmith.formats.base import Input, parse_json
 from tensorsmith.layout import Shape, as_shape
 
 # Text rather than compiled patterns, so that a name without a digit costs nothing.
-_SHARD = r"(?:(?:model|shard|part|weights)[-_]?|(?=\d+-of-0))(\d+)[-_]of[-_](\d+)"  # but not "fold_1_of_5"
+_SHARD = r"(\d+)[-_]of[-_](\d+)"
+_OTHER_COUNT = r"(?i)(fold|epoch|step|iter|run|trial|seed|round|stage|split)[-_]?\d+[-_]of"
 _RANK = r"(?:(?<![a-z])(?:rank|shard|part)[-_]?|consolidated\.|model(?=\d+-mp\d)|layer_(?=\d+-model))(\d+)"
 _WORLD_SIZE = r"(?:world_size_|rank[-_]?\d+-of-|\d-mp)(\d+)"
 _LOW_RANK = r"lora|lycoris|adapter|svd|low.?rank"  # where "rank" is a size
@@ -58,7 +59,7 @@ def _has_digit(name: str) -> bool:
 def as_shard(name: str) -> Numbered | None:
     """For a name like `model-00001-of-00003.safetensors`."""
     match = re.search(_SHARD, name) if "of" in name and _has_digit(name) else None
-    if match is None or int(match[2]) <= 1 or re.search(_WORLD_SIZE, name):
+    if match is None or int(match[2]) <= 1 or re.search(_WORLD_SIZE, name) or re.search(_OTHER_COUNT, name):
         return None
     return _numbered(name, match, int(match[2]))
 
@@ -74,6 +75,10 @@ def as_rank(name: str) -> Numbered | None:
     if int(match[1]) and re.search(_LOW_RANK, name, re.IGNORECASE):
         return None
     return _numbered(name, match, None)
+
+
+def is_rank_folder(name: str) -> bool:
+    return name.startswith(("mp_rank_", "tp_rank_"))
 
 
 def has_offsets(checkpoint: Checkpoint) -> bool:
@@ -126,7 +131,7 @@ def rank_sign(file: Input, checkpoint: Checkpoint) -> Sign | None:
     name, parent = file.path.name, file.path.parent.name
     if has_inner_pieces(file, checkpoint):
         return Sign("its header gives the offsets of its pieces", is_proof=True)
-    if parent.startswith(("mp_rank_", "tp_rank_")):
+    if is_rank_folder(parent):
         return _megatron_sign(parent, checkpoint)
     if name.startswith("mp_rank_") or name == _MEGATRON_FILE:
         return _megatron_sign(name, checkpoint)

@@ -4,17 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Self, TypeGuard
 
 from tensorsmith.core.checkpoint import Checkpoint
 from tensorsmith.core.tensor import Tensor
 from tensorsmith.errors import FormatError, some_of
 from tensorsmith.formats.base import bytes_of
-from tensorsmith.storage.base import Storage
+from tensorsmith.storage.base import InMemory, Storage
 from tensorsmith.units import format_size
 
 if TYPE_CHECKING:
     from tensorsmith.storage.archive import Archive
+
+_LONGEST_TOKEN = 255  # bytes
+_MOST_SHORT_VALUES = 1000
+_SETTINGS = (".txt", ".json", ".yaml", ".yml", ".md")  # which often have a date
 
 
 class Unlisted(str):
@@ -39,6 +43,12 @@ def binary_values(values: Mapping[str, Storage]) -> list[str]:
         return []
     size = format_size(sum(storage.size for storage in values.values()))
     note = f"any arrays inside the binary values {some_of(list(values))} ({size}), which tensorsmith can't decode"
+    short = [name for name, storage in values.items() if storage.size <= _LONGEST_TOKEN]
+    if len(short) > _MOST_SHORT_VALUES:  # a vocabulary, where a tensor for each would cost far more than its bytes
+        joined = b"".join(bytes([values[name].size]) + values[name].read(0, values[name].size) for name in short)
+        together = InMemory(values[short[0]].path, joined)
+        values = {name: storage for name, storage in values.items() if storage.size > _LONGEST_TOKEN}
+        values = {**values, f"{short[0]} and the other short values": together}
     return [Unlisted.of(note, {name: bytes_of(storage) for name, storage in values.items()})]
 
 
@@ -56,15 +66,20 @@ def around_zip(archive: Archive) -> list[str]:
     return before + stray_bytes(archive.storage, archive.end, "after the zip")
 
 
-def other_members(archive: Archive, names: Sequence[str], what: str) -> list[str]:
-    """The note, if one is needed, for members that are no part of the format."""
+def other_members(archive: Archive, names: Sequence[str], what: str, folder: str = "") -> list[str]:
+    """The note, if one is needed, for members that are no part of the format. `folder` differs between saves."""
     members = {}
     for name in names:
         try:
-            members[name] = bytes_of(archive.open(name))
+            if not name.endswith(_SETTINGS):
+                members[name.removeprefix(folder)] = bytes_of(archive.open(name))
         except FormatError:  # encrypted, or compressed in a way that we don't read
             continue
     return [Unlisted.of(f"what the zip holds besides {what}: {some_of(names)}", members)] if names else []
+
+
+def _has_data(note: str) -> TypeGuard[Unlisted]:
+    return isinstance(note, Unlisted) and bool(note.tensors)
 
 
 def with_unlisted(sides: Sequence[Checkpoint]) -> list[Checkpoint]:
@@ -72,22 +87,23 @@ def with_unlisted(sides: Sequence[Checkpoint]) -> list[Checkpoint]:
 
     Converting leaves such data out, and says so. A file therefore still equals its own conversion.
     """
-    if not all(any(isinstance(note, Unlisted) for note in side.origin.notes) for side in sides):
+    if not all(any(map(_has_data, side.origin.notes)) for side in sides):
         return list(sides)
     return [_with_unlisted(side) for side in sides]
 
 
 def _with_unlisted(checkpoint: Checkpoint) -> Checkpoint:
-    """The notes go, since their data is no longer left out."""
+    """The notes go, and the same data as metadata, since it now counts."""
     tensors, notes = dict(checkpoint.items()), []
     for note in checkpoint.origin.notes:
-        if not (isinstance(note, Unlisted) and note.tensors):
+        if not _has_data(note):
             notes.append(note)
             continue
         for name, tensor in note.tensors.items():
             while name in tensors:
                 name += " (unlisted)"
             tensors[name] = tensor
-    listed = checkpoint.derive(tensors.items())
+    metadata = {key: value for key, value in checkpoint.metadata.items() if key in checkpoint or key not in tensors}
+    listed = checkpoint.derive(tensors.items(), metadata)
     listed.origin = replace(listed.origin, notes=tuple(notes))
     return listed

@@ -111,6 +111,8 @@ def _typed(key: str, text: str, architecture: str) -> Value:
     try:
         return entries.typed(key, text, architecture)
     except ArgumentError as error:
+        if architecture == NO_ARCHITECTURE:  # so llama.cpp won't read it, and the key is another program's
+            return entries.typed(key, text, architecture, "string")
         remedy = "Replace it with --metadata, or use --drop-metadata"
         raise ArgumentError(f"the source's metadata {key!r} can't be written: {error}. {remedy}.") from None
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 import json
 import re
 import struct
+import warnings
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from decimal import Decimal
@@ -63,7 +64,16 @@ class Entry(NamedTuple):
             )
         if architecture == NO_ARCHITECTURE:
             architecture = self.key.partition(".")[0]
-        return typed(self.key, self.value, architecture, self.stated, self.old)
+        value = typed(self.key, self.value, architecture, self.stated, self.old)
+        known = known_type(self.key, architecture)
+        if (
+            known
+            and self.stated
+            and str(value.type_name).removesuffix("[]") not in known.replace("[]", "").split(" or ")
+        ):
+            message = f"llama.cpp reads {self.key!r} as {known}, and may refuse {value.type_name}. Leave out the type."
+            warnings.warn(message, stacklevel=1)
+        return value
 
     def as_text(self) -> str:
         """For a format without types, where a stated one only checks the value."""
@@ -96,7 +106,7 @@ def typed(key: str, value: object, architecture: str, stated: str | None = None,
 
 def _resolved(stated: str, usual: str | None) -> str:
     name = stated.removesuffix("[]")
-    if name in _ANY_WIDTH and usual and name in usual:
+    if name in _ANY_WIDTH and usual and (name in usual or "float" in usual):
         return usual
     name = _ANY_WIDTH.get(name, name)
     if stated.endswith("[]"):

@@ -154,6 +154,8 @@ class Tree:
             self.tensors.append((name, tensor))
         self.metadata.update((self._named(prefix + key), text) for key, text in attributes.items())
         for key, array in arrays.items():
+            if key in attributes and array.size <= _LONGEST_SETTING and array.dtype.kind in ("int", "bool"):
+                continue  # a version or a shape
             if key in attributes or array.size <= _LONGEST_SETTING:
                 self._unlisted[prefix + key] = array
             else:

@@ -15,7 +15,14 @@ from tensorsmith.core.tensor import Tensor
 from tensorsmith.dtype import opaque
 from tensorsmith.errors import FormatError
 from tensorsmith.formats.base import Input, parsing
-from tensorsmith.formats.pytorch.containers import Saved, foreign_members, load_stream, load_zip, pickle_member
+from tensorsmith.formats.pytorch.containers import (
+    Saved,
+    foreign_members,
+    load_stream,
+    load_zip,
+    pickle_member,
+    root_folder,
+)
 from tensorsmith.formats.pytorch.rebuild import Rebuilder
 from tensorsmith.formats.pytorch.records import Annotated
 from tensorsmith.formats.unlisted import other_members, stray_bytes
@@ -120,7 +127,7 @@ class Objects:
         for archive in reversed(archives):
             saved = load_zip(archive, self._steps)
             self._found.append(saved)
-            self.notes += other_members(archive, foreign_members(archive), "the saved object")
+            self.notes += other_members(archive, foreign_members(archive), "the saved object", root_folder(archive))
             self._add_appended(archive.storage, archive.end, may_be_zip=False)
         return saved
 

@@ -52,9 +52,14 @@ def pickle_member(archive: Archive) -> str | None:
     return found[0] if found else None
 
 
+def root_folder(archive: Archive) -> str:
+    """With its slash. torch names it after the file."""
+    return (pickle_member(archive) or "").removesuffix("data.pkl")
+
+
 def foreign_members(archive: Archive) -> list[str]:
     """Those that `torch.save` and `torch.jit.save` don't write of their own accord."""
-    folder = (pickle_member(archive) or "").removesuffix("data.pkl")
+    folder = root_folder(archive)
     usual = (*(folder + start for start in _USUAL_MEMBERS), "__MACOSX/")
     return [name for name in archive.names if not name.startswith(usual) and not name.endswith("/")]
 

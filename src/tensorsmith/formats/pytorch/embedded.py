@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from importlib import import_module
 from typing import Any, NamedTuple
 
@@ -31,6 +32,11 @@ def _is_text(data: bytes) -> bool:
     return "\ufffd" not in text[:-1] and not text.startswith("\ufffd") and "".join(text.split()).isprintable()
 
 
+def _is_encoded(start: bytes) -> bool:
+    """Whether a long string is bytes in disguise: base64, hex, or Latin-1 with control characters."""
+    return bool(re.fullmatch(rb"[\w+/=-]{60}[\w+/=\n-]*", start) or re.search(rb"[\0-\x08]", start))
+
+
 class Binary:
     """`value` is what the pickle has, and `storage` the same as bytes."""
 
@@ -46,11 +52,12 @@ class Binary:
 
 
 def as_binary(value: bytes | Blob | OldString, path: str) -> Binary | None:
-    """None for a string. Those of Python 2 are told by their content."""
+    """None for text. A long string, or one of Python 2, is told by its content."""
     if isinstance(value, bytes):
         return Binary(value, InMemory(path, value))
     if isinstance(value, Blob) and value.kind != "str":
-        return Binary(value, value.storage) if value.kind == "bytes" else None
+        is_binary = value.kind == "bytes" or _is_encoded(value.storage.read(0, _LONGEST_TEXT))
+        return Binary(value, value.storage) if is_binary else None
     storage = value.storage if isinstance(value, Blob) else InMemory(path, value.raw)
     return None if _is_text(storage.read(0, min(storage.size, _LONGEST_TEXT))) else Binary(value, storage)
 

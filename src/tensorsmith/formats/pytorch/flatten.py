@@ -8,6 +8,7 @@ a module always yields its `state_dict()` names.
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -27,6 +28,8 @@ from tensorsmith.units import counted
 __all__ = ["Flattened", "fields", "flatten"]
 
 _MOST_REPEATS = 16  # of a shared container that holds only metadata
+_LONGEST_DIGEST = 64  # bytes
+_DIGEST_NAME = r"(?i)(hash|digest|checksum|sha\d*|md5|uuid|fingerprint)$"
 
 
 class Flattened(NamedTuple):
@@ -46,7 +49,8 @@ class _Walk:
     def _add_value(self, name: str, value: Any, parent: Node) -> None:
         if isinstance(value, Binary):
             is_date = isinstance(parent.value, Record) and parent.value.name.startswith("datetime.")
-            if not (is_date or value.is_text):
+            is_digest = value.storage.size <= _LONGEST_DIGEST and re.search(_DIGEST_NAME, name)
+            if not (is_date or is_digest or value.is_text):
                 self._add_undecoded(name, value)
             value = value.value
         self._metadata.add(name, value)

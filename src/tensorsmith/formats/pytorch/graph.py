@@ -188,6 +188,8 @@ class Graph:
         values = [edge.child.value if isinstance(edge.child, Node) else edge.child for edge in node.edges]
         redundant: list[int] = []
         for tensor, data, description in raw_arrays.find([edge.label for edge in node.edges], values):
+            if tensor.source.problem and isinstance(node.value, dict):  # more likely an image than a weight
+                continue
             node.edges[data] = Edge(None if description else node.edges[data].label, tensor, False)
             node.holds_tensors = True
             redundant += description

@@ -23,7 +23,7 @@ from tensorsmith.jobs.verification.report import Finding, Verification
 from tensorsmith.storage.checked import Checked
 from tensorsmith.units import MIB, counted
 
-_WARNINGS = ("zeros", "not_numeric", "left_out", "unchecked", "infinite_scalar")  # kinds; the others are faults
+_WARNINGS = ("zeros", "not_numeric", "left_out", "unchecked", "nonfinite_scalar")  # kinds; the others are faults
 
 
 def _read(tensors: list[Tensor], executor: Executor) -> list[Summary | str | None]:

@@ -26,7 +26,13 @@ from tensorsmith.errors import (
 )
 from tensorsmith.formats import partial
 from tensorsmith.formats.base import Input
-from tensorsmith.formats.entry_point import OTHER_MODELS_NOTE, TRAINING_STATE_NOTE, NoModelError, is_training_state
+from tensorsmith.formats.entry_point import (
+    INDEX,
+    OTHER_MODELS_NOTE,
+    TRAINING_STATE_NOTE,
+    NoModelError,
+    is_training_state,
+)
 from tensorsmith.formats.folder import stale_shards
 from tensorsmith.jobs.select import Patterns, as_list, filtered, require_matches, subtree
 from tensorsmith.jobs.verification.checks import findings, verification
@@ -97,7 +103,7 @@ class _Meter:
 
 def _condensed(found: Iterable[Finding], checkpoint: Checkpoint, *, is_state: bool) -> Iterator[Finding]:
     """For a checkpoint beside the folder's model: damage stays a fault, and the rest takes a line of each kind."""
-    zeros, unchecked = [], []
+    zeros, unchecked, damaged = [], [], dict[str, list[Finding]]()
     for finding in found:
         name = finding.tensor or ""
         tensor = checkpoint.get(name)
@@ -106,10 +112,14 @@ def _condensed(found: Iterable[Finding], checkpoint: Checkpoint, *, is_state: bo
             zeros.append(name)
         elif finding.kind in ("unreadable", "not_numeric") and is_sound_but_unread:
             unchecked.append(finding)
-        elif finding.kind == "infinity" and tensor.size == 1:  # a best loss so far, or a graph's constant for masking
-            yield finding._replace(kind="infinite_scalar")
+        elif finding.kind == "unreadable":
+            damaged.setdefault(finding.message, []).append(finding)
+        elif finding.kind in ("infinity", "nan") and tensor.size == 1:  # a best loss so far, or a constant for masking
+            yield finding._replace(kind="nonfinite_scalar")
         elif finding.kind != "left_out" or not is_state:
             yield finding
+    for first, *others in damaged.values():  # a missing shard takes all its tensors with it
+        yield first._replace(message=f"{first.message}, as for {len(others):,} more") if others else first
     if zeros and not is_state:
         yield Finding("zeros", None, f"{counted(len(zeros), 'matrix', 'matrices')} of all zeros: {some_of(zeros)}")
     if is_state:
@@ -166,7 +176,9 @@ class _Run:
             self._refusals[folder.problem] = "unchecked"
             return
         is_sound = True
-        if not any(str(file) in self._done_paths for file in folder.sizes):  # else its parent stood for it
+        is_in_parent = any(str(file) in self._done_paths for file in folder.sizes)
+        is_one_rank = folder.path != self._top and partial.is_rank_folder(folder.path.name)
+        if not is_in_parent and not is_one_rank:
             is_sound = self._check(folder.path) != "unreadable"
         alone = []
         for file in folder.sizes:
@@ -175,6 +187,7 @@ class _Run:
                 self._check(file)
         if is_sound:
             self._require_all_shards(folder, alone)
+            self._require_all_ranks(folder, alone)
 
     def _require_all_shards(self, folder: Folder, alone: list[Place]) -> None:
         """Of the numbered sets whose files were each checked alone, for want of an index."""
@@ -186,6 +199,19 @@ class _Run:
             if len(files) < total and set(files) <= set(alone):
                 message = f"{folder.path / family}: only {len(files)} of these {total} shards are here"
                 self._refusals[message] = "unreadable"
+
+    def _require_all_ranks(self, folder: Folder, alone: list[Place]) -> None:
+        """Of the sets that we can't join. Their names show a gap, and some say how many there are."""
+        sets: dict[tuple[str, int | None], set[int]] = {}
+        for file in alone:
+            if (rank := partial.as_rank(file.name)) and (rank.total or file.name.startswith("consolidated.")):
+                sets.setdefault((rank.family, rank.total), set()).add(rank.number)
+        for (family, total), numbers in sets.items():
+            expected = total or max(numbers) + 1
+            if len(numbers) < expected:
+                self._refusals[f"{folder.path / family}: only {len(numbers)} of {expected} ranks are here"] = (
+                    "unreadable"
+                )
 
     def _check(self, path: Place) -> str | None:
         """Gives the kind of finding, if it couldn't be opened."""
@@ -212,6 +238,15 @@ class _Run:
 
     def _check_opened(self, source: Input, whole: Checkpoint) -> None:
         progress = self._meter.begin(self._claim(whole))
+        if (
+            not source.is_folder
+            and whole.origin.shards
+            and len(files_in(whole)) == 1
+            and INDEX.search(source.path.name)
+        ):
+            # As when a download leaves out `*.bin`. A folder's own model is opened through its folder.
+            self._refusals[f"{source.path}: none of the shards of this index are here"] = "unchecked"
+            return
         self._dead_tensors += len(whole)
         checkpoint = self._selection.of(whole)
         if checkpoint is None:

@@ -21,6 +21,7 @@ _OTHER_CHECKPOINTS = re.compile(
 )
 # With another name, such as `.bin` or `.ckpt`, a file may be sound in a format that we don't know.
 _KNOWN_FORMAT = re.compile(r"(\.(safetensors|sft|pth?|gguf|np[yz]|h5|hdf5|json)|(pytorch|adapter)_model.*\.bin)$")
+_PACKAGES = "site-packages"  # where a .pth is a list of paths
 
 
 class Folder(NamedTuple):
@@ -40,18 +41,21 @@ def identity(path: Place) -> Place:
 def is_damaged(file: Input, error: FormatError) -> bool:
     """For a file that can't be opened: whether that shows damage, rather than a format that we don't read."""
     name = file.path.name.lower()
-    if not isinstance(error, UnknownFormatError):
-        # joblib and others extend the pickle format. A pickle that still has its end mark wasn't cut short.
-        is_plain_pickle = name.endswith((".pkl", ".pickle", ".joblib")) and file.head.startswith(b"\x80")
-        return not is_plain_pickle or file.storage.read(file.storage.size - 1, 1) != b"."
     if failed_download(file):
+        return True
+    # joblib and others extend the pickle format. A pickle that still has its end mark wasn't cut short.
+    if name.endswith((".pkl", ".pickle", ".joblib")) and file.storage.read(file.storage.size - 1, 1) == b".":
+        return False
+    if not isinstance(error, UnknownFormatError):
         return True
     promises_format = _KNOWN_FORMAT.search(name) or (is_training_state(name) and name.endswith((".bin", ".pkl")))
     return bool(promises_format) and not is_container(file)
 
 
 def is_checkpoint(name: str) -> bool:
-    return bool(WEIGHTS.search(name) or INDEX.search(name) or _OTHER_CHECKPOINTS.search(name))
+    """An index is named after its shards, unlike `search.index.json`."""
+    name = INDEX.sub("", name)
+    return bool(WEIGHTS.search(name) or _OTHER_CHECKPOINTS.search(name))
 
 
 def _size(path: Place) -> int:
@@ -66,7 +70,7 @@ def _list(path: Place) -> tuple[Folder, list[Place]]:
     """With its subfolders. Hidden names are left alone: they are caches, drafts and version control."""
     with Scope() as scope:
         entries = [Input(path / name, scope) for name in Input(path, scope).names if not name.startswith(".")]
-        subfolders = [entry.path for entry in entries if entry.is_folder]
+        subfolders = [entry.path for entry in entries if entry.is_folder and entry.path.name != _PACKAGES]
         files = [entry.path for entry in entries if not entry.is_folder and is_checkpoint(entry.path.name)]
     files.sort(key=lambda file: not (INDEX.search(file.name) or file.suffix == ".onnx"))
     return Folder(path, {file: _size(file) for file in files}), subfolders
