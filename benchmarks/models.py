@@ -1,5 +1,6 @@
 """The files that the benchmarks read. Each is made once, and kept in the data folder."""
 
+import numpy as np
 import torch
 
 
@@ -40,6 +41,13 @@ def column_major_pt(folder):
 
 def row_major_pt(folder):
     return made(folder / "row-major.pt", lambda path: torch.save({"w": torch.randn(16384, 16384)}, path))
+
+
+def compressed_npz(folder):
+    def make(path):
+        np.savez_compressed(path, w=np.random.default_rng(0).standard_normal(67_000_000, np.float32))
+
+    return made(folder / "compressed.npz", make)
 
 
 def many_tensors_pt(folder, count):

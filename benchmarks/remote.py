@@ -19,6 +19,10 @@ def rows(folder):
             for server in (slow, fast)
         )
         yield Row("2 GB over HTTP to bfloat16, 50 ms a request", delayed, {"with no delay": direct}, 0.7)
+        archive = models.compressed_npz(folder)
+        delayed = tensorsmith("convert", f"{slow.url}/{archive.name}", out, output=out)
+        local = tensorsmith("convert", archive, out, output=out)
+        yield Row("A deflated 248 MB `.npz` over HTTP, 50 ms a request", delayed, {"from the disk": local})
     options = {"threads_per_worker": 1, "host": "127.0.0.1", "dashboard_address": None}
     with LocalCluster(n_workers=2, **options) as two, LocalCluster(n_workers=1, **options) as one:
         command = [

@@ -73,7 +73,7 @@ def test_a_write_through_one_export_shows_in_no_other(tmp_path, values, export):
 def test_exports_outlive_their_checkpoint_and_hold_no_descriptors(tmp_path):
     ts.save({"w": (array := np.arange(100_000.0))}, path := tmp_path / "a.safetensors")
     limits = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (512, limits[1]))
+    resource.setrlimit(resource.RLIMIT_NOFILE, (len(os.listdir("/dev/fd")) + 500, limits[1]))
     try:
         with ts.open(path) as checkpoint:
             exports = [np.asarray(checkpoint["w"][start:], copy=False) for start in range(1000)]
@@ -83,7 +83,7 @@ def test_exports_outlive_their_checkpoint_and_hold_no_descriptors(tmp_path):
 
 
 @pytest.mark.skipif(not os.path.exists("/proc/self/maps"), reason="counts maps as Linux lists them")
-def test_only_a_large_export_is_a_map_which_goes_with_its_array(tmp_path):
+def test_only_a_large_export_is_a_map_which_goes_with_its_array(tmp_path, monkeypatch):
     def maps():
         with open("/proc/self/maps") as listing:
             return listing.read().count(str(path))
@@ -92,5 +92,8 @@ def test_only_a_large_export_is_a_map_which_goes_with_its_array(tmp_path):
     tensor = ts.open(path)["w"]
     rows, whole = [row.numpy() for row in tensor], tensor.numpy()
     assert (len(rows), maps()) == (100, 1)
+    monkeypatch.setattr("tensorsmith.storage.system._MOST_MAPS", 1)
+    copy = tensor.numpy()
+    assert (copy.sum(), maps()) == (100_000, 1)
     del whole
     assert maps() == 0

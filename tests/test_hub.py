@@ -46,6 +46,22 @@ def test_a_link_that_stops_working_is_renewed_once_for_all_threads(hub, tmp_path
     assert hub.requests.count(RESOLVE) == 2
 
 
+def test_a_link_whose_server_stays_down_is_renewed(hub):
+    checkpoint, (dead,) = ts.open(MODEL), hub.cdn.links
+    hub.cdn.intercept = lambda it: it.path == dead and it.start(503)
+    assert ts.diff(checkpoint, STATE).equal
+    assert hub.requests.count(RESOLVE) == 2
+
+
+def test_settings_that_no_request_can_carry_are_named(hub, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "hf_secret€")
+    with pytest.raises(ts.TensorsmithError, match="the token"):
+        ts.open(MODEL)
+    monkeypatch.setattr(constants, "ENDPOINT", "127.0.0.1")
+    with pytest.raises(ts.TensorsmithError, match="HF_ENDPOINT"):
+        ts.open(MODEL)
+
+
 def test_faults_of_the_listing_the_resolver_and_the_cdn_are_retried(hub):
     hub.failures = [429, 500]
     checkpoint = ts.open(MODEL)

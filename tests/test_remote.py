@@ -8,6 +8,7 @@ import itertools
 import os
 import signal
 import socket
+import socketserver
 import ssl
 import subprocess
 import sys
@@ -24,7 +25,7 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from oracles import assert_holds, assert_same
-from web_server import serving
+from web_server import Handler, serving
 
 import tensorsmith as ts
 
@@ -95,7 +96,7 @@ def test_an_object_that_changes_is_an_error(server):
 
 
 def test_odd_urls_give_one_message_and_keep_secrets(server, cli):
-    with_password = server.url.replace("//", "//me:secret€@") + "/nothing?key=secret"
+    with_password = server.url.replace("//", "//me:my secret€@") + "/nothing?key=secret"
     for arguments in ([with_password], ["a.pt", with_password], ["http://me:secret@[127.0.0.1/x"]):
         outcome = cli("inspect", *arguments)
         assert outcome.is_error("127.0.0.1")
@@ -192,15 +193,30 @@ def test_ctrl_c_ends_every_thread_s_wait(server, tmp_path):
     assert os.listdir(tmp_path) == ["www"]
 
 
-@pytest.mark.parametrize("absence", ["403", "page"])
-def test_a_refusal_counts_as_absence_only_while_probing(server, absence):
+@pytest.mark.parametrize("absence", ["403", "page", "page in ranges"])
+def test_a_refusal_counts_as_absence_only_while_probing(server, tmp_path, absence):
     server.status_of_absence = 403
     if absence == "page":
         page = {"Content-Type": "text/html"}
-        server.intercept = lambda it: it.path != "/model.safetensors" and it.start(200, 0, page)
-    assert_holds(f"{server.url}/", STATE)
-    with pytest.raises(ts.TensorsmithError, match=absence):
-        ts.open(f"{server.url}/other.pt")
+        server.intercept = lambda it: not (server.folder / it.path[1:]).is_file() and it.start(200, 0, page)
+    if absence == "page in ranges":
+        page = {"Content-Type": "text/html", "Content-Range": "bytes 0-0/99"}
+        server.intercept = lambda it: (
+            not (server.folder / it.path[1:]).is_file() and it.start(206, 1, page) and it.wfile.write(b"<")
+        )
+    assert [path.name for path in ts.convert(f"{server.url}/", f"{tmp_path}/out/").files] == ["model.safetensors"]
+    (server.folder / "a.index.json").write_text('{"weight_map": {"w": "shard.bin"}}')
+    for name in ("other.pt", "other/", "a.index.json"):
+        with pytest.raises(ts.TensorsmithError, match=absence.split()[0]):
+            ts.open(f"{server.url}/{name}")
+
+
+def test_an_outage_ends_verify_and_is_no_fault_of_the_model(server, waits):
+    server.intercept = lambda it: it.headers["Range"].split("=")[1][0] != "0" and it.start(503)
+    for name in ("model.safetensors", ""):
+        with pytest.raises(ts.TensorsmithError, match="503"):
+            ts.verify(f"{server.url}/{name}", threads=1)
+    assert sum(waits) < 2 * 61
 
 
 SIGNED = [
@@ -265,14 +281,29 @@ def test_a_login_and_its_cookie_stay_with_their_site(server, tmp_path, monkeypat
     assert sent == [(basic, None), (basic, "pass=1"), (None, None), (None, None)]
 
 
-def test_a_proxy_is_used(server, cli):
+@pytest.mark.parametrize("variable", ["http_proxy", "all_proxy"])
+def test_a_proxy_is_used(server, cli, variable):
     """The server stands in for the proxy, and the site is a closed port."""
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
         url = f"http://127.0.0.1:{closed.getsockname()[1]}/model.safetensors?s=%2f"
         environment = {name: value for name, value in os.environ.items() if not name.lower().endswith("_proxy")}
-        assert cli("inspect", url, env=environment | {"http_proxy": server.url}).status == 0
-    assert server.seen[0][0] == url
+        environment[variable] = server.url
+        if variable == "all_proxy":
+            server.RequestHandlerClass, environment[variable] = Socks, server.url.replace("http", "socks5")
+        assert cli("inspect", url, env=environment).status == 0
+    assert server.seen[0][0] == (url if variable == "http_proxy" else "/model.safetensors?s=%2f")
+
+
+class Socks(socketserver.StreamRequestHandler):
+    """SOCKS 5 without a login. It serves the requests itself, wherever they were meant to go."""
+
+    def handle(self):
+        self.rfile.read(self.rfile.read(2)[1])
+        self.wfile.write(b"\5\0")
+        self.rfile.read(10)
+        self.wfile.write(b"\5\0\0\1" + bytes(6))
+        Handler(self.connection, self.client_address, self.server)
 
 
 def test_https_checks_the_certificate(server, cli, tmp_path):
@@ -315,8 +346,10 @@ def test_a_distributed_checkpoint_is_never_taken_from_the_folder_above(server, e
 def deflated(folder, kind):
     """Half of each value's bits are zero, and the last array is nearly all zeros."""
     random = np.random.default_rng(0)
-    sizes = {"one member": [6_000_000], "many": [400_000] * 30, "views": [6_000_000]}[kind]
-    arrays = {f"a{n}": random.integers(2**16, size=size, dtype=np.int32) for n, size in enumerate(sizes)}
+    sizes = {"one member": [6_000_000], "many": [400_000] * 30, "views": [6_000_000], "column-major": [(4000, 3000)]}[
+        kind
+    ]
+    arrays = {f"a{n}": random.integers(2**16, size=size, dtype=np.int32).T for n, size in enumerate(sizes)}
     arrays["sparse"] = np.zeros(6_000_000, np.int32)
     arrays["sparse"][::100] = random.integers(2**30, size=60_000)
     if kind != "views":
@@ -333,7 +366,7 @@ def deflated(folder, kind):
     return folder / "a.pt", views
 
 
-@pytest.mark.parametrize("kind", ["one member", "many", "views"])
+@pytest.mark.parametrize("kind", ["one member", "many", "views", "column-major"])
 def test_a_deflated_member_is_fetched_once(server, tmp_path, kind):
     file, arrays = deflated(server.folder, kind)
     ts.convert(f"{server.url}/{file.name}", tmp_path / "out.safetensors")

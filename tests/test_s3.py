@@ -295,9 +295,62 @@ def test_only_the_same_forced_command_finishes_quietly(bucket, s3_server, tmp_pa
     assert folder.model() == "new"
 
 
-def test_an_old_draft_never_replaces_what_was_uploaded_since(bucket, s3_server, tmp_path):
+@pytest.mark.parametrize("shard_size", [8, 99])
+def test_an_old_draft_never_replaces_what_was_uploaded_since(bucket, s3_server, tmp_path, shard_size):
+    """With shards of 8 bytes, the other model's files have the names and the sizes of the draft's."""
     folder = Folder(bucket, tmp_path, "m")
-    stop_halfway(s3_server, folder.url, folder)
-    bucket.put_object(Key="m/model.safetensors", Body=safetensors.torch.save({"other": torch.ones(1, 1)}))
-    ts.convert(folder.url, folder.url, **CHANGES)
-    assert_holds(folder.url, {"other": torch.ones(1, 1).half()})
+    draft = stop_halfway(s3_server, folder.url, folder)
+    other = {name: -tensor for name, tensor in NEW.items()}
+    for file in ts.save(other, tmp_path / "other", max_shard_size=shard_size).files:
+        bucket.put_object(Key=f"m/{file.name}", Body=file.read_bytes())
+    with pytest.raises(ts.TensorsmithError, match="someone has written") as caught:
+        ts.convert(folder.url, folder.url, **CHANGES)
+    assert_holds(folder.url, other)
+    source, destination = re.search(r"convert (\S+) (\S+) --force", str(caught.value)).groups()
+    with pytest.warns(UserWarning, match=re.escape(draft)):
+        ts.convert(source, destination, force=True)
+    assert folder.model() == "new"
+
+
+@pytest.mark.parametrize("is_begun", [False, True])
+def test_other_files_that_change_meanwhile_make_no_difference(bucket, s3_server, tmp_path, is_begun):
+    folder = Folder(bucket, tmp_path, "m")
+    methods = []
+
+    def cut_off(request):
+        methods.append(request.method)
+        return "refuse" if methods.count("DELETE") > is_begun else None
+
+    s3_server.fault = cut_off
+    with pytest.raises(ts.TensorsmithError, match="same command again"):
+        ts.convert(folder.url, folder.url, **CHANGES)
+    s3_server.fault = lambda request: None
+    bucket.Object("m/tokenizer.json").delete()
+    bucket.put_object(Key="m/README.md", Body=b"new")
+    with warnings.catch_warnings(action="ignore"):
+        ts.convert(folder.url, folder.url, **CHANGES)
+    assert (folder.model(), [name for name in folder.names() if name.startswith(".")]) == ("new", [])
+
+
+def test_another_write_leaves_a_kept_draft_alone(bucket, s3_server, tmp_path):
+    folder = Folder(bucket, tmp_path, "m")
+    draft = stop_halfway(s3_server, folder.url, folder)
+    with pytest.warns(UserWarning, match=re.escape(draft)):
+        written = ts.save({"w": [1]}, folder.url, force=True).files
+    assert_holds(draft, NEW)
+    (path,) = ts.save({"w": [2]}, f"{folder.url}model.safetensors", force=True).files
+    assert (len(written), ts.open(path)["w"].tolist()) == (1, [2])
+
+
+@pytest.mark.usefixtures("ctrl_c_works")
+@pytest.mark.parametrize(("fault", "said"), [(None, "was complete"), ("refuse", "whole in .*tensorsmith convert")])
+def test_ctrl_c_does_not_hide_how_a_publication_ended(bucket, s3_server, tmp_path, fault, said):
+    def interrupt_the_last_copy(request):
+        if operation(request) == "COPY" and request.path.endswith("/m/model.safetensors"):
+            interrupt(0)
+            return fault
+        return None
+
+    folder, s3_server.fault = Folder(bucket, tmp_path, "m"), interrupt_the_last_copy
+    with pytest.warns(UserWarning, match=said), pytest.raises(KeyboardInterrupt):
+        ts.save(NEW, folder.url, force=True)

@@ -46,6 +46,10 @@ class StorageError(TensorsmithError, OSError):
     """A file that can't be read or written."""
 
 
+class UnreachableError(StorageError):
+    """A server that fails even after retries, which says nothing about its files."""
+
+
 class OutputExistsError(StorageError, FileExistsError):
     """Output that is there already, and may not be replaced."""
 

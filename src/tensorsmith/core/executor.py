@@ -17,6 +17,7 @@ from tensorsmith.core.stored import network_under
 from tensorsmith.engines.scratch import keeping_large_buffers
 from tensorsmith.errors import ArgumentError, TensorsmithError
 from tensorsmith.storage import system
+from tensorsmith.storage.spool import spooling
 from tensorsmith.storage.waiting import Crew
 from tensorsmith.units import KIB, MIB
 
@@ -242,17 +243,19 @@ class _Run(Generic[Result]):
     def _perform(self, number: int, stretches: list[_Stretch]) -> _Outcome[Result]:
         elements, results = 0, list[tuple[int, Result]]()
         for job, first, end, step, is_wide in stretches:
-            for start in range(first, end, step):
-                stop = min(end, start + step)
-                with self._wide_slots if is_wide else _NO_SLOT:
-                    if number >= self._give_up_from:
-                        return _Outcome(elements, results)
-                    result = self._work(job, start, stop)
-                elements += stop - start
-                if self._advance:
-                    self._advance(self._jobs[job][0].dtype.nbytes(stop - start))
-                if self._merge:
-                    results.append((job, result))
+            # Only a stream, or a job that asks for order, has several wide chunks in one stretch.
+            with spooling() if is_wide and end - first > step else _NO_SLOT:
+                for start in range(first, end, step):
+                    stop = min(end, start + step)
+                    with self._wide_slots if is_wide else _NO_SLOT:
+                        if number >= self._give_up_from:
+                            return _Outcome(elements, results)
+                        result = self._work(job, start, stop)
+                    elements += stop - start
+                    if self._advance:
+                        self._advance(self._jobs[job][0].dtype.nbytes(stop - start))
+                    if self._merge:
+                        results.append((job, result))
         return _Outcome(elements, results)
 
     def _collect(self, number: int, outcome: _Outcome[Result]) -> None:

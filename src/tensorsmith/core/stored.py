@@ -9,6 +9,7 @@ from tensorsmith.dtype import DType
 from tensorsmith.engines import kernels
 from tensorsmith.layout import Layout
 from tensorsmith.storage.base import Network, Storage
+from tensorsmith.storage.spool import spooled
 
 
 class Stored(Source):
@@ -29,8 +30,15 @@ class Stored(Source):
         if self._big_endian:
             kernels.swap_bytes(out, self.dtype)
 
+    def gather(self, layout: Layout, out: memoryview) -> None:
+        """Each chunk of a transposed tensor has runs from all over its storage, and would decode all of a stream."""
+        if self.stream and 2 * len(layout.span) > self.size and (copy := spooled(self.storage)):
+            Stored(copy, self.dtype, big_endian=self._big_endian).gather(layout, out)
+        else:
+            super().gather(layout, out)
+
     def chunk_bytes(self, layout: Layout) -> int:
-        network = None if self.stream else self.storage.network  # a stream sizes its own requests
+        network = self.storage.network
         return max(super().chunk_bytes(layout), network.chunk_bytes if network else 0)
 
     @property

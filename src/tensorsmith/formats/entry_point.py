@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from pathlib import Path
 
 from tensorsmith.core.checkpoint import Checkpoint
 from tensorsmith.errors import UnknownFormatError, some_of
@@ -124,7 +125,8 @@ def _drafts(folder: Input) -> str:
     drafts = [name for name in folder.names if name.startswith(DRAFT_PREFIX)]
     if not drafts:
         return ""
-    return f". A write to it is unfinished, and has its files in {some_of(drafts)}. If it has stopped, run it again."
+    by_hand = "" if isinstance(folder.path, Path) else ", or convert that draft into this folder with --force"
+    return f". A write to it is unfinished, and has its files in {some_of(drafts)}. Run it again{by_hand}."
 
 
 def _only_state(folder: Input, names: list[str]) -> NoModelError:

@@ -10,6 +10,7 @@ import json
 import os
 import re
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from tensorsmith import formats, limits
@@ -17,7 +18,7 @@ from tensorsmith.core.checkpoint import Checkpoint, Origin
 from tensorsmith.core.source import Broken
 from tensorsmith.core.tensor import Tensor
 from tensorsmith.dtype import opaque
-from tensorsmith.errors import TensorsmithError, some_of
+from tensorsmith.errors import TensorsmithError, UnreachableError, some_of
 from tensorsmith.formats import entry_point, partial, safetensors
 from tensorsmith.formats.base import FilePlan, Input, bytes_of
 from tensorsmith.formats.entry_point import INDEX, KEPT_STEMS, WEIGHTS
@@ -83,12 +84,13 @@ def _read_index(index: Input) -> Checkpoint:
     for file, shard in files.items():
         try:
             if not shard.exists:
-                problems[file] = f"its shard {file} is missing"
+                denial = None if isinstance(shard.path, Path) else shard.path.denial()
+                problems[file] = str(denial or f"its shard {file} is missing")
             elif sniff(shard):
                 problems[file] = f"its shard {file} is a folder or an index, not a file of tensors"
             else:
                 shards[file] = formats.read_part(shard)
-        except limits.LimitError:
+        except (limits.LimitError, UnreachableError):
             raise
         except TensorsmithError as error:
             problems[file] = str(error).removesuffix(".")

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from tensorsmith.errors import StorageError
-from tensorsmith.storage.places import Place
+from tensorsmith.storage.places import DRAFT_PREFIX, Place
 
 _HOW_TO_RUN = ("force", "progress", "threads", "verify")  # options that don't change what is written
 
@@ -25,7 +25,8 @@ def finished_in_place(sources: Sequence[Place], destination: Place, request: str
     """The files, with their sizes, if an earlier run of this request was interrupted and has now been finished."""
     if isinstance(destination, Path):
         return None
-    if not any(str(destination) in (str(source), str(source.parent)) for source in sources):
+    models = [source for source in sources if not source.name.startswith(DRAFT_PREFIX)]  # a draft is whole
+    if not any(str(destination) in (str(source), str(source.parent)) for source in models):
         return None
     from tensorsmith.storage.remote.publish import finish_interrupted
 

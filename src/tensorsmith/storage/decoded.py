@@ -7,7 +7,7 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Protocol, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, Self
 
 from zlib_ng import zlib_ng as _zlib_ng
 
@@ -16,8 +16,12 @@ from tensorsmith.storage.base import Network, Storage
 from tensorsmith.storage.checked import Checked
 from tensorsmith.units import KIB
 
+if TYPE_CHECKING:
+    from tensorsmith.storage.read_ahead import ReadAhead
+
 zlib_ng: Any = _zlib_ng  # its stubs don't have `error` as an exception
 _STEP = 256 * KIB
+_FETCHED_AHEAD = Network(requests=6, chunk_bytes=0)  # readers only decode, since other threads wait for the network
 
 
 class Decoder(Protocol):
@@ -61,11 +65,12 @@ class Decoded(Storage):
     def __init__(self, encoded: Storage, size: int, decoder: type[Latin1Decoder] | None = None) -> None:
         """The bytes are raw deflate, unless another decoder is given."""
         super().__init__(encoded.path, size)
-        self._encoded = self._fetched = encoded
+        self._encoded = encoded
+        self._ahead: ReadAhead | None = None
         if encoded.network and not encoded.stream:
-            from tensorsmith.storage.read_ahead import ReadAhead
+            from tensorsmith.storage import read_ahead
 
-            self._fetched = ReadAhead(encoded)
+            self._ahead = read_ahead.ReadAhead(encoded)
         self._decoder = decoder
 
     @property
@@ -74,7 +79,7 @@ class Decoded(Storage):
 
     @property
     def network(self) -> Network | None:
-        return self._encoded.network
+        return self._encoded.network and _FETCHED_AHEAD
 
     @property
     def stream(self) -> Storage:
@@ -95,10 +100,10 @@ class Decoded(Storage):
     def _advance(self, mark: _Bookmark, stop: int, out: memoryview | None) -> _Bookmark:
         """Decode from a bookmark up to `stop`, into `out` if it is given."""
         _, position, encoded_position, decoder = mark
-        decoder = decoder.copy()
+        decoder, encoded = decoder.copy(), self._ahead or self._encoded
         while position < stop:
             wanted = min(_STEP, stop - position)
-            data = self._fetched.read(encoded_position, min(wanted + KIB, self._encoded.size - encoded_position))
+            data = encoded.read(encoded_position, min(wanted + KIB, encoded.size - encoded_position))
             try:
                 piece = decoder.decompress(data, wanted)
             except (zlib_ng.error, UnicodeError) as error:
@@ -121,3 +126,5 @@ class Decoded(Storage):
         if mark is not None and mark.position < self.size:
             with _bookmarks_lock:
                 _bookmarks.append(mark)
+        elif self._ahead:
+            self._ahead.release(self._ahead.size)

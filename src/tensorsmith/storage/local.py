@@ -13,7 +13,7 @@ from tensorsmith.storage import system
 from tensorsmith.storage.base import File
 from tensorsmith.units import KIB
 
-# Linux gives a process 65,530 maps, and a checkpoint may have more small tensors than that.
+# A process has only so many maps, and a checkpoint may have more small tensors than that.
 _SMALLEST_MAP = 64 * KIB
 _WIDEST_ELEMENT = 16  # bytes
 # A checkpoint may span more files than a process may have open, so the oldest are closed and

@@ -44,7 +44,7 @@ def portable(given: PathLike) -> Place:
 
 def without_secrets(text: str) -> str:
     """The text without the user, password and query of each URL in it, which may be credentials."""
-    return re.sub(r"://(?:[^/?#\s]*@)?([^?#\s]*)\S*", r"://\1", text)
+    return re.sub(r"://(?:[^/?#\n]*@)?([^?#\s]*)\S*", r"://\1", text)
 
 
 def names_in(folder: Place) -> list[str]:

@@ -15,8 +15,8 @@ from tensorsmith.units import KIB
 _BLOCK_BYTES = 512 * KIB
 _SMALL_READ = 32 * KIB  # such as a header, which says nothing of what is read next
 # Both are for all storages together, so that memory is bounded.
-_MOST_BLOCKS = 64
-_MOST_AHEAD = 20
+_MOST_BLOCKS = 48
+_MOST_AHEAD = 16
 
 
 class _Blocks:
@@ -60,11 +60,20 @@ class ReadAhead(Storage):
                 blocks.recent.popitem(last=False)
         return block.result()
 
+    def release(self, offset: int) -> None:
+        """Drop the blocks that end at or before an offset."""
+        blocks = _by_process.setdefault(os.getpid(), _Blocks())
+        with blocks.lock:
+            for storage, number in list(blocks.recent):
+                if storage is self and min(self.size, (number + 1) * _BLOCK_BYTES) <= offset:
+                    del blocks.recent[storage, number]
+
     def read_runs(self, offsets: Sequence[int], sizes: Sequence[int], out: memoryview) -> None:
         blocks = _by_process.setdefault(os.getpid(), _Blocks())
         if len(out) <= _SMALL_READ and (self, offsets[0] // _BLOCK_BYTES) not in blocks.recent:
             self._inner.read_runs(offsets, sizes, out)
             return
+        self.release(offsets[0])
         for offset, size in zip(offsets, sizes, strict=True):
             end = offset + size
             while offset < end:

@@ -28,6 +28,7 @@ CAN_RENAME_OVER_LINKS = sys.platform != "win32"  # to folders
 
 _HUGE_PAGE = 2 * MIB
 _MAP_NORESERVE = 0x4000  # lets a file larger than memory be mapped; Python names it from 3.13
+_MOST_MAPS = 55_000  # Linux gives a process 65,530, and with none left it can't allocate either
 _SYNC_STEP = 16 * MIB
 _START_WRITING, _WRITE_AND_WAIT = 2, 7  # flags of sync_file_range
 _SLOW_TO_FREE = 64 * MIB
@@ -120,6 +121,10 @@ class _Pages:
     def __init__(self, address: int, size: int) -> None:
         # Not at exit, when other exit handlers may still read an array.
         weakref.finalize(self, _libc().munmap, address, size).atexit = False
+        _live_maps.add(self)
+
+
+_live_maps: weakref.WeakSet[_Pages] = weakref.WeakSet()
 
 
 def map_file(descriptor: int, offset: int, size: int) -> memoryview | None:
@@ -135,6 +140,8 @@ def map_file(descriptor: int, offset: int, size: int) -> memoryview | None:
             return memoryview(mmap.mmap(descriptor, length, access=mmap.ACCESS_COPY, offset=start)).toreadonly()[lead:]
         except OSError:
             return None
+    if len(_live_maps) >= _MOST_MAPS:
+        return None
     flags = mmap.MAP_PRIVATE | (_MAP_NORESERVE if sys.platform == "linux" else 0)
     address = _libc().mmap(0, length, mmap.PROT_READ | mmap.PROT_WRITE, flags, descriptor, start)
     return None if address == -1 else _native.view_memory(address + lead, size, _Pages(address, length), True)

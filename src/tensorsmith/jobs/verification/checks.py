@@ -13,7 +13,7 @@ from tensorsmith.core.source import Broken
 from tensorsmith.core.statistics import Summary, summarize_range
 from tensorsmith.core.tensor import Tensor
 from tensorsmith.engines import kernels
-from tensorsmith.errors import FormatError, StorageError, TensorsmithError
+from tensorsmith.errors import FormatError, StorageError, TensorsmithError, UnreachableError
 from tensorsmith.formats.base import Input
 from tensorsmith.formats.entry_point import is_state_tensor
 from tensorsmith.formats.folder import stale_shards
@@ -35,6 +35,8 @@ def _read(tensors: list[Tensor], executor: Executor) -> list[Summary | str | Non
                 return summarize_range(tensors[number], start, stop)
             with chunk_of(tensors[number], start, stop):
                 return Summary()
+        except UnreachableError:
+            raise
         except (FormatError, StorageError) as error:
             return str(error)
 
@@ -94,6 +96,8 @@ def findings(checkpoint: Checkpoint, whole: Checkpoint, executor: Executor) -> I
         for checked, names in users.items():
             try:
                 check(checked, executor.threads)
+            except UnreachableError:
+                raise
             except (FormatError, StorageError):
                 yield from (
                     Finding("checksum", name, f"its zip member {checked.name!r} fails its CRC checksum")

@@ -22,6 +22,7 @@ from tensorsmith.errors import (
     StorageError,
     TensorsmithError,
     UnknownFormatError,
+    UnreachableError,
     some_of,
 )
 from tensorsmith.formats import partial
@@ -228,6 +229,8 @@ class _Run:
 
     def _refuse(self, source: Input, error: TensorsmithError) -> str | None:
         if isinstance(error, LimitError | MissingExtraError) and source.path == self._top:
+            raise error
+        if isinstance(error, UnreachableError):
             raise error
         self._first_error = self._first_error or type(error)(str(error))  # without the frames that hold its index
         if isinstance(error, NoModelError):

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from tensorsmith import limits
 from tensorsmith.core.scope import Scope
-from tensorsmith.errors import FormatError, StorageError, UnknownFormatError
+from tensorsmith.errors import FormatError, StorageError, UnknownFormatError, UnreachableError
 from tensorsmith.formats.base import Input
 from tensorsmith.formats.entry_point import INDEX, WEIGHTS, is_training_state
 from tensorsmith.formats.unknown import failed_download, is_container
@@ -91,6 +91,8 @@ def walk(top: Place) -> Iterator[Folder]:
         limits.ENTRIES.check(len(seen), top)
         try:
             folder, subfolders = _list(path)
+        except UnreachableError:
+            raise
         except StorageError as error:
             folder, subfolders = Folder(path, {}, str(error)), []
         yield folder

@@ -16,6 +16,7 @@ import urllib3
 from urllib3 import BaseHTTPResponse as Reply
 
 from tensorsmith import __version__, limits
+from tensorsmith.errors import StorageError, UnreachableError
 from tensorsmith.storage import waiting
 from tensorsmith.storage.remote import connections
 from tensorsmith.units import KIB
@@ -36,6 +37,8 @@ _RATE_LIMIT_RESET = re.compile(r"\br=0\s*;\s*t=(\d+)")
 class RequestError(Exception):
     """Its text is a cause that quotes no URL, since one may hold a signature."""
 
+    kind = StorageError  # of the error that a store makes of it
+
     def __init__(self, cause: str, reply: Reply | None = None) -> None:
         super().__init__(cause)
         self.status = reply.status if reply else None
@@ -44,6 +47,8 @@ class RequestError(Exception):
 
 class TransientError(RequestError):
     """Trying again may help."""
+
+    kind = UnreachableError
 
 
 def sendable(url: str, encoding: str = "utf-8") -> str:
@@ -54,6 +59,14 @@ def sendable(url: str, encoding: str = "utf-8") -> str:
 def _origin(url: str) -> tuple[str, str | None, int | None]:
     parts = urlsplit(url)
     return parts.scheme, parts.hostname, parts.port or _DEFAULT_PORTS.get(parts.scheme)
+
+
+def is_address(url: str) -> bool:
+    try:
+        scheme, host, _ = _origin(url)
+    except ValueError:
+        return False
+    return scheme in _DEFAULT_PORTS and bool(host)
 
 
 def _seconds_asked_for(headers: Mapping[str, str]) -> float:
@@ -69,6 +82,8 @@ def _without_reply(url: str, error: Exception) -> RequestError:
     host, failures = urlsplit(url).hostname, urllib3.exceptions
     if isinstance(error, failures.SSLError) and (reason := getattr(error.args[0], "verify_message", None)):
         return RequestError(f"the certificate of {host} is not trusted: {reason}. SSL_CERT_FILE names others to trust")
+    if isinstance(error, failures.ProxySchemeUnknown | failures.LocationValueError):
+        return RequestError(f"the address of {host}, or of the proxy that the environment names, is not valid")
     if isinstance(error, failures.NameResolutionError):
         return TransientError(f"the host {host} is not found")
     if isinstance(error, failures.NewConnectionError):
@@ -121,7 +136,7 @@ class Client:
                     raise
                 asked = _seconds_asked_for(error.headers)
                 if asked > _LONGEST_WAIT:
-                    raise RequestError(f"{error}, and asks for a wait of {asked / 60:,.0f} minutes") from None
+                    raise TransientError(f"{error}, and asks for a wait of {asked / 60:,.0f} minutes") from None
                 if asked > _WAIT_WORTH_SAYING:
                     warnings.warn(f"{self._origin[1]} limits our requests, so the job waits for it", stacklevel=1)
             waiting.wait(max(pause, asked))
@@ -136,6 +151,8 @@ class Client:
             reply = connections.send(url, dict(request.header_items()), self._timeout)
         except urllib3.exceptions.HTTPError as error:
             raise _without_reply(url, error) from None
+        except ValueError:  # whose text would quote the header
+            raise RequestError("the token or the login has a character that a request can't carry") from None
         self._has_answered = True
         with_headers: Any = reply  # all that the jar asks of a response
         self._cookies.extract_cookies(with_headers, request)
@@ -194,7 +211,6 @@ def _redirected(url: str, reply: Reply) -> str:
     _release(reply)
     with suppress(ValueError):
         target = urljoin(url, sendable(reply.headers["Location"], "latin-1"))  # which gives the header's own bytes
-        scheme, host, _ = _origin(target)
-        if scheme in _DEFAULT_PORTS and host:
+        if is_address(target):
             return target
     raise RequestError("the server redirects to something that is no web address")

@@ -8,15 +8,17 @@ from __future__ import annotations
 
 import os
 import ssl
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 from urllib.parse import quote, unquote, urlsplit
 from urllib.request import getproxies, proxy_bypass
 
 import urllib3
-from urllib3.connection import HTTPConnection, HTTPSConnection
+from urllib3.connection import HTTPConnection
 
-_KEPT_CONNECTIONS = 64  # to one host
+# Idle connections hold descriptors, of which a process may have only 256.
+_KEPT_HOSTS = 4
+_KEPT_CONNECTIONS = 24  # to each
 
 
 class _Verbatim(HTTPConnection):
@@ -24,39 +26,41 @@ class _Verbatim(HTTPConnection):
         super().putrequest(method, unquote(url), *others, **options)
 
 
-class _SecureVerbatim(_Verbatim, HTTPSConnection):
-    pass
-
-
-class _Pool(urllib3.HTTPConnectionPool):
-    ConnectionCls = _Verbatim
-
-
-class _SecurePool(urllib3.HTTPSConnectionPool):
-    ConnectionCls = _SecureVerbatim
+def _verbatim(pool: Any) -> type:
+    """Of a kind of pool: plain or TLS, direct or through SOCKS."""
+    connection = type(pool.ConnectionCls.__name__, (_Verbatim, pool.ConnectionCls), {})
+    return type(pool.__name__, (pool,), {"ConnectionCls": connection})
 
 
 def basic_credentials(url: str) -> str | None:
-    """ "user:password", if the URL has them."""
+    """The URL's user and password, with a colon between them."""
     parts = urlsplit(url)
     return None if parts.username is None else unquote(f"{parts.username}:{parts.password or ''}")
 
 
+@lru_cache
+def _proxy_for(scheme: str, host: str) -> str | None:
+    proxies = getproxies()
+    return None if proxy_bypass(host) else proxies.get(scheme) or proxies.get("all")
+
+
 @cache
-def _manager(process: int, scheme: str, host: str) -> urllib3.PoolManager:
+def _manager(process: int, scheme: str, proxy: str | None) -> urllib3.PoolManager:
     """One for each process, since a forked child that used its parent's sockets would get its parent's replies."""
-    options: dict[str, Any] = {"maxsize": _KEPT_CONNECTIONS, "retries": False}
+    options: dict[str, Any] = {"num_pools": _KEPT_HOSTS, "maxsize": _KEPT_CONNECTIONS, "retries": False}
     if scheme == "https":
         options["ssl_context"] = ssl.create_default_context()  # or each connection would load the certificates
-    proxies = getproxies()
-    proxy = proxies.get(scheme) or proxies.get("all")
-    if proxy is None or proxy_bypass(host):
+    if proxy is None:
         manager = urllib3.PoolManager(**options)
+    elif proxy.startswith("socks"):
+        from urllib3.contrib.socks import SOCKSProxyManager
+
+        manager = SOCKSProxyManager(proxy.replace("socks://", "socks5://"), **options)
     else:
         proxy = proxy if "://" in proxy else f"http://{proxy}"
         login = urllib3.make_headers(proxy_basic_auth=basic_credentials(proxy))
         manager = urllib3.ProxyManager(proxy, proxy_headers=login, **options)
-    manager.pool_classes_by_scheme = {"http": _Pool, "https": _SecurePool}
+    manager.pool_classes_by_scheme = {name: _verbatim(pool) for name, pool in manager.pool_classes_by_scheme.items()}
     return manager
 
 
@@ -65,7 +69,7 @@ def send(url: str, headers: dict[str, str], timeout: float) -> urllib3.BaseHTTPR
     parts = urlsplit(url)
     host = parts.netloc.rpartition("@")[2]
     target = (parts.path or "/") + (f"?{parts.query}" if parts.query else "")
-    return _manager(os.getpid(), parts.scheme, host).urlopen(
+    return _manager(os.getpid(), parts.scheme, _proxy_for(parts.scheme, host)).urlopen(
         "GET",
         f"{parts.scheme}://{host}{quote(target).replace('.', '%2E')}",  # it would drop a dot segment too
         headers=headers,

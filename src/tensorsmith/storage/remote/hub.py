@@ -14,7 +14,7 @@ from tensorsmith.errors import ArgumentError, StorageError
 from tensorsmith.extras import require
 from tensorsmith.storage.base import File
 from tensorsmith.storage.local import LocalFile
-from tensorsmith.storage.remote.client import Client, RequestError, TransientError
+from tensorsmith.storage.remote.client import Client, RequestError, TransientError, is_address
 from tensorsmith.storage.remote.path import RemotePath, Stat, Store
 from tensorsmith.storage.remote.resource import ChangedError, Resource
 
@@ -51,6 +51,8 @@ class Hub(Store):
 
     def __init__(self, kind: str, name: str, revision: str | None) -> None:
         self._settings = settings = require("huggingface_hub.constants", "remote", "reading hf://")
+        if not is_address(settings.ENDPOINT):
+            raise ArgumentError("HF_ENDPOINT must be a web address, such as https://huggingface.co")
         self._kind, self._name, self._revision = kind, name, revision
         self._repository = name if kind == "model" else f"{kind}s/{name}"
         self._cache = Path(settings.HF_HUB_CACHE, f"{kind}s--{name.replace('/', '--')}")
@@ -110,7 +112,7 @@ class Hub(Store):
             cause = _CAUSES[code].format(kind=self._kind) if code in _CAUSES else str(error)
             if offer_cache and isinstance(error, TransientError) and self._cached_snapshot():
                 cause += ". To read what the local cache has of it, set HF_HUB_OFFLINE=1"
-            raise self.failure(key, cause) from None
+            raise self.failure(key, cause, error.kind) from None
 
     def url(self, key: str) -> str:
         return f"hf://{self._repository}@{self._commit}/{key}"

@@ -27,15 +27,10 @@ class Journal(NamedTuple):
         except (ValueError, TypeError):
             return None
 
-    def explains(self, files: Mapping[str, Stat]) -> bool:
-        """Whether a folder with these files has had no other writer since. Finishing would undo that one's work."""
-        return all(
-            stat.version == self.before.get(name) or stat.size == self.sizes.get(name) for name, stat in files.items()
-        )
+    def written_since(self, files: Mapping[str, Stat]) -> list[str]:
+        """Of the folder's files now, those that are new or changed, and that finishing would replace or clash with."""
+        related = (name for name in files if name in self.sizes or ".safetensors" in name)
+        return [name for name in related if files[name].version != self.before.get(name)]
 
     def is_begun(self, files: Mapping[str, Stat]) -> bool:
-        return self.before != {name: stat.version for name, stat in files.items()}
-
-    def is_done(self, files: Mapping[str, Stat]) -> bool:
-        """Of one that is begun. The name that is placed last is also the first to be removed."""
-        return next(reversed(self.sizes)) in files
+        return bool(self.written_since(files)) or any(name not in files for name in self.removed)

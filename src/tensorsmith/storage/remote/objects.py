@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from tensorsmith.errors import ArgumentError, StorageError, TensorsmithError
+from tensorsmith.errors import ArgumentError, StorageError, TensorsmithError, UnreachableError
 from tensorsmith.extras import require
 from tensorsmith.storage.base import Network
 from tensorsmith.storage.remote.path import DeniedError, Stat, Store
@@ -64,7 +64,7 @@ class ObjectStore(Store):
         except Exception as error:
             if type(error).__name__ == "FileExpired":
                 raise self.changed(key) from None
-            kind = DeniedError if isinstance(error, PermissionError) else StorageError
+            kind = DeniedError if isinstance(error, PermissionError) else UnreachableError
             raise kind(f"can't {action} {self.shown(key)}: {self._cause(error)}") from None
 
     def url(self, key: str) -> str:
@@ -131,9 +131,18 @@ class ObjectStore(Store):
 
     def copy(self, source: str, target: str, size: int) -> None:
         """Within the store. The target changes in one step."""
+        self._forget(target)
+        self._copy(source, target, size)
+
+    def _copy(self, source: str, target: str, size: int) -> None:
         self.request("write", target, lambda files: files.cp_file(source, target))
 
+    def _forget(self, key: str) -> None:
+        self._stats.pop(key, None)
+        self._connection.opened.pop(key, None)
+
     def remove(self, key: str) -> None:
+        self._forget(key)
         self.request("remove", key, lambda files: files.rm_file(key))  # rm() would take a key for a glob
 
     def remove_folder(self, key: str) -> None:

@@ -115,6 +115,13 @@ class RemotePath:
     def exists(self) -> bool:
         return self.is_file() or self.is_dir()
 
+    def denial(self) -> DeniedError | None:
+        try:
+            self.store.stat(self.key)
+        except DeniedError as error:
+            return error
+        return None
+
     def iterdir(self) -> list[RemotePath]:
         return [self / name for name in self.store.names(self.key)]
 

@@ -6,13 +6,15 @@ folder has neither. The draft is then the only whole model. It is kept until the
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
 from tensorsmith import limits
-from tensorsmith.errors import StorageError
+from tensorsmith.errors import StorageError, some_of
 from tensorsmith.storage import system
+from tensorsmith.storage.base import Storage
 from tensorsmith.storage.places import DRAFT_PREFIX
 from tensorsmith.storage.publish import Draft, Publication, WriteAt, random_name, warn_of_leftover
 from tensorsmith.storage.remote import journal
@@ -20,9 +22,10 @@ from tensorsmith.storage.remote.journal import Journal
 from tensorsmith.storage.remote.objects import ObjectStore
 from tensorsmith.storage.remote.path import RemotePath
 from tensorsmith.storage.remote.s3 import MOST_PARTS
-from tensorsmith.units import MIB
+from tensorsmith.units import KIB, MIB
 
 _SMALLEST_PART = 8 * MIB
+_SAMPLES, _SAMPLE_BYTES = 64, 4 * KIB
 
 
 def _store_of(place: RemotePath) -> ObjectStore:
@@ -97,11 +100,49 @@ class RemoteDraft(Draft):
         for name, size in entries.sizes.items():
             self.place(name, size)
 
-    def kept_after(self, error: StorageError) -> StorageError:
+    def is_copied_as(self, name: str) -> bool:
+        """Whether the folder's file of this name is the draft's, by size and samples. A copy has another ETag."""
+        if not self.has(name):
+            return False
+        ours, theirs = self.path(name).open(), (self.destination / name).open()
+        return ours.size == theirs.size and _samples(ours) == _samples(theirs)
+
+    @property
+    def by_hand(self) -> str:
+        return f"`tensorsmith convert {self.folder}/ {self.destination}/ --force`"
+
+    def kept_after(self, error: StorageError, entries: Journal) -> StorageError:
+        remedy = "the same command again, with --resume to upload nothing" if entries.request else self.by_hand
         return StorageError(
             f"{str(error).rstrip('.')}. {self.destination} may now be incomplete, but the new model is whole in "
-            f"{self.folder}, so keep that. To finish, run the same command again. With --resume it uploads nothing."
+            f"{self.folder}, so keep that. To finish, run {remedy}."
         )
+
+
+def _samples(file: Storage) -> bytearray:
+    offsets = range(0, file.size, max(_SAMPLE_BYTES, file.size // _SAMPLES))
+    sizes = [min(_SAMPLE_BYTES, file.size - offset) for offset in offsets]
+    samples = bytearray(sum(sizes))
+    file.read_runs(offsets, sizes, memoryview(samples))
+    return samples
+
+
+@contextmanager
+def _uninterrupted(folder: RemotePath) -> Iterator[None]:
+    """Ctrl-C waits for the block. It then takes the place of the result or the error, so a warning gives that."""
+    outcome = None
+    try:
+        with system.signals_deferred():
+            try:
+                yield
+                outcome = f"the output in {folder} was complete before the interrupt took effect"
+            except StorageError as error:
+                outcome = str(error)
+                raise
+    except KeyboardInterrupt:
+        if outcome:
+            warnings.warn(outcome, stacklevel=1)
+        raise
 
 
 def _drafts_in(folder: RemotePath, prefix: str = DRAFT_PREFIX) -> list[RemoteDraft]:
@@ -116,16 +157,21 @@ def finish_interrupted(folder: RemotePath) -> Journal | None:
     """Finish a publication that stopped part-way, if there is one, and give its journal."""
     for draft, entries in _journaled_drafts_in(folder):
         files = _store_of(folder).files_in(folder.key)
-        is_whole = all(draft.has(name) for name in entries.sizes)
-        if is_whole and entries.is_begun(files) and entries.explains(files):
-            with system.signals_deferred():
-                try:
-                    if not entries.is_done(files):
-                        draft.carry_out(entries)
-                except StorageError as error:
-                    raise draft.kept_after(error) from None
-                draft.remove()
-            return entries
+        if not entries.is_begun(files) or not all(map(draft.has, entries.sizes)):
+            continue
+        if foreign := [name for name in entries.written_since(files) if not draft.is_copied_as(name)]:
+            raise StorageError(
+                f"{folder}: an interrupted run left its model in {draft.folder}, and someone has written "
+                f"{some_of(foreign)} since. To put that run's model in place, run {draft.by_hand}. "
+                f"To go on with the folder as it is, delete or move the draft."
+            )
+        with _uninterrupted(folder):
+            try:
+                draft.carry_out(entries)
+            except StorageError as error:
+                raise draft.kept_after(error, entries) from None
+            draft.remove()
+        return entries
     return None
 
 
@@ -143,11 +189,10 @@ class RemotePublication(Publication):
 
     def _start(self, job: str, *, resume: bool) -> RemoteDraft:
         # Found now, since one that appears later belongs to a writer who is still at work.
-        earlier = _journaled_drafts_in(self.folder) if self._family else []
-        self._superseded = [draft for draft, entries in earlier if any(map(self._is_relative, entries.sizes))]
+        self._earlier = _journaled_drafts_in(self.folder) if self._family else []
         prefix = f"{DRAFT_PREFIX}{job[:32]}-"
         left = _drafts_in(self.folder, prefix) if resume else []
-        finished = [draft for draft in left if draft in self._superseded]
+        finished = [draft for draft, _ in self._earlier if draft in left]
         return next(iter(finished or left), RemoteDraft(self.folder / f"{prefix}{random_name()}.tmp", self.folder))
 
     def _discard(self, draft: Draft) -> None:
@@ -157,16 +202,25 @@ class RemotePublication(Publication):
     def _publish(self, draft: Draft, request: str | None) -> None:
         assert isinstance(draft, RemoteDraft)
         replaced = self._in_the_way()
-        with system.signals_deferred():
+        with _uninterrupted(self.folder):
             if len({*replaced, *self._sizes}) == 1:
                 draft.place(*next(iter(self._sizes.items())))  # in one step
             elif replaced:
                 self._replace(draft, replaced, request)
             else:
                 self._add(draft)
-            for earlier in self._superseded:
-                if earlier.folder != draft.folder:
-                    earlier.remove()
+        self._settle_earlier_drafts(draft, request)
+
+    def _settle_earlier_drafts(self, own: RemoteDraft, request: str | None) -> None:
+        """Another command's may be the only copy of its model."""
+        for draft, entries in self._earlier:
+            if draft.folder == own.folder:
+                continue
+            if request and entries.request == request:
+                draft.remove()
+            else:
+                message = f"{draft.folder} has the model of an earlier, interrupted write. Delete it if it isn't needed"
+                warnings.warn(message, stacklevel=1)
 
     def _add(self, draft: RemoteDraft) -> None:
         """Where nothing is in the way, a failure is undone."""
@@ -185,9 +239,7 @@ class RemotePublication(Publication):
 
     def _replace(self, draft: RemoteDraft, replaced: list[str], request: str | None) -> None:
         before = {name: stat.version for name, stat in _store_of(self.folder).files_in(self.folder.key).items()}
-        last = list(self._sizes)[-1]
-        old_weights = filter(self._is_relative, replaced)  # a config or a tokenizer is just written over
-        removed = sorted(old_weights, key=lambda name: name != last)
+        removed = list(filter(self._is_relative, replaced))  # a config or a tokenizer is just written over
         entries = Journal(request, dict(self._sizes), removed, before)
         draft.write_journal(entries)
         self._draft_is_needed = True
@@ -195,7 +247,7 @@ class RemotePublication(Publication):
             draft.carry_out(entries)
         except StorageError as error:
             if not self._is_untouched(entries):
-                raise draft.kept_after(error) from None
+                raise draft.kept_after(error, entries) from None
             self._draft_is_needed = False
             raise
         self._draft_is_needed = False

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from functools import partial
 from urllib.parse import urlsplit
 
 import urllib3
@@ -22,6 +22,7 @@ from tensorsmith.storage.remote.client import (
 )
 from tensorsmith.storage.remote.path import Stat
 
+_RENEWING_ATTEMPT = 4  # by then the link's own server may be down, and a new link may lead to another
 _CONTENT_RANGE = re.compile(r"bytes (\d+)-(\d+)/(\d+)")
 
 
@@ -49,22 +50,34 @@ class Resource:
 
     def stat(self) -> Stat:
         """By a range of one byte rather than by HEAD, which a signed URL doesn't allow."""
-        first_byte = memoryview(bytearray(1))
-        return self._client.retrying(partial(self._read_some, 0, first_byte, lambda _: True))[0]
+        return self._persist(0, memoryview(bytearray(1)), lambda _: True)[0]
 
     def read(self, offset: int, out: memoryview, is_expected: Callable[[Stat], bool]) -> None:
         """A short or broken reply is continued from where it ended, and any progress earns new retries."""
         while out:
-            _, count = self._client.retrying(partial(self._read_some, offset, out, is_expected))
+            _, count = self._persist(offset, out, is_expected)
             offset, out = offset + count, out[count:]
 
-    def _links(self) -> Iterator[str]:
-        """To try in turn. The last resort is for a server whose links work only once."""
-        stale = self._link
-        yield stale
+    def _persist(self, offset: int, out: memoryview, is_expected: Callable[[Stat], bool]) -> tuple[Stat, int]:
+        first_link, attempts = self._link, itertools.count()
+
+        def attempt() -> tuple[Stat, int]:
+            if next(attempts) >= _RENEWING_ATTEMPT:
+                self._renew(first_link)
+            return self._read_some(offset, out, is_expected)
+
+        return self._client.retrying(attempt)
+
+    def _renew(self, stale: str) -> None:
         with self._renewing:
             if self._link is stale:  # or another thread has renewed it
                 self._link = self._client.resolve(self._url, self._redirects)
+
+    def _links(self) -> Iterator[str]:
+        """To try in turn. The last resort is for a server whose links work only once."""
+        known = self._link
+        yield known
+        self._renew(known)
         yield self._link
         yield self._url
 
@@ -82,13 +95,21 @@ class Resource:
                     raise ChangedError("the file has changed")
                 if link == self._url:
                     self._link, self._redirects = url, redirects
-                return stat, _receive(reply, out[:length])
+                count = _receive(reply, out[:length])
+                if offset == 0 and count and out[0] == ord("<"):
+                    _refuse_web_page(reply)
+                return stat, count
         raise AssertionError("the last link is the URL itself")
 
 
 def _is_refusal(reply: Reply) -> bool:
     """Stores differ on the status of an expired link: 400, 401, 403, 404 and 410 all occur."""
     return 400 <= reply.status < 500 and reply.status not in (*TRANSIENT_STATUSES, 416)
+
+
+def _refuse_web_page(reply: Reply) -> None:
+    if reply.headers.get("Content-Type", "").startswith("text/html"):
+        raise WebPageError("this is an HTML web page. Use the link that downloads the file itself")
 
 
 def _described(reply: Reply, offset: int, size: int) -> tuple[Stat, int]:
@@ -98,8 +119,7 @@ def _described(reply: Reply, offset: int, size: int) -> tuple[Stat, int]:
     require_success(reply)
     version = reply.headers.get("ETag") or reply.headers.get("Last-Modified", "")
     if reply.status != 206:
-        if reply.headers.get("Content-Type", "").startswith("text/html"):
-            raise WebPageError("this is an HTML web page. Use the link that downloads the file itself")
+        _refuse_web_page(reply)
         if offset or reply.length_remaining is None or reply.length_remaining > size:
             raise RequestError("the server ignores range requests. Download the file instead")
         return Stat(reply.length_remaining, version), reply.length_remaining

@@ -50,7 +50,7 @@ class S3(ObjectStore):
     def _abort(self, key: str, upload: str) -> None:
         self._call("abort the upload of", key, "abort_multipart_upload", **_object(key), UploadId=upload)
 
-    def copy(self, source: str, target: str, size: int) -> None:
+    def _copy(self, source: str, target: str, size: int) -> None:
         """s3fs's own copy has parts of one size, which pass the limit at 500 GB, and leaves them if it fails."""
         parts = copied_parts(size)
         if len(parts) <= 1:

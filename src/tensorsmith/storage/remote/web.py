@@ -13,7 +13,7 @@ from urllib.parse import quote, unquote, urlsplit
 
 from tensorsmith.errors import ArgumentError, StorageError
 from tensorsmith.storage.places import without_secrets
-from tensorsmith.storage.remote.client import Client, RequestError, sendable
+from tensorsmith.storage.remote.client import Client, RequestError, is_address, sendable
 from tensorsmith.storage.remote.connections import basic_credentials
 from tensorsmith.storage.remote.path import DeniedError, RemotePath, Stat, Store
 from tensorsmith.storage.remote.resource import ChangedError, FolderError, Resource, WebPageError
@@ -43,7 +43,7 @@ def _authorization(url: str) -> str | None:
     """From the URL itself, or else from a .netrc file."""
     credentials = basic_credentials(url)
     if credentials is None:
-        with suppress(OSError, netrc.NetrcParseError):
+        with suppress(OSError, UnicodeError, netrc.NetrcParseError):
             if entry := netrc.netrc(os.environ.get("NETRC")).authenticators(urlsplit(url).hostname or ""):
                 credentials = f"{entry[0]}:{entry[2]}"
     return credentials and "Basic " + b64encode(credentials.encode()).decode()
@@ -52,12 +52,10 @@ def _authorization(url: str) -> str | None:
 class Web(Store):
     @classmethod
     def parse(cls, url: str) -> RemotePath:
-        with suppress(ValueError):
-            parts = urlsplit(url)
-            if parts.hostname and parts.port != 0:  # reading the port checks it
-                store = cls(url)
-                return RemotePath(store, _decoded(store._path).rstrip("/"))
-        raise ArgumentError(f"{without_secrets(url)} is not a valid URL")
+        if not is_address(url):
+            raise ArgumentError(f"{without_secrets(url)} is not a valid URL")
+        store = cls(url)
+        return RemotePath(store, _decoded(store._path).rstrip("/"))
 
     def __init__(self, url: str) -> None:
         parts, authorization = urlsplit(url), _authorization(url)
@@ -86,7 +84,7 @@ class Web(Store):
             raise self.changed(key) from None
         except RequestError as error:
             is_denied = error.status in _DENIED or isinstance(error, WebPageError)
-            raise self.failure(key, str(error), DeniedError if is_denied else StorageError) from None
+            raise self.failure(key, str(error), DeniedError if is_denied else error.kind) from None
 
     def _ask(self, key: str) -> Stat | None:
         if not key or _decoded(self._path) == f"{key}/":
@@ -113,6 +111,12 @@ class Web(Store):
     def names(self, key: str) -> list[str]:
         files = [RemotePath(self, key) / name for name in _USUAL_NAMES]
         return list(compress(_USUAL_NAMES, in_threads(RemotePath.is_file, files, len(files))))
+
+    def absent(self, key: str) -> StorageError:
+        """A folder in which every name is refused is more likely closed to us than missing."""
+        answers = [self._stats.get((RemotePath(self, key) / name).key) for name in _USUAL_NAMES]
+        denials = [answer for answer in answers if isinstance(answer, DeniedError)]
+        return denials[0] if len(denials) == len(answers) else super().absent(key)
 
     def fetch(self, key: str, offset: int, out: memoryview) -> None:
         expected = self.stat(key)
