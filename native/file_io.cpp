@@ -6,6 +6,7 @@
 #ifdef _WIN32
 #include <windows.h>
 #else
+#include <sys/stat.h>
 #include <unistd.h>
 #endif
 
@@ -42,6 +43,25 @@ int read_exactly(intptr_t file, int64_t offset, size_t size, uint8_t* target) {
     offset += got;
     size -= got;
   }
+  return 0;
+}
+
+int read_version(intptr_t file, FileVersion& version) {
+#ifdef _WIN32
+  LARGE_INTEGER size;
+  FILETIME time;
+  if (!GetFileSizeEx(HANDLE(file), &size) || !GetFileTime(HANDLE(file), nullptr, nullptr, &time)) return EIO;
+  version = {size.QuadPart, int64_t(uint64_t(time.dwHighDateTime) << 32 | time.dwLowDateTime)};
+#else
+  struct stat status;
+  if (fstat(int(file), &status) != 0) return errno;
+#ifdef __APPLE__
+  const timespec time = status.st_mtimespec;
+#else
+  const timespec time = status.st_mtim;
+#endif
+  version = {status.st_size, int64_t(uint64_t(time.tv_sec) * 1000000000 + uint64_t(time.tv_nsec))};
+#endif
   return 0;
 }
 

@@ -201,23 +201,28 @@ void copy_runs(nb::handle source_object, const Integers& offsets, const Integers
   for (size_t i = 0; i < sizes.size(); next += sizes[i++]) memcpy(next, source.data() + offsets[i], sizes[i]);
 }
 
-bool read_runs(intptr_t file, const Integers& offsets, const Integers& sizes, nb::handle target_object) {
+// Gives the file's version, or None if the file ended first. Asking from Python would trade the GIL once more.
+nb::object read_runs(intptr_t file, const Integers& offsets, const Integers& sizes, nb::handle target_object) {
   const Bytes target(target_object, PyBUF_WRITABLE);
   require_runs_fill(target, offsets, sizes);
   int status = 0;
+  FileVersion version{};
   {
     nb::gil_scoped_release released;
     uint8_t* next = target.data();
     for (size_t i = 0; i < sizes.size() && status == 0; next += sizes[i++]) {
       status = read_exactly(file, offsets[i], sizes[i], next);
     }
+    // Afterwards, since a write sets the file's time before it changes any byte.
+    if (status == 0) status = read_version(file, version);
   }
   if (status > 0) {
     errno = status;
     PyErr_SetFromErrno(PyExc_OSError);
     throw nb::python_error();
   }
-  return status == 0;
+  if (status == kEndOfFile) return nb::none();
+  return nb::make_tuple(version.size, version.modified);
 }
 
 nb::list instruction_sets() {

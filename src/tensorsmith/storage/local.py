@@ -16,6 +16,7 @@ from tensorsmith.units import KIB
 # A process has only so many maps, and a checkpoint may have more small tensors than that.
 _SMALLEST_MAP = 64 * KIB
 _WIDEST_ELEMENT = 16  # bytes
+_NOTHING = memoryview(bytearray())
 # A checkpoint may span more files than a process may have open, so the oldest are closed and
 # opened again on demand.
 _MOST_OPEN_FILES = 96
@@ -31,20 +32,16 @@ class _Descriptor:
         weakref.finalize(self, os.close, number)
 
 
-def _version_of(status: os.stat_result) -> tuple[int, int, int]:
-    return status.st_ino, status.st_size, status.st_mtime_ns
-
-
 class LocalFile(File):
     def __init__(self, path: str | os.PathLike[str]) -> None:
         super().__init__(os.fspath(path), 0)
         self._absolute_path = os.path.join(os.getcwd(), path)
         self._descriptor: _Descriptor | None = None
         self._closed = False
-        self._version: tuple[int, int, int] | None = None
+        self._inode: int | None = None
+        self._stamp: tuple[int, int] | None = None  # size and modification time, which every read checks
         self._open()
-        assert self._version is not None
-        self.version = str(self._version[-1])  # its time alone, since the inode differs between the mounts of one share
+        self.version = str(self._stamp)  # without the inode, which differs between the mounts of one share
 
     def _open(self) -> _Descriptor:
         if self._closed:
@@ -54,10 +51,11 @@ class LocalFile(File):
             status = os.fstat(descriptor.number)
         if not stat.S_ISREG(status.st_mode):
             raise StorageError(f"can't read {self.path}: it is not a regular file")
-        version = _version_of(status)
-        if self._version not in (None, version):
+        stamp = self._read(descriptor, (), (), _NOTHING)
+        if self._inode is None:
+            self._inode, self._stamp, self.size = status.st_ino, stamp, stamp[0]
+        elif (status.st_ino, stamp) != (self._inode, self._stamp):
             raise self._changed()
-        self._version, self.size = version, status.st_size
         with _open_files_lock:
             self._descriptor = descriptor
             _open_files[self] = None
@@ -73,26 +71,26 @@ class LocalFile(File):
     def _changed(self) -> StorageError:
         return StorageError(f"{self.path} changed while it was being read. Wait until it is written, and try again.")
 
-    def _require_version(self, descriptor: _Descriptor) -> None:
-        if _version_of(os.fstat(descriptor.number)) != self._version:
+    def _read(
+        self, descriptor: _Descriptor, offsets: Sequence[int], sizes: Sequence[int], out: memoryview
+    ) -> tuple[int, int]:
+        try:
+            stamp = system.read_runs(descriptor.number, offsets, sizes, out)
+        except OSError as error:
+            raise system.failure("read", self.path, error) from error
+        if stamp is None:
             raise self._changed()
+        return stamp
 
     def require_unchanged(self) -> None:
-        self._require_version(self._descriptor or self._open())
+        self.read_runs((), (), _NOTHING)
 
     def close(self) -> None:
         self._closed = True
         self._release()
 
     def read_runs(self, offsets: Sequence[int], sizes: Sequence[int], out: memoryview) -> None:
-        descriptor = self._descriptor or self._open()
-        try:
-            complete = system.read_runs(descriptor.number, offsets, sizes, out)
-            # Afterwards, since a write sets the file's time before it changes any byte.
-            version = _version_of(os.fstat(descriptor.number))
-        except OSError as error:
-            raise system.failure("read", self.path, error) from error
-        if not complete or version != self._version:
+        if self._read(self._descriptor or self._open(), offsets, sizes, out) != self._stamp:
             raise self._changed()
 
     def mapped(self, offset: int, size: int) -> memoryview | None:
@@ -101,6 +99,6 @@ class LocalFile(File):
             copy = memoryview(bytearray(lead + size))[lead:]
             self.read_runs((offset,), (size,), copy)
             return copy.toreadonly()
+        self.require_unchanged()
         descriptor = self._descriptor or self._open()
-        self._require_version(descriptor)
         return system.map_file(descriptor.number, offset, size)

@@ -1,4 +1,4 @@
-"""Every call whose form depends on the operating system. `native/file_io.cpp` has the one that is made from C++."""
+"""Every call whose form depends on the operating system. `native/file_io.cpp` has those that are made from C++."""
 
 import errno
 import mmap
@@ -97,8 +97,8 @@ def open_to_read(path: str) -> int:
     return os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # so that opening a pipe doesn't wait for a writer
 
 
-def read_runs(descriptor: int, offsets: Sequence[int], sizes: Sequence[int], out: memoryview) -> bool:
-    """Fill `out` by positional reads. False means that the file ended first."""
+def read_runs(descriptor: int, offsets: Sequence[int], sizes: Sequence[int], out: memoryview) -> tuple[int, int] | None:
+    """Fill `out` by positional reads. Gives the file's size and modification time then, or None if it ended first."""
     if sys.platform == "win32":
         descriptor = msvcrt.get_osfhandle(descriptor)
     return _native.read_runs(descriptor, offsets, sizes, out)
