@@ -245,6 +245,7 @@ void use_instruction_set(std::string_view name) {
 
 NB_MODULE(_native, module) {
   using namespace tensorsmith;
+  nb::set_leak_warnings(false);  // another library may still hold our memory at exit, which is no fault
   module.def("instruction_sets", instruction_sets);
   module.def("instruction_set", [] { return active.name; });
   module.def("use_instruction_set", use_instruction_set);

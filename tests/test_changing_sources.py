@@ -2,6 +2,8 @@
 
 import os
 import resource
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -97,3 +99,13 @@ def test_only_a_large_export_is_a_map_which_goes_with_its_array(tmp_path, monkey
     assert (copy.sum(), maps()) == (100_000, 1)
     del whole
     assert maps() == 0
+
+
+def test_an_export_that_is_alive_at_exit_prints_nothing(tmp_path):
+    ts.save({"w": np.ones(100_000)}, path := tmp_path / "a.safetensors")
+    code = (
+        "import sys, threading, time, tensorsmith as ts\n"
+        "array = ts.open(sys.argv[1])['w'].numpy()\n"
+        "threading.Thread(target=lambda kept=array: time.sleep(60), daemon=True).start()"
+    )
+    assert subprocess.run([sys.executable, "-c", code, path], capture_output=True, check=True).stderr == b""

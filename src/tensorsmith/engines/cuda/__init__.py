@@ -263,4 +263,20 @@ class CudaEngine(Engine):
             return self._cupy.ndarray(layout.shape, dtype.numpy(), start, strides)
 
     def operation(self, name: str) -> Callable[..., Any]:
-        return find_operation(self._cupy, name)
+        operation = find_operation(self._cupy, name)
+        return self._taking_where(operation) if isinstance(operation, self._cupy.ufunc) else operation
+
+    def _taking_where(self, ufunc: Callable[..., Any]) -> Callable[..., Any]:
+        """CuPy's ufuncs lack NumPy's `where`. Without `out`, NumPy leaves the other elements undefined."""
+
+        def call(*arguments: Any, where: Any = True, **keywords: Any) -> Any:
+            if where is True or keywords.get("out") is None:
+                return ufunc(*arguments, **keywords)
+            out, mask = keywords.pop("out"), self._cupy.asarray(where)
+            results = ufunc(*arguments, **keywords)
+            pairs = zip(out, results, strict=True) if isinstance(results, tuple) else [(out, results)]
+            for target, result in pairs:
+                self._cupy.copyto(target, result, keywords.get("casting", "same_kind"), mask)
+            return out
+
+        return call
