@@ -7,8 +7,8 @@ from harness import Row, call, script, tensorsmith
 from in_memory import matrix
 
 import tensorsmith as ts
-from tensorsmith.core.executor import Executor
-from tensorsmith.core.statistics import summarize
+from tensorsmith.streaming.executor import Executor
+from tensorsmith.streaming.statistics import summarize
 
 TORCH_DIFF = """
 import sys, torch, safetensors.torch

@@ -106,6 +106,6 @@ def measure(row, rounds):
         peer = min(row.peers, key=seconds.get)
         ratio = seconds[peer] / seconds["ours"]
         cells[2:4] = f"{peer}: {_shown(seconds[peer], memory[peer])}", f"{ratio:.{1 if ratio >= 2 else 2}f}x"
-        cells[4] = f"{row.target:g}x{'' if ratio >= row.target else ', missed'}" if row.target else ""
+        cells[4] = f"{row.target:.2g}x{'' if ratio >= row.target else ', missed'}" if row.target else ""
     cells[5] = "; ".join(f"{name}: {_shown(seconds[name], None)}" for name in floors)
     return f"| {' | '.join(cells)} |"

@@ -7,7 +7,7 @@ import models
 from distributed import LocalCluster
 from harness import Row, tensorsmith
 
-sys.path.append(str(Path(__file__).parent.parent / "tests"))
+sys.path.append(str(Path(__file__).parent.parent / "tests/support"))
 from web_server import serving
 
 

@@ -11,6 +11,7 @@ import consolidating
 import converting
 import dequantizing
 import formats
+import frontier
 import harness
 import in_memory
 import remote
@@ -22,6 +23,7 @@ SUITES = {
     "consolidating": consolidating.rows,
     "dequantizing": dequantizing.rows,
     "formats": formats.rows,
+    "frontier": frontier.rows,
     "remote": remote.rows,
     "in-memory": in_memory.rows,
     "casts": in_memory.other_casts,

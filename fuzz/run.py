@@ -15,12 +15,14 @@ from pathlib import Path
 
 import atheris
 
-with atheris.instrument_imports(include=["tensorsmith.formats", "tensorsmith.storage", "tensorsmith.jobs.dequantize"]):
+PARSERS = [f"tensorsmith.{name}" for name in ("formats", "storage", "models", "quantization")]
+
+with atheris.instrument_imports(include=PARSERS):
     from tensorsmith import formats
 
     for module in pkgutil.walk_packages(formats.__path__, f"{formats.__name__}."):
         import_module(module.name)
-    import_module("tensorsmith.jobs.dequantize")
+    import_module("tensorsmith.quantization.decoding")
 
 CORPUS = Path(sys.argv[1])
 SCENES = pickle.loads(CORPUS.with_suffix(".scenes").read_bytes())

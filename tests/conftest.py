@@ -13,7 +13,8 @@ from hypothesis import HealthCheck, settings
 
 import tensorsmith as ts
 from tensorsmith import _native
-from tensorsmith.core import executor, gather, source
+from tensorsmith.sources import gather, source
+from tensorsmith.streaming import chunking
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=150, suppress_health_check=list(HealthCheck)
@@ -56,11 +57,11 @@ def instruction_set(request):
 @pytest.fixture
 def tiny_chunks(monkeypatch):
     """Makes small tensors cross the boundaries of chunks, tasks and staging buffers."""
-    for module in (source, executor):
+    for module in (source, chunking):
         monkeypatch.setattr(module, "CHUNK_BYTES", 96)
         monkeypatch.setattr(module, "WIDE_CHUNK_BYTES", 256)
-    monkeypatch.setattr("tensorsmith.core.memory.CHUNK_BYTES", 96)
-    monkeypatch.setattr(executor, "_TASK_BYTES", 512)
+    monkeypatch.setattr("tensorsmith.sources.memory.CHUNK_BYTES", 96)
+    monkeypatch.setattr(chunking, "_TASK_BYTES", 512)
     monkeypatch.setattr(gather, "_STAGING_BYTES", 512)
     monkeypatch.setattr(gather, "_GAP_BYTES", 16)
 
@@ -205,3 +206,12 @@ def peak_mebibytes(tmp_path):
         return float(mebibytes)
 
     return run
+
+
+@pytest.fixture
+def file(tmp_path):
+    def write(data):
+        (tmp_path / "input").write_bytes(data)
+        return tmp_path / "input"
+
+    return write

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
-from test_shards import write_zero
+from sharded_files import write_zero
 
 import tensorsmith as ts
 

@@ -8,13 +8,13 @@ from importlib import import_module
 from pathlib import Path
 
 import tensorsmith as ts
-from tensorsmith.cli import COMMANDS
+from tensorsmith.cli.names import COMMANDS
 from tensorsmith.cli.options import Parser
-from tensorsmith.core.source import Location
-from tensorsmith.jobs.convert import Conversion, PlannedTensor
-from tensorsmith.jobs.diff.report import Diff, TensorDiff
-from tensorsmith.jobs.show import Preview
-from tensorsmith.jobs.verify import Finding, Verification
+from tensorsmith.commands.convert import Conversion, PlannedTensor
+from tensorsmith.commands.diff.report import Diff, TensorDiff
+from tensorsmith.commands.show import Preview
+from tensorsmith.commands.verify import Finding, Verification
+from tensorsmith.sources.source import Location
 
 # Shared between our own modules, and so without an underscore. docs/python.md says that they are not public.
 INTERNAL = {"source", "layout", "history", "derive", "where", "each_nbytes", "of", "cells", "rows"}

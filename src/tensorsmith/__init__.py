@@ -7,48 +7,48 @@ from importlib import import_module as _import_module
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 if _TYPE_CHECKING:
+    from tensorsmith.arrays.creation import asarray as asarray
+    from tensorsmith.arrays.creation import concatenate as concatenate
+    from tensorsmith.arrays.manager import Manager as Manager
+    from tensorsmith.arrays.sparse import SparseTensor as SparseTensor
+    from tensorsmith.commands.convert import convert as convert
+    from tensorsmith.commands.convert import save as save
+    from tensorsmith.commands.diff import diff as diff
+    from tensorsmith.commands.encoding import decode as decode
+    from tensorsmith.commands.encoding import encode as encode
+    from tensorsmith.commands.generate import generate as generate
+    from tensorsmith.commands.inspect import inspect as inspect
+    from tensorsmith.commands.show import show as show
+    from tensorsmith.commands.verify import verify as verify
     from tensorsmith.core.assertions import assert_close as assert_close
-    from tensorsmith.core.boxed import concatenate as concatenate
     from tensorsmith.core.checkpoint import Checkpoint as Checkpoint
-    from tensorsmith.core.intake import asarray as asarray
-    from tensorsmith.core.sparse import SparseTensor as SparseTensor
     from tensorsmith.core.tensor import Tensor as Tensor
     from tensorsmith.dtype import DType as DType
     from tensorsmith.errors import TensorsmithError as TensorsmithError
-    from tensorsmith.jobs.convert import convert as convert
-    from tensorsmith.jobs.convert import save as save
-    from tensorsmith.jobs.diff import diff as diff
-    from tensorsmith.jobs.encoding import decode as decode
-    from tensorsmith.jobs.encoding import encode as encode
-    from tensorsmith.jobs.generate import generate as generate
-    from tensorsmith.jobs.inspect import inspect as inspect
     from tensorsmith.jobs.opening import open as open
-    from tensorsmith.jobs.show import show as show
-    from tensorsmith.jobs.verify import verify as verify
-    from tensorsmith.manager import Manager as Manager
 
 __version__ = "0.1.0"
 
 _HOMES = {
     "Checkpoint": "core.checkpoint",
     "DType": "dtype",
-    "Manager": "manager",
-    "SparseTensor": "core.sparse",
+    "Manager": "arrays.manager",
+    "SparseTensor": "arrays.sparse",
     "Tensor": "core.tensor",
     "TensorsmithError": "errors",
-    "asarray": "core.intake",
+    "asarray": "arrays.creation",
     "assert_close": "core.assertions",
-    "concatenate": "core.boxed",
-    "convert": "jobs.convert",
-    "decode": "jobs.encoding",
-    "diff": "jobs.diff",
-    "encode": "jobs.encoding",
-    "generate": "jobs.generate",
-    "inspect": "jobs.inspect",
+    "concatenate": "arrays.creation",
+    "convert": "commands.convert",
+    "decode": "commands.encoding",
+    "diff": "commands.diff",
+    "encode": "commands.encoding",
+    "generate": "commands.generate",
+    "inspect": "commands.inspect",
     "open": "jobs.opening",
-    "save": "jobs.convert",
-    "show": "jobs.show",
-    "verify": "jobs.verify",
+    "save": "commands.convert",
+    "show": "commands.show",
+    "verify": "commands.verify",
 }
 __all__ = list(_HOMES)
 

@@ -10,15 +10,7 @@ import sys
 import warnings
 from importlib import import_module
 
-# Each has a module of its name, with `add_arguments(parser)` and `run(options) -> exit status`.
-COMMANDS = {
-    "inspect": "List a checkpoint's tensors and metadata.",
-    "show": "Print part of one tensor, with a histogram.",
-    "convert": "Write a checkpoint in another format or dtype.",
-    "diff": "Compare two checkpoints, and explain how they differ.",
-    "verify": "Read a checkpoint through, and list its faults.",
-    "generate": "Write test tensors in any format.",
-}
+from tensorsmith.cli.names import COMMANDS
 
 
 def run(arguments: list[str]) -> int:
@@ -54,9 +46,9 @@ def run(arguments: list[str]) -> int:
 def main() -> None:
     # An index is many small objects without cycles, and looking for cycles in it would take as long as reading it.
     gc.set_threshold(200_000, 50, 100)
+    from tensorsmith.base.text import printable
     from tensorsmith.errors import TensorsmithError
     from tensorsmith.storage import system
-    from tensorsmith.text import printable
 
     system.interrupt_on_termination()
     warnings.showwarning = lambda message, *_, **__: print(f"warning: {printable(str(message))}", file=sys.stderr)

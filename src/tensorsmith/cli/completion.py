@@ -2,7 +2,7 @@
 
 from importlib import import_module
 
-from tensorsmith.cli import COMMANDS
+from tensorsmith.cli.names import COMMANDS
 from tensorsmith.cli.options import Parser
 from tensorsmith.dtype import DTYPES
 from tensorsmith.formats import BUILT_IN

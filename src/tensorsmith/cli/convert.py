@@ -3,10 +3,10 @@
 from argparse import Namespace
 
 import tensorsmith as ts
+from tensorsmith.base.text import without_secrets
 from tensorsmith.cli.options import Parser
 from tensorsmith.cli.writing import add_destination, add_overflow, add_writing, run_writing
 from tensorsmith.errors import OutputExistsError, StorageError, some_of
-from tensorsmith.storage.places import without_secrets
 
 
 def add_arguments(parser: Parser) -> None:

@@ -3,11 +3,11 @@
 from argparse import Namespace
 
 import tensorsmith as ts
+from tensorsmith.base.text import shortened
 from tensorsmith.cli.options import SELECTION, Parser, keywords
 from tensorsmith.cli.progress import progress_bar
 from tensorsmith.cli.text import print_json, section, table
-from tensorsmith.jobs.diff.report import COLUMNS, Diff
-from tensorsmith.text import shortened
+from tensorsmith.commands.diff.report import COLUMNS, Diff
 
 _WORST_SHOWN = 20
 

@@ -4,13 +4,12 @@ from argparse import Namespace
 from typing import Any
 
 import tensorsmith as ts
+from tensorsmith.base.text import figure, printable, shortened, without_secrets
+from tensorsmith.base.units import counted, format_size
 from tensorsmith.cli.folding import Fold, fold
 from tensorsmith.cli.options import Parser, keywords
 from tensorsmith.cli.progress import progress_bar
 from tensorsmith.cli.text import print_json, section, table
-from tensorsmith.storage.places import without_secrets
-from tensorsmith.text import figure, printable, shortened
-from tensorsmith.units import counted, format_size
 
 _STATISTICS = ("min", "max", "mean", "std", "zeros", "nan", "inf")
 

@@ -5,8 +5,8 @@ import re
 from collections.abc import Iterable
 from typing import Any, NoReturn
 
+from tensorsmith.base.text import without_secrets
 from tensorsmith.errors import ArgumentError, suggestion
-from tensorsmith.storage.places import without_secrets
 
 # The options of `tensorsmith.open`, in the order in which they apply. One without a metavar is a flag.
 READING = {

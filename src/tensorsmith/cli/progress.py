@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from rich.progress import Progress as Bar
 
-    from tensorsmith.core.executor import Progress
+    from tensorsmith.streaming.executor import Progress
 
 _PATIENCE = 0.3  # seconds; a shorter job never pays for importing the bar
 

@@ -4,12 +4,12 @@ import os
 from argparse import Namespace
 
 import tensorsmith as ts
+from tensorsmith.base.text import figure, printable
 from tensorsmith.cli.options import Parser, keywords
 from tensorsmith.cli.progress import progress_bar
 from tensorsmith.cli.text import table
+from tensorsmith.commands.show import Preview
 from tensorsmith.errors import ArgumentError
-from tensorsmith.jobs.show import Preview
-from tensorsmith.text import figure, printable
 
 _BARS = 12
 _LONGEST_BAR = 50

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterable, Iterator, Sequence
 
-from tensorsmith.text import printable
+from tensorsmith.base.text import printable
 
 _SECTION_LINES = 12
 

@@ -4,14 +4,13 @@ import time
 from argparse import Namespace
 from collections.abc import Callable
 
+from tensorsmith.base.text import printable, without_secrets
+from tensorsmith.base.units import counted, format_size
 from tensorsmith.cli.options import Parser, keywords
 from tensorsmith.cli.progress import progress_bar
 from tensorsmith.cli.text import table
+from tensorsmith.commands.convert import Conversion, PlannedTensor
 from tensorsmith.formats import BUILT_IN
-from tensorsmith.jobs.convert import Conversion, PlannedTensor
-from tensorsmith.storage.places import without_secrets
-from tensorsmith.text import printable
-from tensorsmith.units import counted, format_size
 
 
 def add_destination(parser: Parser) -> None:

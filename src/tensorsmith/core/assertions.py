@@ -5,24 +5,25 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from itertools import islice
 
-from tensorsmith.core.comparison import Difference, Tolerance, compare, compare_range
-from tensorsmith.core.deferred import widened
-from tensorsmith.core.intake import asarray
-from tensorsmith.core.tensor import Tensor
+from tensorsmith.base.layout import unravel
+from tensorsmith.core.values import item
 from tensorsmith.errors import ArgumentError, MismatchError, some_of
-from tensorsmith.layout import unravel
+from tensorsmith.exchange.intake import as_view
+from tensorsmith.sources.deferred import widened
+from tensorsmith.sources.view import View
+from tensorsmith.streaming.comparison import Difference, Tolerance, compare, compare_range
 
 _POSITIONS_SHOWN = 5
 _TENSORS_SHOWN = 5
 _SEARCH_STEP = 1 << 18
 
 
-def equals(tensor: Tensor, other: object, *, equal_nan: bool) -> bool:
-    other = asarray(other)
+def equals(tensor: View, other: object, *, equal_nan: bool) -> bool:
+    other = as_view(other)
     return tensor.shape == other.shape and not compare([(tensor, other)], Tolerance(equal_nan=equal_nan))[0].mismatches
 
 
-def _mismatches(a: Tensor, b: Tensor, first: int, tolerance: Tolerance) -> Iterator[int]:
+def _mismatches(a: View, b: View, first: int, tolerance: Tolerance) -> Iterator[int]:
     a, b, start = widened(a), widened(b), first
     while start < a.size:
         stop = min(a.size, start + _SEARCH_STEP)
@@ -32,10 +33,10 @@ def _mismatches(a: Tensor, b: Tensor, first: int, tolerance: Tolerance) -> Itera
         start = found.first_mismatch + 1 if found.mismatches else stop
 
 
-def _explain(a: Tensor, b: Tensor, found: Difference, tolerance: Tolerance) -> str:
+def _explain(a: View, b: View, found: Difference, tolerance: Tolerance) -> str:
     def pair(position: int) -> str:
         index = unravel(position, a.shape)
-        return f"{list(index)}: {a.item(*index)} against {b.item(*index)}"
+        return f"{list(index)}: {item(a, index)} against {item(b, index)}"
 
     first = list(islice(_mismatches(a, b, found.first_mismatch, tolerance), min(_POSITIONS_SHOWN, found.mismatches)))
     lines = [
@@ -48,7 +49,7 @@ def _explain(a: Tensor, b: Tensor, found: Difference, tolerance: Tolerance) -> s
     return "\n".join(lines)
 
 
-def _paired(actual: object, expected: object, name: str, faults: list[str]) -> Iterator[tuple[str, Tensor, Tensor]]:
+def _paired(actual: object, expected: object, name: str, faults: list[str]) -> Iterator[tuple[str, View, View]]:
     """Tensors of equal shape, each pair with the start of its message. What doesn't pair up goes to `faults`."""
     prefix = f"{name!r}: " if name else ""
     if isinstance(actual, Mapping) and isinstance(expected, Mapping):
@@ -59,7 +60,7 @@ def _paired(actual: object, expected: object, name: str, faults: list[str]) -> I
             yield from _paired(actual[key], expected[key], f"{name}.{key}" if name else str(key), faults)
     elif isinstance(actual, Mapping) or isinstance(expected, Mapping):
         raise ArgumentError(f"{prefix}can't compare a {type(actual).__name__} with a {type(expected).__name__}")
-    elif (a := asarray(actual)).shape != (b := asarray(expected)).shape:
+    elif (a := as_view(actual)).shape != (b := as_view(expected)).shape:
         faults.append(f"{prefix}the shapes differ: {a.shape} against {b.shape}")
     else:
         yield prefix, a, b

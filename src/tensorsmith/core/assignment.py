@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from tensorsmith.core.deferred import deferred_cast, widened
-from tensorsmith.core.export import is_readonly
-from tensorsmith.core.intake import deferred_array
-from tensorsmith.core.memory import Buffer
-from tensorsmith.core.reading import materialized
-from tensorsmith.core.tensor import Tensor, label
 from tensorsmith.errors import ArgumentError
+from tensorsmith.exchange.export import is_readonly
+from tensorsmith.exchange.intake import deferred_array
+from tensorsmith.sources.deferred import deferred_cast, widened
+from tensorsmith.sources.memory import Buffer
+from tensorsmith.sources.view import View, label
+from tensorsmith.streaming.reading import materialized
 
 
-def _addresses(tensor: Tensor, buffer: Buffer) -> range:
+def _addresses(tensor: View, buffer: Buffer) -> range:
     base, span = buffer.engine.address(buffer.block), tensor.layout.span
     return range(base + tensor.dtype.nbytes(span.start), base + tensor.dtype.nbytes(span.stop))
 
@@ -20,7 +20,7 @@ def _overlap(a: range, b: range) -> bool:
     return a.start < b.stop and b.start < a.stop
 
 
-def write(target: Tensor, value: object) -> None:
+def write(target: View, value: object) -> None:
     """Cast and broadcast `value` into `target`. If the cast fails, nothing has been written."""
     buffer, dtype = target.memory, target.dtype
     if buffer is None or is_readonly(target):

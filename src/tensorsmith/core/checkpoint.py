@@ -6,15 +6,16 @@ from collections.abc import Hashable, ItemsView, Iterable, Iterator, Mapping, Se
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
-from tensorsmith.core.scope import Closeable, Handle, Scope, holdings_of
-from tensorsmith.core.source import Broken
+from tensorsmith.base.layout import Shape
+from tensorsmith.base.scope import Closeable, Handle, Scope, holdings_of
+from tensorsmith.base.text import notebook_table
+from tensorsmith.base.units import counted, format_size
 from tensorsmith.core.tensor import Tensor
 from tensorsmith.errors import MissingTensorError, suggestion
-from tensorsmith.layout import Shape
+from tensorsmith.sources.source import Broken
+from tensorsmith.sources.view import tie_key
 from tensorsmith.storage.base import File
 from tensorsmith.storage.places import Place
-from tensorsmith.text import notebook_table
-from tensorsmith.units import counted, format_size
 
 
 class TypedText(str):
@@ -156,10 +157,6 @@ class Checkpoint(Mapping[str, Tensor], Handle):
 
     def __exit__(self, *_: object) -> None:
         self.close()
-
-
-def tie_key(tensor: Tensor) -> Hashable:
-    return tensor.source.identity, tensor.layout
 
 
 def tie_aliases(checkpoint: Checkpoint) -> dict[str, str]:

@@ -6,24 +6,26 @@ from collections.abc import Mapping
 from math import prod
 from typing import Any
 
-from tensorsmith.core.cast import values_of
-from tensorsmith.core.deferred import deferred_cast, widened
-from tensorsmith.core.intake import asarray
-from tensorsmith.core.tensor import Tensor
+from tensorsmith.base.layout import as_integers, as_shape, unravel
 from tensorsmith.dtype import DTYPES, NUMPY_DTYPES, DTypeLike, as_dtype
 from tensorsmith.errors import ArgumentError, BoundsError
-from tensorsmith.layout import as_integers, as_shape, unravel
+from tensorsmith.exchange.export import to_numpy
+from tensorsmith.exchange.intake import as_view
+from tensorsmith.sources.cast import values_of
+from tensorsmith.sources.deferred import deferred_cast, widened
+from tensorsmith.sources.view import View
+from tensorsmith.streaming.reading import materialized, to_bytes
 
 _PRINTED_WHOLE = 1000  # NumPy's thresholds
 _EDGE = 3
 
 
-def flat_values(tensor: Tensor) -> list[Any]:
+def flat_values(tensor: View) -> list[Any]:
     tensor = widened(tensor)
-    return values_of(memoryview(tensor.tobytes()), tensor.dtype)
+    return values_of(memoryview(to_bytes(tensor)), tensor.dtype)
 
 
-def item(tensor: Tensor, given: tuple[Any, ...]) -> Any:
+def item(tensor: View, given: tuple[Any, ...]) -> Any:
     index = as_integers(given[0] if len(given) == 1 else given)
     if not index and tensor.size != 1:
         raise BoundsError(f"a tensor of shape {tensor.shape} is not a single value, so an index is needed")
@@ -37,7 +39,7 @@ def item(tensor: Tensor, given: tuple[Any, ...]) -> Any:
     return flat_values(widened(tensor)[index])[0]
 
 
-def nested_values(tensor: Tensor) -> Any:
+def nested_values(tensor: View) -> Any:
     values = flat_values(tensor)
     for axis in reversed(range(tensor.ndim)):
         length = tensor.shape[axis]
@@ -45,14 +47,14 @@ def nested_values(tensor: Tensor) -> Any:
     return values[0]
 
 
-def serialize(tensor: Tensor) -> dict[str, Any]:
+def serialize(tensor: View) -> dict[str, Any]:
     tensor, values = widened(tensor) if tensor.dtype.kind == "quantized" else tensor, flat_values(tensor)
     if tensor.dtype.kind == "complex":
         values = [[value.real, value.imag] for value in values]
     return {"value": values, "shape": list(tensor.shape), "dtype": tensor.dtype.name}
 
 
-def deserialize(record: Mapping[str, Any], dtype: DTypeLike | None) -> Tensor:
+def deserialize(record: Mapping[str, Any], dtype: DTypeLike | None) -> View:
     if not isinstance(record, Mapping) or "shape" not in record or not ("value" in record or "bytes" in record):
         raise ArgumentError("a serialised tensor is a mapping with 'shape', and 'value' or 'bytes'")
     shape, spelling = as_shape(record["shape"]), record.get("dtype")
@@ -72,23 +74,23 @@ def deserialize(record: Mapping[str, Any], dtype: DTypeLike | None) -> Tensor:
             data = record["value"]
     except (TypeError, ValueError) as error:
         raise ArgumentError(f"the serialised tensor is malformed: {error}") from error
-    tensor = asarray(data, stored, shape=shape)
-    return asarray(tensor, dtype or ("bool" if is_burn_bool else None))
+    tensor = as_view(data, stored, shape=shape)
+    return as_view(tensor, dtype or ("bool" if is_burn_bool else None))
 
 
-def _edges(tensor: Tensor, axis: int = 0) -> Any:
+def _edges(tensor: View, axis: int = 0) -> Any:
     """An array with the ends of each long axis, and one element between them that printing leaves out."""
     import numpy
 
     if axis == tensor.ndim:
-        return tensor.copy().numpy() if tensor.memory is None else tensor.numpy()
+        return to_numpy(tensor if tensor.memory else materialized(tensor))
     if tensor.shape[axis] <= 2 * _EDGE:
         return _edges(tensor, axis + 1)
     ends = (tensor[(*[slice(None)] * axis, end)] for end in (slice(_EDGE + 1), slice(-_EDGE, None)))
     return numpy.concatenate([_edges(end, axis + 1) for end in ends], axis)
 
 
-def as_text(tensor: Tensor, prefix: str = "") -> str:
+def printed(tensor: View, prefix: str = "") -> str:
     """As NumPy prints it. Only what is shown is read."""
     import numpy
 

@@ -2,11 +2,10 @@
 
 import re
 
-from tensorsmith.engines.base import Engine
+from tensorsmith.engines.base import DLPACK_CUDA, Engine
 from tensorsmith.engines.cpu import CPU
 from tensorsmith.errors import ArgumentError
 
-DLPACK_CUDA = 2
 _DLPACK_NAMES = {1: "cpu", DLPACK_CUDA: "cuda", 3: "cpu", 13: "cuda"}  # 3 is pinned host memory, 13 is managed
 
 

@@ -7,12 +7,14 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeAlias
 
+from tensorsmith.base.layout import Layout
 from tensorsmith.dtype import DType
-from tensorsmith.layout import Layout
 
 # An engine's own handle on a run of its memory, which lives as long as the handle. It has a length in
 # bytes, and can be sliced. On the CPU it is a memoryview.
 Block: TypeAlias = Any
+
+DLPACK_CUDA = 2  # the device type
 
 
 class Engine(ABC):
@@ -85,11 +87,11 @@ class Engine(ABC):
         """The bytes, if the host can address them."""
 
     @abstractmethod
-    def staged(self, block: Block) -> AbstractContextManager[memoryview]:
+    def uploading(self, block: Block) -> AbstractContextManager[memoryview]:
         """Host bytes to fill, which go to the block when the context ends."""
 
     @abstractmethod
-    def landing(self, out: memoryview) -> AbstractContextManager[Block]:
+    def downloading(self, out: memoryview) -> AbstractContextManager[Block]:
         """A block to fill, whose bytes are in `out` when the context has ended."""
 
     # Kernels

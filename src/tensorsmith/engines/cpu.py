@@ -7,15 +7,15 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from tensorsmith import _native
+from tensorsmith.base.layout import Layout
+from tensorsmith.base.units import KIB, MIB, format_size
 from tensorsmith.dtype import DType
 from tensorsmith.engines import kernels
 from tensorsmith.engines.base import Engine
 from tensorsmith.engines.library import find_operation
 from tensorsmith.engines.scratch import Scratch
 from tensorsmith.errors import MemoryLimitError
-from tensorsmith.layout import Layout
 from tensorsmith.storage import system
-from tensorsmith.units import KIB, MIB, format_size
 
 _ALIGNMENT = 64
 # From here up, memory comes straight from the system, and so goes back to it when it is freed.
@@ -63,10 +63,10 @@ class CpuEngine(Engine):
     def scratch(self, nbytes: int) -> AbstractContextManager[memoryview]:
         return Scratch(nbytes)
 
-    def staged(self, block: memoryview) -> AbstractContextManager[memoryview]:
+    def uploading(self, block: memoryview) -> AbstractContextManager[memoryview]:
         return nullcontext(block)
 
-    def landing(self, out: memoryview) -> AbstractContextManager[memoryview]:
+    def downloading(self, out: memoryview) -> AbstractContextManager[memoryview]:
         return nullcontext(out)
 
     def can_cast(self, source: DType, target: DType) -> bool:

@@ -5,9 +5,9 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from tensorsmith import _native
+from tensorsmith.base.layout import Layout, as_shape
 from tensorsmith.dtype import DTYPES, DType
 from tensorsmith.errors import ExchangeError
-from tensorsmith.layout import Layout, as_shape
 
 BufferExporter = _native.BufferExporter
 

@@ -3,10 +3,10 @@
 import os
 
 from tensorsmith import _native
+from tensorsmith.base.extras import require
+from tensorsmith.base.layout import Layout
 from tensorsmith.dtype import DType
 from tensorsmith.errors import ArgumentError
-from tensorsmith.extras import require
-from tensorsmith.layout import Layout
 
 copy_runs = _native.copy_runs
 same_bytes = _native.same_bytes

@@ -4,8 +4,8 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from tensorsmith.base.units import MIB
 from tensorsmith.storage import system
-from tensorsmith.units import MIB
 
 _SMALL_BYTES = 4 * MIB  # only the pages that are touched cost memory
 

@@ -8,11 +8,10 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from functools import cache
 from importlib import import_module
-from typing import Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 from tensorsmith.core.checkpoint import Checkpoint
 from tensorsmith.errors import ArgumentError, TensorsmithError, UnknownFormatError, some_of
-from tensorsmith.formats import partial
 from tensorsmith.formats.base import FilePlan, Input, parsing
 
 Ability: TypeAlias = Literal[
@@ -46,16 +45,19 @@ def _built_in(name: str, module: str, *extensions: str, can: Iterable[Ability] =
     return Format(name, f"{__name__}.{module}", written_by, extensions, frozenset(can))
 
 
+# The only formats that are folders.
+_SHARDED = (
+    _built_in("dcp", "sharded.dcp"),
+    _built_in("dtensor", "sharded.ranks"),
+    _built_in("deepspeed", "sharded.zero"),
+    _built_in("dcp-safetensors", "sharded.hf_writer"),
+)
 # In the order in which they are tried: the commonest first, and those with the weakest signature last.
 BUILT_IN = (
     _built_in("safetensors", "safetensors", ".safetensors", ".sft", can=("metadata", "shards", "in order")),
     _built_in("pytorch", "pytorch", ".pt", ".pth", ".bin", ".ckpt", can=("ties",), writer="pytorch.write"),
     _built_in("gguf", "gguf", ".gguf", can=("metadata", "typed metadata", "quantized")),
-    _built_in("dcp", "pytorch.distributed.dcp"),
-    _built_in("dtensor", "pytorch.distributed.ranks"),
-    _built_in("deepspeed", "pytorch.distributed.zero"),
-    _built_in("dcp-safetensors", "pytorch.distributed.hf_writer"),
-    _built_in("folder", "folder"),
+    *_SHARDED,
     _built_in("npy", "numpy.npy", ".npy"),
     _built_in("npz", "numpy.npz", ".npz"),
     _built_in("hdf5", "hdf5", ".h5", ".hdf5", can=("ties",)),
@@ -88,26 +90,25 @@ def _plug_ins() -> list[Format]:
     return found
 
 
+def identify(source: Input) -> Any:
+    """The module that reads a file or a folder, going by its content. None if there is none."""
+    for format in _SHARDED if source.is_folder else every_format():
+        if format.reader and (module := import_module(format.reader)).sniff(source):
+            return module
+    return None
+
+
 def read(source: Input) -> Checkpoint:
-    """Open a file or folder as whatever its content shows it to be. One file of several is noted as such."""
     with parsing(source.path):
-        return partial.labelled(source, read_part(source))
+        module = identify(source)
+        if module is None:
+            from tensorsmith.formats.unknown import diagnose
 
-
-def read_part(source: Input) -> Checkpoint:
-    """As `read`, for a caller that sees to the other files itself."""
-    with parsing(source.path):
-        for format in every_format():
-            if format.reader and (module := import_module(format.reader)).sniff(source):
-                checkpoint: Checkpoint = module.read(source)
-                if source.archive is not None and source.archive.shadowed:
-                    return checkpoint.derive(
-                        notes=[f"earlier zip members also called {some_of(source.archive.shadowed)}"]
-                    )
-                return checkpoint
-        from tensorsmith.formats.unknown import diagnose
-
-        raise UnknownFormatError(f"{source.path}: {diagnose(source)}")
+            raise UnknownFormatError(f"{source.path}: {diagnose(source)}")
+        checkpoint: Checkpoint = module.read(source)
+        if source.archive is not None and source.archive.shadowed:
+            return checkpoint.derive(notes=[f"earlier zip members also called {some_of(source.archive.shadowed)}"])
+        return checkpoint
 
 
 def writer_for_extension(extension: str) -> Format | None:

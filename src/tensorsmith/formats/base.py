@@ -15,15 +15,15 @@ from functools import cached_property
 from pathlib import Path, PureWindowsPath
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from tensorsmith import limits
+from tensorsmith.base import limits
+from tensorsmith.base.layout import Layout, ShapeLike, as_shape
+from tensorsmith.base.scope import Scope
 from tensorsmith.core.checkpoint import Checkpoint, Origin
-from tensorsmith.core.scope import Scope
-from tensorsmith.core.source import Broken
-from tensorsmith.core.stored import Stored
 from tensorsmith.core.tensor import Tensor
 from tensorsmith.dtype import DTYPES, DType
 from tensorsmith.errors import ArgumentError, FormatError, MemoryLimitError, TensorsmithError, some_of
-from tensorsmith.layout import Layout, ShapeLike, as_shape
+from tensorsmith.sources.source import Broken
+from tensorsmith.sources.stored import Stored
 from tensorsmith.storage import system
 from tensorsmith.storage.base import Storage
 from tensorsmith.storage.places import Place, names_in, open_file
@@ -162,7 +162,7 @@ def parse_json(data: bytes, where: object) -> Any:
         raise FormatError(f"{where}: its JSON is damaged: {error}") from error
 
 
-def as_text(value: object) -> str:
+def json_text(value: object) -> str:
     """A JSON value as metadata."""
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 

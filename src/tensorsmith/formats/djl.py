@@ -10,16 +10,16 @@ import struct
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from tensorsmith import limits
+from tensorsmith.base import limits
+from tensorsmith.base.layout import MAX_RANK, Layout, Shape, as_shape
+from tensorsmith.base.units import KIB
 from tensorsmith.core.checkpoint import Checkpoint
-from tensorsmith.core.source import Absent, Broken
 from tensorsmith.core.tensor import Tensor
 from tensorsmith.dtype import DTYPES, opaque
 from tensorsmith.errors import ArgumentError, FormatError, UnknownFormatError, some_of
 from tensorsmith.formats.base import FilePlan, Input, metadata_left_out, require_dtypes, stored_tensor
 from tensorsmith.formats.unlisted import stray_bytes
-from tensorsmith.layout import MAX_RANK, Layout, Shape, as_shape
-from tensorsmith.units import KIB
+from tensorsmith.sources.source import Absent, Broken
 
 _RECORD = b"\0\4NDAR"
 _MODEL = b"DJL@"

@@ -9,10 +9,10 @@ from __future__ import annotations
 import re
 from typing import Any, NamedTuple
 
+from tensorsmith.base.layout import Shape, as_shape
 from tensorsmith.core.checkpoint import Checkpoint
 from tensorsmith.errors import StorageError
 from tensorsmith.formats.base import Input, parse_json
-from tensorsmith.layout import Shape, as_shape
 
 # Text rather than compiled patterns, so that a name without a digit costs nothing.
 _SHARD = r"(\d+)[-_]of[-_](\d+)"

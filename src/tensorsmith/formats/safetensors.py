@@ -11,16 +11,16 @@ import json
 from itertools import pairwise
 from typing import Any
 
-from tensorsmith import limits
+from tensorsmith.base import limits
+from tensorsmith.base.layout import Layout, as_shape
+from tensorsmith.base.units import format_size
 from tensorsmith.core.checkpoint import Checkpoint
-from tensorsmith.core.source import Absent, Broken
 from tensorsmith.core.tensor import Tensor
 from tensorsmith.dtype import DTYPES, opaque
 from tensorsmith.errors import ArgumentError
-from tensorsmith.formats.base import FilePlan, Input, as_text, parse_json, require_dtypes, stored_tensor
-from tensorsmith.layout import Layout, as_shape
+from tensorsmith.formats.base import FilePlan, Input, json_text, parse_json, require_dtypes, stored_tensor
+from tensorsmith.sources.source import Absent, Broken
 from tensorsmith.storage.base import Storage
-from tensorsmith.units import format_size
 
 _DTYPE_NAMES = {
     "BOOL": "bool",
@@ -54,7 +54,7 @@ def read(source: Input) -> Checkpoint:
     limits.HEADER_BYTES.check(length, source.path)
     header = parse_json(source.storage.read(8, length), source.path)
     limits.ENTRIES.check(len(header), source.path)
-    metadata = {key: as_text(value) for key, value in (header.pop(_METADATA, None) or {}).items()}
+    metadata = {key: json_text(value) for key, value in (header.pop(_METADATA, None) or {}).items()}
     tensors = {name: _tensor(source.storage, 8 + length, entry) for name, entry in header.items()}
     ranges = sorted((*entry["data_offsets"], name) for name, entry in header.items() if tensors[name].size)
     for (_, end, first), (begin, _, second) in pairwise(ranges):

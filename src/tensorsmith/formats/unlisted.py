@@ -6,12 +6,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Self, TypeGuard
 
+from tensorsmith.base.units import format_size
 from tensorsmith.core.checkpoint import Checkpoint
 from tensorsmith.core.tensor import Tensor
 from tensorsmith.errors import FormatError, some_of
 from tensorsmith.formats.base import bytes_of
 from tensorsmith.storage.base import InMemory, Storage
-from tensorsmith.units import format_size
 
 if TYPE_CHECKING:
     from tensorsmith.storage.archive import Archive

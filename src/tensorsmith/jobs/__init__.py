@@ -1,1 +1,1 @@
-"""What the commands do. Nothing here prints."""
+"""The options, the JobSpec that is made of them, and following one here or on a cluster."""

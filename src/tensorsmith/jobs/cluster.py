@@ -13,12 +13,12 @@ from contextlib import contextmanager
 from functools import lru_cache
 from typing import Any, TypeAlias, TypeVar
 
-from tensorsmith.core.scope import Scope, closing_on_error
+from tensorsmith.base.extras import require
+from tensorsmith.base.scope import Scope, closing_on_error
+from tensorsmith.base.text import without_secrets
 from tensorsmith.errors import ArgumentError, StorageError, TensorsmithError
-from tensorsmith.extras import require
 from tensorsmith.jobs.opening import file_versions
-from tensorsmith.storage.places import without_secrets
-from tensorsmith.storage.publish import random_name
+from tensorsmith.publishing.base import random_name
 
 Opened = TypeVar("Opened")
 Task = TypeVar("Task")

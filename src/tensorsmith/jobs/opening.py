@@ -5,18 +5,19 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TypeAlias, TypedDict, Unpack
 
-from tensorsmith import core, formats, limits
+from tensorsmith.base import limits
+from tensorsmith.base.scope import Scope, closing_on_error
 from tensorsmith.core.checkpoint import Checkpoint, Origin, files_in
-from tensorsmith.core.scope import Scope, closing_on_error
-from tensorsmith.core.source import Broken
-from tensorsmith.core.tensor import Tensor
+from tensorsmith.core.tensor import Tensor, as_tensor
 from tensorsmith.errors import ArgumentError, FormatError, some_of
 from tensorsmith.formats.base import Input
-from tensorsmith.jobs import transforms
 from tensorsmith.jobs.keywords import checking_keywords
-from tensorsmith.jobs.select import Patterns, as_list, filtered, idle_excludes, require_matches, subtree
-from tensorsmith.jobs.transforms import Permutations, Renames
+from tensorsmith.models import reading
+from tensorsmith.sources.source import Broken
 from tensorsmith.storage.places import PathLike, as_place
+from tensorsmith.transforms import tensors as transforms
+from tensorsmith.transforms.select import Patterns, as_list, filtered, idle_excludes, require_matches, subtree
+from tensorsmith.transforms.tensors import Permutations, Renames
 
 Sources: TypeAlias = "PathLike | Sequence[PathLike]"
 
@@ -41,15 +42,17 @@ def as_checkpoint(tensors: Mapping[str, object]) -> Checkpoint:
 
 
 def _as_tensor(name: str, value: object) -> Tensor:
+    from tensorsmith.exchange.intake import as_view
+
     try:
-        return core.intake.asarray(value)
+        return as_tensor(as_view(value))
     except ArgumentError as error:
         raise ArgumentError(f"{name!r} is not a tensor: {error}") from error
 
 
 def read_unchecked(path: PathLike, scope: Scope) -> Checkpoint:
     """All that the file lists, broken entries included."""
-    return formats.read(Input(as_place(path), scope))
+    return reading.read(Input(as_place(path), scope))
 
 
 class Reading(TypedDict, total=False):
@@ -73,7 +76,7 @@ def decoded(
         if tensor.source.tag == "sparse":  # it reads as dense already; this allows writing it so
             tensor.source.tag = None
     if dequantize or any(tensor.dtype.name.startswith("float8") for tensor in checkpoint.values()):
-        from tensorsmith.jobs import dequantize as schemes
+        from tensorsmith.quantization import decoding as schemes
 
         schemes.tag_scaled(checkpoint, {name for each in (checkpoint, *others) for name in each})
         return schemes.dequantize(checkpoint) if dequantize else checkpoint

@@ -1,1 +1,1 @@
-"""Bytes at an offset, and the publishing of new files. Nothing here knows about tensors."""
+"""Bytes at an offset. Nothing here writes output, or knows about tensors."""

@@ -10,7 +10,7 @@ import struct
 from collections.abc import Iterator, KeysView
 from typing import NamedTuple
 
-from tensorsmith import limits
+from tensorsmith.base import limits
 from tensorsmith.errors import FormatError
 from tensorsmith.storage import zip_layout
 from tensorsmith.storage.base import Storage, Window

@@ -12,8 +12,6 @@ from tensorsmith.errors import FormatError
 if TYPE_CHECKING:
     from _typeshed import WriteableBuffer
 
-    from tensorsmith.storage.checked import Checked
-
 
 class Network(NamedTuple):
     """How to keep a network busy. A request is slow to start, but all that is in flight must fit in memory."""
@@ -45,8 +43,8 @@ class Storage(ABC):
         return None
 
     @property
-    def checked(self) -> Checked | None:
-        """The storage whose checksum covers these bytes."""
+    def inner(self) -> Storage | None:
+        """The storage that this one reads."""
         return None
 
     @property
@@ -55,7 +53,7 @@ class Storage(ABC):
         return None
 
     @property
-    def stream(self) -> Storage | None:
+    def sequential(self) -> Storage | None:
         """The storage around these bytes that can only be decoded from its start."""
         return None
 
@@ -121,16 +119,16 @@ class Window(Storage):
         return None if outer is None else outer + self.start
 
     @property
-    def checked(self) -> Checked | None:
-        return self._parent.checked
+    def inner(self) -> Storage:
+        return self._parent
 
     @property
     def network(self) -> Network | None:
         return self._parent.network
 
     @property
-    def stream(self) -> Storage | None:
-        return self._parent.stream
+    def sequential(self) -> Storage | None:
+        return self._parent.sequential
 
     def mapped(self, offset: int, size: int) -> memoryview | None:
         return self._parent.mapped(self.start + offset, size)

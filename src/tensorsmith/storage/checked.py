@@ -8,9 +8,9 @@ from typing import Literal
 
 from zlib_ng import zlib_ng
 
+from tensorsmith.base.units import MIB
 from tensorsmith.errors import FormatError
 from tensorsmith.storage.base import Network, Storage
-from tensorsmith.units import MIB
 
 _MOST_STRETCHES = 1024
 _lock = threading.Lock()
@@ -55,8 +55,8 @@ class Checked(Storage):
         self._found: int | None = None  # the CRC, once the reads have covered everything
 
     @property
-    def checked(self) -> Checked:
-        return self
+    def inner(self) -> Storage:
+        return self._inner
 
     @property
     def file_offset(self) -> int | None:
@@ -67,8 +67,8 @@ class Checked(Storage):
         return self._inner.network
 
     @property
-    def stream(self) -> Storage | None:
-        return self._inner.stream
+    def sequential(self) -> Storage | None:
+        return self._inner.sequential
 
     def mapped(self, offset: int, size: int) -> memoryview | None:
         return self._inner.mapped(offset, size)
@@ -131,6 +131,13 @@ class Checked(Storage):
         """Raise if the CRC is wrong, reading only what the watched reads didn't cover."""
         if (self._complete_crc() if self._found is None else self._found) != self.crc:
             raise ChecksumError(self)
+
+
+def checked_under(storage: Storage | None) -> Checked | None:
+    """The storage whose checksum covers these bytes."""
+    while storage is not None and not isinstance(storage, Checked):
+        storage = storage.inner
+    return storage
 
 
 class ChecksumError(FormatError):

@@ -11,10 +11,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, Self
 
 from zlib_ng import zlib_ng as _zlib_ng
 
+from tensorsmith.base.units import KIB
 from tensorsmith.errors import FormatError
 from tensorsmith.storage.base import Network, Storage
-from tensorsmith.storage.checked import Checked
-from tensorsmith.units import KIB
 
 if TYPE_CHECKING:
     from tensorsmith.storage.read_ahead import ReadAhead
@@ -67,23 +66,23 @@ class Decoded(Storage):
         super().__init__(encoded.path, size)
         self._encoded = encoded
         self._ahead: ReadAhead | None = None
-        if encoded.network and not encoded.stream:
+        if encoded.network and not encoded.sequential:
             from tensorsmith.storage import read_ahead
 
             self._ahead = read_ahead.ReadAhead(encoded)
         self._decoder = decoder
 
     @property
-    def checked(self) -> Checked | None:
-        return self._encoded.checked
+    def inner(self) -> Storage:
+        return self._encoded
 
     @property
     def network(self) -> Network | None:
         return self._encoded.network and _FETCHED_AHEAD
 
     @property
-    def stream(self) -> Storage:
-        return self._encoded.stream or self
+    def sequential(self) -> Storage:
+        return self._encoded.sequential or self
 
     def _nearest(self, offset: int) -> _Bookmark:
         """A read that goes on where another stopped uses up its bookmark, so that it pushes out no other reader's."""

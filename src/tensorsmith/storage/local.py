@@ -8,10 +8,10 @@ import threading
 import weakref
 from collections.abc import Sequence
 
+from tensorsmith.base.units import KIB
 from tensorsmith.errors import ClosedError, StorageError
 from tensorsmith.storage import system
 from tensorsmith.storage.base import File
-from tensorsmith.units import KIB
 
 # A process has only so many maps, and a checkpoint may have more small tensors than that.
 _SMALLEST_MAP = 64 * KIB

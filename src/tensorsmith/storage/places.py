@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, TypeAlias
 
 from tensorsmith.errors import ArgumentTypeError
 from tensorsmith.storage.base import File
+from tensorsmith.storage.hidden import is_placeholder
 from tensorsmith.storage.local import LocalFile
 
 if TYPE_CHECKING:
@@ -17,7 +18,6 @@ if TYPE_CHECKING:
 Place: TypeAlias = "Path | RemotePath"
 PathLike: TypeAlias = "str | os.PathLike[str] | RemotePath"
 
-DRAFT_PREFIX = ".tensorsmith-"  # of the hidden folders in which output waits
 _URL = re.compile(r"[a-z][a-z0-9+]+://", re.IGNORECASE)
 
 
@@ -28,7 +28,7 @@ def as_place(given: PathLike) -> Place:
         return parse_url(given)
     if isinstance(given, str | os.PathLike):
         return Path(os.path.expanduser(os.fspath(given).removeprefix("file://")))
-    if not hasattr(given, "store"):  # as a RemotePath has, whose package imports this module
+    if not hasattr(given, "store"):  # as a RemotePath has, which is slow to import
         raise ArgumentTypeError(
             f"expected a path or a URL, not {type(given).__name__}. "
             f"For bytes there is decode(), and for tensors in memory save() and assert_close()."
@@ -42,14 +42,7 @@ def portable(given: PathLike) -> Place:
     return place.absolute() if isinstance(place, Path) else place
 
 
-def without_secrets(text: str) -> str:
-    """The text without the user, password and query of each URL in it, which may be credentials."""
-    return re.sub(r"://(?:[^/?#\n]*@)?([^?#\s]*)\S*", r"://\1", text)
-
-
 def names_in(folder: Place) -> list[str]:
-    from tensorsmith.storage.switch import is_placeholder
-
     return sorted(path.name for path in folder.iterdir() if not (isinstance(path, Path) and is_placeholder(path)))
 
 

@@ -8,9 +8,9 @@ from collections import OrderedDict
 from collections.abc import Sequence
 from concurrent.futures import Future
 
+from tensorsmith.base.units import KIB
 from tensorsmith.storage.base import Storage
 from tensorsmith.storage.waiting import Crew
-from tensorsmith.units import KIB
 
 _BLOCK_BYTES = 512 * KIB
 _SMALL_READ = 32 * KIB  # such as a header, which says nothing of what is read next

@@ -6,10 +6,10 @@ import threading
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
+from tensorsmith.base.units import MIB
 from tensorsmith.errors import StorageError
 from tensorsmith.storage import system
 from tensorsmith.storage.base import Storage
-from tensorsmith.units import MIB
 
 
 class _Spool(Storage):

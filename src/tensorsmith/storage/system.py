@@ -16,8 +16,8 @@ from pathlib import Path
 from typing import Any
 
 from tensorsmith import _native
+from tensorsmith.base.units import MIB
 from tensorsmith.errors import StorageError
-from tensorsmith.units import MIB
 
 if sys.platform == "win32":
     import msvcrt

@@ -15,16 +15,15 @@ from typing import Any
 
 import numpy
 
+from tensorsmith.base.layout import Layout
+from tensorsmith.base.units import format_size
 from tensorsmith.dtype import NUMPY_DTYPES, DType
-from tensorsmith.engines import DLPACK_CUDA
-from tensorsmith.engines.base import Block, Engine
+from tensorsmith.engines.base import DLPACK_CUDA, Block, Engine
 from tensorsmith.engines.cuda import launches
 from tensorsmith.engines.cuda.staging import BUFFER_BYTES, PinnedBuffers
 from tensorsmith.engines.library import find_operation
 from tensorsmith.engines.scratch import Scratch
 from tensorsmith.errors import DeviceError, ExchangeError, MemoryLimitError, MissingExtraError
-from tensorsmith.layout import Layout
-from tensorsmith.units import format_size
 
 _THREADS_IN_A_BLOCK = 256
 _MOST_BLOCKS = 1 << 20
@@ -182,12 +181,12 @@ class CudaEngine(Engine):
         return None
 
     @contextmanager
-    def staged(self, block: Block) -> Iterator[memoryview]:
+    def uploading(self, block: Block) -> Iterator[memoryview]:
         if len(block) > BUFFER_BYTES:  # as for a transposed tensor; it goes up a buffer at a time
             with Scratch(len(block)) as host:
                 yield host
                 for start in range(0, len(block), BUFFER_BYTES):
-                    with self.staged(block[start : start + BUFFER_BYTES]) as part:
+                    with self.uploading(block[start : start + BUFFER_BYTES]) as part:
                         part[:] = host[start : start + BUFFER_BYTES]
             return
         with self.current(), self._pinned.lend(len(block), self._stream) as (address, host):
@@ -196,7 +195,7 @@ class CudaEngine(Engine):
                 block.data.copy_from_host_async(address, len(host), self._stream)
 
     @contextmanager
-    def landing(self, out: memoryview) -> Iterator[Block]:
+    def downloading(self, out: memoryview) -> Iterator[Block]:
         # Not through a pinned buffer: the caller may hold one already, and waiting for another could deadlock.
         block = self.allocate(len(out), zeroed=False)
         yield block
@@ -249,7 +248,7 @@ class CudaEngine(Engine):
             self._launch(launches.cast(*arguments, 0))
             return None
         found = bytearray(8)
-        with self.landing(memoryview(found)) as report, self.current():
+        with self.downloading(memoryview(found)) as report, self.current():
             report.data.memset_async(0xFF, 8, self._stream)
             self._launch(launches.cast(*arguments, self.address(report)))
         return None if (position := int.from_bytes(found, "little")) == _NO_OVERFLOW else position

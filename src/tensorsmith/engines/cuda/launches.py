@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tensorsmith import _native
+from tensorsmith.base.layout import Layout
 from tensorsmith.dtype import DType
-from tensorsmith.layout import Layout
 
 # Without these, subnormals would be flushed and products fused, and the bits would differ from the CPU's.
 COMPILER_OPTIONS = ("--std=c++17", "--ftz=false", "--fmad=false")

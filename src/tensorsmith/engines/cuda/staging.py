@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy
 
-from tensorsmith.units import MIB
+from tensorsmith.base.units import MIB
 
 BUFFER_BYTES = 4 * MIB
 _BUFFERS = 8

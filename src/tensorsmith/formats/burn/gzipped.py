@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import zlib
 
+from tensorsmith.base.limits import Limit
+from tensorsmith.base.units import KIB
 from tensorsmith.formats.base import Input
-from tensorsmith.limits import Limit
 from tensorsmith.storage.base import Storage
-from tensorsmith.units import KIB
 
 _MAGIC = b"\x1f\x8b"
 _GZIP_WINDOW = 16 + zlib.MAX_WBITS

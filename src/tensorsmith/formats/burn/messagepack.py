@@ -8,10 +8,10 @@ from __future__ import annotations
 from itertools import islice
 from typing import Any
 
-from tensorsmith import extras, limits
+from tensorsmith.base import extras, limits
+from tensorsmith.base.units import KIB
 from tensorsmith.errors import FormatError
 from tensorsmith.storage.base import Storage
-from tensorsmith.units import KIB
 
 # Each maps a tag to the width of the length after it. With none, the tag's low four bits are the length.
 _MAPS = {**dict.fromkeys(range(0x80, 0x90), 0), 0xDE: 2, 0xDF: 4}

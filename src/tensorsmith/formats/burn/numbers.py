@@ -8,11 +8,11 @@ from collections.abc import Mapping
 from types import NoneType
 from typing import Any
 
-from tensorsmith.core.source import Absent, Broken
+from tensorsmith.base.layout import Layout, ShapeLike, as_shape
 from tensorsmith.core.tensor import Tensor
 from tensorsmith.dtype import DTYPES, opaque
 from tensorsmith.formats.base import stored_tensor
-from tensorsmith.layout import Layout, ShapeLike, as_shape
+from tensorsmith.sources.source import Absent, Broken
 from tensorsmith.storage.base import InMemory
 
 # Rust's names, each with our dtype and the code with which struct packs it.

@@ -8,18 +8,18 @@ from __future__ import annotations
 import struct
 from typing import Any
 
-from tensorsmith import extras, limits
+from tensorsmith.base import extras, limits
+from tensorsmith.base.layout import as_shape
+from tensorsmith.base.units import GIB, MIB
 from tensorsmith.core.checkpoint import Checkpoint
-from tensorsmith.core.source import Broken
 from tensorsmith.core.tensor import Tensor
 from tensorsmith.errors import ArgumentError, some_of
 from tensorsmith.formats.base import FilePlan, Input, require_dtypes
 from tensorsmith.formats.burn import gzipped
 from tensorsmith.formats.burn.tensors import SPELLINGS, described
 from tensorsmith.formats.unlisted import stray_bytes
-from tensorsmith.layout import as_shape
+from tensorsmith.sources.source import Broken
 from tensorsmith.storage.base import Storage
-from tensorsmith.units import GIB, MIB
 
 _MAGIC = b"NRUB"
 _VERSION = 1

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from typing import Any
 
-from tensorsmith import limits
+from tensorsmith.base import limits
 from tensorsmith.core.checkpoint import Checkpoint
 from tensorsmith.errors import UnknownFormatError
 from tensorsmith.formats.base import Input, parse_json

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from typing import Any
 
-from tensorsmith.core.cast import Cast
-from tensorsmith.core.source import Absent, Broken
+from tensorsmith.base.layout import Layout, ShapeLike, as_shape
 from tensorsmith.core.tensor import Tensor
 from tensorsmith.dtype import DTYPES, opaque
 from tensorsmith.formats.base import stored_tensor
-from tensorsmith.layout import Layout, ShapeLike, as_shape
+from tensorsmith.sources.cast import Cast
+from tensorsmith.sources.source import Absent, Broken
 from tensorsmith.storage.base import Storage
 
 _NUMBERS = {

@@ -6,7 +6,7 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from tensorsmith import limits
+from tensorsmith.base import limits
 from tensorsmith.core.tensor import Tensor
 from tensorsmith.errors import some_of
 from tensorsmith.formats.burn.numbers import listed

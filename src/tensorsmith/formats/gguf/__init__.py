@@ -11,9 +11,9 @@ import re
 import struct
 from typing import NamedTuple
 
-from tensorsmith import limits
+from tensorsmith.base import limits
+from tensorsmith.base.layout import Layout, as_shape
 from tensorsmith.core.checkpoint import Checkpoint
-from tensorsmith.core.source import Absent, Broken
 from tensorsmith.core.tensor import Tensor
 from tensorsmith.dtype import DTYPES, opaque
 from tensorsmith.errors import ArgumentError
@@ -21,7 +21,7 @@ from tensorsmith.formats.base import FilePlan, Input, require_dtypes, stored_ten
 from tensorsmith.formats.gguf import comfy
 from tensorsmith.formats.gguf.keys import ARCHITECTURE, FILE_TYPE, NO_ARCHITECTURE
 from tensorsmith.formats.gguf.values import Cursor, Value, string, utf8
-from tensorsmith.layout import Layout, as_shape
+from tensorsmith.sources.source import Absent, Broken
 
 _TYPES = {
     0: "float32", 1: "float16", 2: "q4_0", 3: "q4_1", 6: "q5_0", 7: "q5_1", 8: "q8_0", 10: "q2_k", 11: "q3_k",

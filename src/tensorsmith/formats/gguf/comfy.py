@@ -10,13 +10,13 @@ from collections.abc import Mapping
 from dataclasses import replace
 from math import prod
 
+from tensorsmith.base.layout import Layout, Shape, as_shape
 from tensorsmith.core.checkpoint import Checkpoint
-from tensorsmith.core.source import Broken
 from tensorsmith.core.tensor import Tensor
 from tensorsmith.errors import some_of
 from tensorsmith.formats.gguf.keys import ARCHITECTURE
 from tensorsmith.formats.gguf.values import Value
-from tensorsmith.layout import Layout, Shape, as_shape
+from tensorsmith.sources.source import Broken
 
 LONGEST_NAME = 127
 _PREFIX = "comfy.gguf.orig_shape."

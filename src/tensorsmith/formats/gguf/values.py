@@ -6,11 +6,11 @@ import json
 import struct
 from typing import Any
 
-from tensorsmith import limits
+from tensorsmith.base import limits
+from tensorsmith.base.units import KIB
 from tensorsmith.core.checkpoint import TypedText
 from tensorsmith.errors import ArgumentError
 from tensorsmith.storage.base import InMemory, Storage
-from tensorsmith.units import KIB
 
 STRING, ARRAY = 8, 9
 KINDS = {

@@ -7,16 +7,16 @@ from typing import Any, NamedTuple
 
 import numpy
 
-from tensorsmith.core.boxed import Boxed
-from tensorsmith.core.source import CHUNK_BYTES, WIDE_CHUNK_BYTES, Absent, Broken, Source
-from tensorsmith.core.stored import Stored
-from tensorsmith.core.tensor import Tensor
+from tensorsmith.base.layout import Layout, Shape, as_shape
+from tensorsmith.core.tensor import Tensor, as_tensor
 from tensorsmith.dtype import DTYPES, DType, from_typestr, opaque
 from tensorsmith.engines import kernels
 from tensorsmith.formats.base import stored_tensor
 from tensorsmith.formats.hdf5.library import File, decode, explaining, h5py
 from tensorsmith.formats.hdf5.tiles import Tiles
-from tensorsmith.layout import Layout, Shape, as_shape
+from tensorsmith.sources.array_source import ArraySource
+from tensorsmith.sources.source import CHUNK_BYTES, WIDE_CHUNK_BYTES, Absent, Broken, Source
+from tensorsmith.sources.stored import Stored
 
 h5d, h5t = h5py.h5d, h5py.h5t
 
@@ -57,7 +57,7 @@ def _element(file_type: Any, label: str | None) -> _Element:
     return _Element(dtype, converted=True)
 
 
-class _Regions(Boxed):
+class _Regions(ArraySource):
     __slots__ = ("_element", "_file", "_path", "_tiles")
 
     def __init__(self, file: File, path: bytes, element: _Element, shape: Shape, tiles: Tiles | None) -> None:
@@ -114,7 +114,7 @@ def _obstacle(creation: Any, dtype: DType) -> str | None:
     return None
 
 
-def as_tensor(file: File, dataset: Any, label: str | None) -> Tensor:
+def dataset_tensor(file: File, dataset: Any, label: str | None) -> Tensor:
     """`label` is the attribute in which Keras names a dtype that HDF5 lacks."""
     creation, element = dataset.get_create_plist(), _element(dataset.get_type(), label)
     dtype, storing = element.dtype, creation.get_layout()
@@ -136,4 +136,4 @@ def as_tensor(file: File, dataset: Any, label: str | None) -> Tensor:
     path, tiles = h5py.h5i.get_name(dataset), None
     if storing == h5d.CHUNKED and layout.size:
         tiles = Tiles(file, path, dtype, layout.shape, creation, is_converted=element.converted)
-    return _Regions(file, path, element, layout.shape, tiles).tensor()
+    return as_tensor(_Regions(file, path, element, layout.shape, tiles).view())

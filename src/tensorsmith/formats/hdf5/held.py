@@ -13,11 +13,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import IO, NamedTuple
 
+from tensorsmith.base.layout import Shape
+from tensorsmith.base.units import MIB
 from tensorsmith.errors import StorageError
-from tensorsmith.layout import Shape
 from tensorsmith.storage import system
 from tensorsmith.storage.base import Storage
-from tensorsmith.units import MIB
 
 MEMORY_BYTES = 32 * MIB
 

@@ -8,13 +8,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from tensorsmith import extras
+from tensorsmith.base import extras
+from tensorsmith.base.units import MIB
 from tensorsmith.errors import ClosedError, FormatError, TensorsmithError
 from tensorsmith.formats.base import Input
 from tensorsmith.formats.hdf5 import held
 from tensorsmith.formats.hdf5.heaps import HeapChecking
 from tensorsmith.storage.base import Storage
-from tensorsmith.units import MIB
 
 h5py = extras.require("h5py", "hdf5", "Reading or writing HDF5")
 

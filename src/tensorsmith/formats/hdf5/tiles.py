@@ -12,15 +12,15 @@ from itertools import product
 from math import prod
 from typing import Any, TypeAlias
 
-from tensorsmith.core.stored import Stored
+from tensorsmith.base.layout import Layout, Shape, boxes_of_range
+from tensorsmith.base.units import MIB
 from tensorsmith.dtype import DType
 from tensorsmith.engines import kernels
 from tensorsmith.engines.scratch import Scratch
 from tensorsmith.formats.hdf5 import held
 from tensorsmith.formats.hdf5.library import File, h5py
-from tensorsmith.layout import Layout, Shape, boxes_of_range
+from tensorsmith.sources.stored import Stored
 from tensorsmith.storage.base import Storage
-from tensorsmith.units import MIB
 
 # Fills a buffer with the box that has this corner and extent, through h5py.
 Decode: TypeAlias = Callable[[Shape, Shape, memoryview], None]

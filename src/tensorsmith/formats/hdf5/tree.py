@@ -13,16 +13,16 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy
 
-from tensorsmith import limits
-from tensorsmith.core.source import Absent, Broken
+from tensorsmith.base import limits
+from tensorsmith.base.layout import Layout
 from tensorsmith.core.tensor import Tensor
 from tensorsmith.dtype import DTYPES, from_typestr, opaque
 from tensorsmith.errors import FormatError, StorageError, some_of
 from tensorsmith.formats.base import Input, stored_tensor
-from tensorsmith.formats.hdf5.datasets import as_tensor
+from tensorsmith.formats.hdf5.datasets import dataset_tensor
 from tensorsmith.formats.hdf5.library import H5PY_ERRORS, File, decode, explaining, h5py
 from tensorsmith.formats.unlisted import Unlisted
-from tensorsmith.layout import Layout
+from tensorsmith.sources.source import Absent, Broken
 from tensorsmith.storage.base import InMemory, Storage
 
 _MOST_HOPS = 16  # HDF5's own limit
@@ -119,7 +119,7 @@ class Tree:
         attributes, arrays = self._attributes(node, prefix)
         tensor = None
         if isinstance(node.id, h5py.h5d.DatasetID):
-            tensor = as_tensor(node.file, node.id, attributes.get("dtype"))
+            tensor = dataset_tensor(node.file, node.id, attributes.get("dtype"))
             if tensor.dtype == "bfloat16" == attributes.get("dtype"):
                 del attributes["dtype"]
         return _Content(tensor, attributes, arrays, {})

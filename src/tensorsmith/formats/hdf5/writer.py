@@ -8,14 +8,15 @@ from typing import Any
 
 import numpy
 
-from tensorsmith.core.checkpoint import Checkpoint, tie_key
-from tensorsmith.core.stored import ByteSwapped
+from tensorsmith.core.checkpoint import Checkpoint
 from tensorsmith.core.tensor import Tensor
 from tensorsmith.dtype import NUMPY_DTYPES
 from tensorsmith.errors import ArgumentError, some_of
 from tensorsmith.formats.base import FilePlan, require_dtypes
 from tensorsmith.formats.hdf5.library import H5PY_ERRORS, h5py
 from tensorsmith.formats.hdf5.sketch import Sketch
+from tensorsmith.sources.stored import ByteSwapped
+from tensorsmith.sources.view import tie_key
 
 h5p = h5py.h5p
 

@@ -6,15 +6,15 @@ import re
 from math import prod
 from typing import Any
 
-from tensorsmith import limits
-from tensorsmith.core.source import Absent, Broken
+from tensorsmith.base import limits
+from tensorsmith.base.layout import Layout, as_shape
 from tensorsmith.core.tensor import Tensor
 from tensorsmith.dtype import from_typestr, opaque
 from tensorsmith.errors import FormatError
 from tensorsmith.formats.base import stored_tensor
 from tensorsmith.formats.numpy.header import Header, read_header, starts_array
 from tensorsmith.formats.unlisted import stray_bytes
-from tensorsmith.layout import Layout, as_shape
+from tensorsmith.sources.source import Absent, Broken
 from tensorsmith.storage.base import Storage
 
 _TYPESTR = re.compile(r"[<>|=]?(?P<kind>[biufcmMSUV])(?P<count>\d{1,18})(\[\w+\])?")

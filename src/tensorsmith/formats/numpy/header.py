@@ -7,11 +7,11 @@ import re
 import warnings
 from typing import Any, NamedTuple
 
+from tensorsmith.base.layout import Shape, as_shape
+from tensorsmith.base.units import KIB
 from tensorsmith.core.tensor import Tensor
 from tensorsmith.errors import FormatError
-from tensorsmith.layout import Shape, as_shape
 from tensorsmith.storage.base import Storage
-from tensorsmith.units import KIB
 
 MAGIC = b"\x93NUMPY"
 

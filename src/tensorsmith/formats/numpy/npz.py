@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from zlib_ng.zlib_ng import crc32, crc32_combine
 
+from tensorsmith.base.units import KIB
 from tensorsmith.core.checkpoint import Checkpoint
 from tensorsmith.core.tensor import Tensor
 from tensorsmith.dtype import NUMPY_DTYPES
@@ -15,8 +16,8 @@ from tensorsmith.formats.base import FilePlan, Input, metadata_left_out, parsing
 from tensorsmith.formats.numpy.arrays import broken, read_arrays
 from tensorsmith.formats.numpy.header import encode_header, starts_array
 from tensorsmith.formats.unlisted import around_zip, other_members
+from tensorsmith.storage.checked import checked_under
 from tensorsmith.storage.zip_layout import LONGEST_NAME, ZipLayout
-from tensorsmith.units import KIB
 
 if TYPE_CHECKING:
     from tensorsmith.storage.archive import Archive
@@ -61,8 +62,8 @@ def _read_member(archive: Archive, member: str) -> tuple[list[tuple[str, Tensor]
             content = archive.open(member)
             if starts_array(content):
                 is_array = True
-                if content.checked and content.size <= _CHECKED_AT_OPEN:
-                    content.checked.check()
+                if content.size <= _CHECKED_AT_OPEN and (checked := checked_under(content)):
+                    checked.check()
                 return read_arrays(content, name)
         problem = FormatError(f"the zip member {member!r} doesn't start as an .npy file does")
     except FormatError as error:

@@ -10,7 +10,8 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator
 
-from tensorsmith import limits
+from tensorsmith.base import limits
+from tensorsmith.base.units import KIB
 from tensorsmith.core.checkpoint import Checkpoint
 from tensorsmith.core.tensor import Tensor
 from tensorsmith.errors import FormatError, some_of
@@ -18,7 +19,6 @@ from tensorsmith.formats.base import Input, bytes_of
 from tensorsmith.formats.onnx.protobuf import BYTES, VARINT, Field, Wire
 from tensorsmith.formats.onnx.tensors import Tensors, pairs
 from tensorsmith.formats.unlisted import Unlisted
-from tensorsmith.units import KIB
 
 # The fields of ModelProto.
 _IR_VERSION, _PRODUCER, _PRODUCER_VERSION, _GRAPH = 1, 2, 3, 7

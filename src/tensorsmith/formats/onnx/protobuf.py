@@ -7,10 +7,10 @@ from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from tensorsmith import limits
+from tensorsmith.base import limits
+from tensorsmith.base.units import KIB
 from tensorsmith.errors import FormatError
 from tensorsmith.storage.base import Storage
-from tensorsmith.units import KIB
 
 if TYPE_CHECKING:
     import numpy

@@ -6,8 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from itertools import islice
 
-from tensorsmith.core.source import Absent, Broken
-from tensorsmith.core.stored import Stored
+from tensorsmith.base.layout import MAX_RANK, Layout, as_shape
 from tensorsmith.core.tensor import Tensor
 from tensorsmith.dtype import DTYPES, DType, opaque
 from tensorsmith.errors import FormatError, StorageError
@@ -24,7 +23,8 @@ from tensorsmith.formats.onnx.protobuf import (
     Wire,
     add_run,
 )
-from tensorsmith.layout import MAX_RANK, Layout, as_shape
+from tensorsmith.sources.source import Absent, Broken
+from tensorsmith.sources.stored import Stored
 from tensorsmith.storage.base import Storage
 
 # The fields of TensorProto.

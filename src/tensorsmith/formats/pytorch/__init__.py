@@ -5,8 +5,8 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
+from tensorsmith.base.units import counted, format_size
 from tensorsmith.core.checkpoint import Checkpoint
-from tensorsmith.core.stored import stored_under
 from tensorsmith.core.tensor import Tensor
 from tensorsmith.formats.base import Input, bytes_of
 from tensorsmith.formats.pytorch.appended import PICKLE_START, Objects, is_tar
@@ -16,7 +16,7 @@ from tensorsmith.formats.pytorch.flatten import flatten
 from tensorsmith.formats.pytorch.rebuild import Rebuilder, is_foreign
 from tensorsmith.formats.pytorch.unpickle import SharedBudget
 from tensorsmith.formats.unlisted import Unlisted
-from tensorsmith.units import counted, format_size
+from tensorsmith.sources.stored import stored_under
 
 _DCP_INDEX = re.compile(rb"\x80.{2,12}torch\.distributed\.checkpoint\.metadata.{1,3}Metadata", re.DOTALL)
 _FRAMEWORKS = ("pt", "tf", "flax", "mlx")

@@ -9,8 +9,8 @@ from __future__ import annotations
 import re
 from typing import TYPE_CHECKING, Any
 
-from tensorsmith import limits
-from tensorsmith.core.source import Broken
+from tensorsmith.base import limits
+from tensorsmith.base.layout import Layout
 from tensorsmith.core.tensor import Tensor
 from tensorsmith.dtype import opaque
 from tensorsmith.errors import FormatError
@@ -26,7 +26,7 @@ from tensorsmith.formats.pytorch.containers import (
 from tensorsmith.formats.pytorch.rebuild import Rebuilder
 from tensorsmith.formats.pytorch.records import Annotated
 from tensorsmith.formats.unlisted import other_members, stray_bytes
-from tensorsmith.layout import Layout
+from tensorsmith.sources.source import Broken
 from tensorsmith.storage.base import Storage
 
 if TYPE_CHECKING:

@@ -5,17 +5,17 @@ from __future__ import annotations
 import struct
 from typing import TYPE_CHECKING, Any
 
-from tensorsmith.core.cast import values_of
-from tensorsmith.core.source import Absent, Broken
+from tensorsmith.base.layout import Layout, as_shape
+from tensorsmith.base.units import MIB
 from tensorsmith.core.tensor import Tensor
 from tensorsmith.dtype import DTYPES, DType, from_typestr
 from tensorsmith.engines import kernels
 from tensorsmith.formats.base import stored_tensor
 from tensorsmith.formats.pytorch.records import Annotated, Blob, OldString, Record
-from tensorsmith.layout import Layout, as_shape
+from tensorsmith.sources.cast import values_of
+from tensorsmith.sources.source import Absent, Broken
 from tensorsmith.storage.base import InMemory, Storage
 from tensorsmith.storage.decoded import Decoded, Latin1Decoder
-from tensorsmith.units import MIB
 
 if TYPE_CHECKING:
     from tensorsmith.formats.pytorch.rebuild import Rebuilder

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from typing import Any
 
-from tensorsmith.core.deferred import deferred_cast
-from tensorsmith.core.scaled import scaled
-from tensorsmith.core.scattered import Scattered
-from tensorsmith.core.source import Absent
-from tensorsmith.core.tensor import Tensor
+from tensorsmith.base.layout import Layout, Shape, as_axis
+from tensorsmith.core.tensor import Tensor, as_tensor
 from tensorsmith.dtype import DTYPES, DType
 from tensorsmith.errors import FormatError
-from tensorsmith.layout import Layout, Shape, as_axis
+from tensorsmith.sources.deferred import deferred_cast
+from tensorsmith.sources.scaled import scaled
+from tensorsmith.sources.scattered import Scattered
+from tensorsmith.sources.source import Absent
 
 
 def undecoded(kind: str, dtype: DType, shape: Shape) -> Tensor:
@@ -48,7 +48,7 @@ def sparse(layout: str, indexes: list[Tensor], values: Tensor, shape: Shape, pat
         lines = offsets.searchsorted(numpy.arange(start, stop, dtype=offsets.dtype), "right") - 1
         return [lines, _integers(indexes[1][start:stop])][:: -1 if compressed_axis else 1]
 
-    return Scattered(shape, values, indexes, coordinates, path).tensor()
+    return as_tensor(Scattered(shape, values, indexes, coordinates, path).view())
 
 
 def quantized(codes: Tensor, scales: Tensor, zero_points: Tensor, axis: int | None) -> Tensor:

@@ -10,12 +10,13 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from tensorsmith import limits
+from tensorsmith.base import limits
+from tensorsmith.base.units import MIB
 from tensorsmith.errors import FormatError
 from tensorsmith.formats.pytorch.storages import StorageTable, TorchStorage
 from tensorsmith.formats.pytorch.unpickle import Pickle, unpickle
 from tensorsmith.storage.base import Storage
-from tensorsmith.units import MIB
+from tensorsmith.storage.checked import checked_under
 
 if TYPE_CHECKING:
     from tensorsmith.storage.archive import Archive
@@ -87,8 +88,8 @@ def _load_member(
     archive: Archive, stem: str, steps: limits.Budget, *, big_endian: bool
 ) -> tuple[Pickle, list[TorchStorage]]:
     table, content = StorageTable(archive.storage.path), archive.open(f"{stem}.pkl")
-    if content.checked and content.size <= _CHECKED_AT_OPEN:
-        content.checked.check()
+    if content.size <= _CHECKED_AT_OPEN and (checked := checked_under(content)):
+        checked.check()
     pickle = unpickle(content, 0, steps, table.resolve)
     for key, storage in table.by_key.items():
         storage.big_endian = big_endian

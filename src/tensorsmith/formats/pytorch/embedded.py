@@ -6,15 +6,16 @@ import re
 from importlib import import_module
 from typing import Any, NamedTuple
 
-from tensorsmith import formats, limits
-from tensorsmith.core.scope import Scope
+from tensorsmith import formats
+from tensorsmith.base import limits
+from tensorsmith.base.scope import Scope
+from tensorsmith.base.units import KIB
 from tensorsmith.errors import FormatError, MissingExtraError
 from tensorsmith.formats.base import Input, parsing
 from tensorsmith.formats.pytorch.appended import Objects
 from tensorsmith.formats.pytorch.rebuild import Rebuilder
 from tensorsmith.formats.pytorch.records import Blob, Global, OldString
 from tensorsmith.storage.base import InMemory, Storage
-from tensorsmith.units import KIB
 
 _FORMATS = ("safetensors", "pytorch", "gguf", "npy", "npz", "hdf5", "onnx")
 _SHORTEST_FILE = 32  # bytes, of one that has a tensor

@@ -12,9 +12,9 @@ import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from tensorsmith import limits
-from tensorsmith.core.checkpoint import tie_key
-from tensorsmith.core.scope import Scope
+from tensorsmith.base import limits
+from tensorsmith.base.scope import Scope
+from tensorsmith.base.units import counted
 from tensorsmith.core.tensor import Tensor
 from tensorsmith.formats.pytorch.embedded import Binary, Embedded, Embedder
 from tensorsmith.formats.pytorch.graph import Edge, Graph, Node, fields
@@ -22,8 +22,8 @@ from tensorsmith.formats.pytorch.metadata import Metadata
 from tensorsmith.formats.pytorch.rebuild import Rebuilder
 from tensorsmith.formats.pytorch.records import Record
 from tensorsmith.formats.unlisted import Unlisted, binary_values
+from tensorsmith.sources.view import tie_key
 from tensorsmith.storage.base import Storage
-from tensorsmith.units import counted
 
 __all__ = ["Flattened", "fields", "flatten"]
 

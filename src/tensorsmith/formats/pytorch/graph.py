@@ -6,7 +6,7 @@ from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from tensorsmith import limits
+from tensorsmith.base import limits
 from tensorsmith.core.tensor import Tensor
 from tensorsmith.formats.pytorch import raw_arrays
 from tensorsmith.formats.pytorch.embedded import Binary, Embedded, Embedder, as_binary

@@ -5,9 +5,9 @@ from __future__ import annotations
 import json
 from typing import Any
 
+from tensorsmith.base.units import MIB
 from tensorsmith.errors import some_of
 from tensorsmith.formats.pytorch.records import Blob
-from tensorsmith.units import MIB
 
 PLAIN = (str, int, float, bool, type(None))
 _LONGEST_SPELLED_OUT_LIST = 64  # a longer list of plain values is one JSON value

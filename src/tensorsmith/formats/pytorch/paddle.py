@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from tensorsmith.core.stored import Stored
-from tensorsmith.core.tensor import Tensor
+from tensorsmith.core.tensor import Tensor, as_tensor
 from tensorsmith.dtype import DTYPES
 from tensorsmith.formats.pytorch.records import Record
+from tensorsmith.sources.stored import Stored
 
 if TYPE_CHECKING:
     from tensorsmith.formats.pytorch.rebuild import Rebuilder
@@ -36,10 +36,10 @@ def state_dict(rebuilder: Rebuilder, saved: dict[Any, Any]) -> dict[Any, Any]:
     rebuilder.steps.spend(len(saved))
     state = {key: _value(rebuilder, value) for key, value in saved.items() if key != SLICE_TABLE}
     for name, cut in saved.get(SLICE_TABLE, {}).items():
-        from tensorsmith.core.boxed import joined
+        from tensorsmith.sources.mosaic import joined
 
         slices = [rebuilder.tensor(state.pop(key)) for key in cut["slices"]]
-        state[name] = joined(slices).reshape(rebuilder.integers(cut["OriginShape"]))
+        state[name] = as_tensor(joined(slices)).reshape(rebuilder.integers(cut["OriginShape"]))
     return state
 
 

@@ -6,13 +6,13 @@ from collections.abc import Sequence
 from math import prod
 from typing import Any, NamedTuple
 
-from tensorsmith.core.source import Absent
+from tensorsmith.base.layout import MAX_RANK, Layout, as_shape
 from tensorsmith.core.tensor import Tensor
 from tensorsmith.dtype import DTYPES, DType, from_typestr
 from tensorsmith.formats.base import stored_tensor
 from tensorsmith.formats.pytorch import arrays
 from tensorsmith.formats.pytorch.embedded import Binary
-from tensorsmith.layout import MAX_RANK, Layout, as_shape
+from tensorsmith.sources.source import Absent
 
 MOST_FIELDS = 16  # a container with more is a collection of things, and not one array
 _HARMLESS_FIELDS = ("name", "device", "requires_grad")  # they can't change what the bytes mean

@@ -7,11 +7,9 @@ import struct
 from collections.abc import Callable
 from typing import Any
 
-from tensorsmith import limits
-from tensorsmith.core.deferred import unpaired
-from tensorsmith.core.source import Absent, Broken, Source
-from tensorsmith.core.stored import SignFlipped
-from tensorsmith.core.tensor import Tensor
+from tensorsmith.base import limits
+from tensorsmith.base.layout import Layout, as_integers, as_shape
+from tensorsmith.core.tensor import Tensor, as_tensor
 from tensorsmith.dtype import DTYPES, DType, opaque
 from tensorsmith.formats.base import stored_tensor
 from tensorsmith.formats.pytorch import arrays, paddle
@@ -19,7 +17,9 @@ from tensorsmith.formats.pytorch.containers import load_stream
 from tensorsmith.formats.pytorch.records import Annotated, Blob, Global, Record
 from tensorsmith.formats.pytorch.storages import CLASS_PREFIXES, StorageView, torch_dtype
 from tensorsmith.formats.pytorch.unpickle import SharedBudget
-from tensorsmith.layout import Layout, as_integers, as_shape
+from tensorsmith.sources.deferred import unpaired
+from tensorsmith.sources.source import Absent, Broken, Source
+from tensorsmith.sources.stored import SignFlipped
 from tensorsmith.storage.base import InMemory
 
 
@@ -108,7 +108,7 @@ class Rebuilder:
         ):
             problem = f"it reaches outside its storage, to element {span.stop - start:,} of {length:,}"
         source: Source = Broken(dtype, problem) if problem else storage.whole.source(dtype)
-        return unpaired(source, layout)
+        return as_tensor(unpaired(source, layout))
 
 
 def _nested_storage(rebuilder: Rebuilder, record: Record) -> Any:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from tensorsmith import limits
+from tensorsmith.base import limits
 from tensorsmith.storage.base import Storage
 
 

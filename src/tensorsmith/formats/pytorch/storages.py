@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
-from tensorsmith.core.stored import Stored
+from tensorsmith.base.layout import as_shape
 from tensorsmith.dtype import DTYPES, DType, opaque
 from tensorsmith.errors import FormatError
 from tensorsmith.formats.pytorch.records import Global, Record
-from tensorsmith.layout import as_shape
+from tensorsmith.sources.stored import Stored
 from tensorsmith.storage.base import Storage
 
 # The first word of a storage or tensor class, as in FloatStorage and FloatTensor.

@@ -11,13 +11,13 @@ import struct
 import tarfile
 from typing import Any
 
-from tensorsmith import limits
+from tensorsmith.base import limits
+from tensorsmith.base.layout import as_shape
 from tensorsmith.errors import FormatError, UnknownFormatError
 from tensorsmith.formats.pytorch.containers import Saved
 from tensorsmith.formats.pytorch.records import Global, Record
 from tensorsmith.formats.pytorch.storages import StorageView, TorchStorage, storage_dtype
 from tensorsmith.formats.pytorch.unpickle import unpickle
-from tensorsmith.layout import as_shape
 from tensorsmith.storage.base import Storage
 
 

@@ -12,11 +12,11 @@ from collections.abc import Callable, Iterator
 from itertools import chain, count
 from typing import Any, NamedTuple
 
-from tensorsmith import limits
+from tensorsmith.base import limits
+from tensorsmith.base.units import KIB
 from tensorsmith.errors import FormatError
 from tensorsmith.formats.pytorch.records import Blob, Global, Record, decode_value
 from tensorsmith.storage.base import Storage
-from tensorsmith.units import KIB
 
 _WINDOW_BYTES = 256 * KIB
 _BLOB_BYTES = 1 * KIB

@@ -11,12 +11,12 @@ import pickle
 import zlib
 from collections.abc import Iterable, Mapping
 
+from tensorsmith.base.layout import Layout, Shape
 from tensorsmith.core.checkpoint import Checkpoint, tie_aliases
 from tensorsmith.core.tensor import Tensor
 from tensorsmith.errors import ArgumentError
 from tensorsmith.formats.base import FilePlan, metadata_left_out, require_dtypes
 from tensorsmith.formats.pytorch.storages import CLASS_PREFIXES
-from tensorsmith.layout import Layout, Shape
 from tensorsmith.storage.zip_layout import ZipLayout
 
 _FOLDER = "archive"  # torch uses the file's name, but the bytes shouldn't depend on that

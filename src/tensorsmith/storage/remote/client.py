@@ -15,11 +15,12 @@ from urllib.request import Request
 import urllib3
 from urllib3 import BaseHTTPResponse as Reply
 
-from tensorsmith import __version__, limits
+from tensorsmith import __version__
+from tensorsmith.base import limits
+from tensorsmith.base.units import KIB
 from tensorsmith.errors import StorageError, UnreachableError
 from tensorsmith.storage import waiting
 from tensorsmith.storage.remote import connections
-from tensorsmith.units import KIB
 
 Result = TypeVar("Result")
 

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
 
+from tensorsmith.base.units import KIB, MIB
 from tensorsmith.errors import ClosedError
 from tensorsmith.storage.base import File, Network
-from tensorsmith.storage.remote.path import Stat, Store
+from tensorsmith.storage.remote.store import Stat, Store
 from tensorsmith.storage.waiting import in_threads
-from tensorsmith.units import KIB, MIB
 
 PAGE_BYTES = 128 * KIB
 _GAP_BYTES = 32 * KIB

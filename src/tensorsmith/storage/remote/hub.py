@@ -10,13 +10,13 @@ from pathlib import Path, PureWindowsPath
 from typing import Any, NamedTuple
 from urllib.parse import quote, unquote
 
+from tensorsmith.base.extras import require
 from tensorsmith.errors import ArgumentError, StorageError
-from tensorsmith.extras import require
 from tensorsmith.storage.base import File
 from tensorsmith.storage.local import LocalFile
 from tensorsmith.storage.remote.client import Client, RequestError, TransientError, is_address
-from tensorsmith.storage.remote.path import RemotePath, Stat, Store
 from tensorsmith.storage.remote.resource import ChangedError, Resource
+from tensorsmith.storage.remote.store import Stat, Store
 
 _URL = re.compile(
     r"(?:(?P<kind>model|dataset|space)s/)?(?P<name>[^/@]+/[^/@]+)"
@@ -43,11 +43,11 @@ def _entry(listed: dict[str, Any]) -> _Entry:
 
 class Hub(Store):
     @classmethod
-    def parse(cls, url: str) -> RemotePath:
+    def parse(cls, url: str) -> tuple[Store, str]:
         if not (parts := _URL.fullmatch(url.partition("://")[2])):
             raise ArgumentError(f"a Hub model is hf://[datasets/]OWNER/NAME[@REVISION][/FILE], not {url}")
         store = cls(parts["kind"] or "model", parts["name"], parts["revision"] and unquote(parts["revision"]))
-        return RemotePath(store, (parts["key"] or "").strip("/"))
+        return store, (parts["key"] or "").strip("/")
 
     def __init__(self, kind: str, name: str, revision: str | None) -> None:
         self._settings = settings = require("huggingface_hub.constants", "remote", "reading hf://")

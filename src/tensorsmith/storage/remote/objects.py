@@ -6,11 +6,11 @@ import os
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from tensorsmith.base.extras import require
+from tensorsmith.base.units import MIB
 from tensorsmith.errors import ArgumentError, StorageError, TensorsmithError, UnreachableError
-from tensorsmith.extras import require
 from tensorsmith.storage.base import Network
-from tensorsmith.storage.remote.path import DeniedError, Stat, Store
-from tensorsmith.units import MIB
+from tensorsmith.storage.remote.store import DeniedError, Stat, Store
 
 Result = TypeVar("Result")
 
@@ -33,6 +33,11 @@ class _Connection:
 
 class ObjectStore(Store):
     network = Network(requests=12, chunk_bytes=2 * MIB)  # its client is larger, and copies each reply twice
+
+    @classmethod
+    def parse(cls, url: str) -> tuple[Store, str]:
+        scheme, _, key = url.partition("://")
+        return cls(scheme.lower()), key.strip("/")
 
     def __init__(self, scheme: str) -> None:
         self._scheme = scheme

@@ -20,7 +20,7 @@ from tensorsmith.storage.remote.client import (
     TransientError,
     require_success,
 )
-from tensorsmith.storage.remote.path import Stat
+from tensorsmith.storage.remote.store import Stat
 
 _RENEWING_ATTEMPT = 4  # by then the link's own server may be down, and a new link may lead to another
 _CONTENT_RANGE = re.compile(r"bytes (\d+)-(\d+)/(\d+)")

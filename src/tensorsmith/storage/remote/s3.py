@@ -6,11 +6,11 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
+from tensorsmith.base.extras import require
+from tensorsmith.base.units import MIB
 from tensorsmith.errors import StorageError
-from tensorsmith.extras import require
 from tensorsmith.storage.remote.objects import ObjectStore, Result
 from tensorsmith.storage.waiting import in_threads
-from tensorsmith.units import MIB
 
 MOST_PARTS = 9000  # S3 takes 10,000
 _SMALLEST_COPIED_PART = 128 * MIB  # which the store copies well within a request's timeout

@@ -11,12 +11,13 @@ from contextlib import contextmanager, suppress
 from itertools import compress
 from urllib.parse import quote, unquote, urlsplit
 
+from tensorsmith.base.text import without_secrets
 from tensorsmith.errors import ArgumentError, StorageError
-from tensorsmith.storage.places import without_secrets
 from tensorsmith.storage.remote.client import Client, RequestError, is_address, sendable
 from tensorsmith.storage.remote.connections import basic_credentials
-from tensorsmith.storage.remote.path import DeniedError, RemotePath, Stat, Store
+from tensorsmith.storage.remote.path import RemotePath
 from tensorsmith.storage.remote.resource import ChangedError, FolderError, Resource, WebPageError
+from tensorsmith.storage.remote.store import DeniedError, Stat, Store
 from tensorsmith.storage.waiting import in_threads
 
 # A server has no listing that can be trusted, so a folder is asked for the usual names.
@@ -51,11 +52,11 @@ def _authorization(url: str) -> str | None:
 
 class Web(Store):
     @classmethod
-    def parse(cls, url: str) -> RemotePath:
+    def parse(cls, url: str) -> tuple[Store, str]:
         if not is_address(url):
             raise ArgumentError(f"{without_secrets(url)} is not a valid URL")
         store = cls(url)
-        return RemotePath(store, _decoded(store._path).rstrip("/"))
+        return store, _decoded(store._path).rstrip("/")
 
     def __init__(self, url: str) -> None:
         parts, authorization = urlsplit(url), _authorization(url)

@@ -1,0 +1,1 @@
+"""The in-memory tensor library: managers, creation, operations and sparse tensors."""

@@ -1,0 +1,1 @@
+"""Values and arithmetic that every other package uses: no tensor data, and no I/O."""

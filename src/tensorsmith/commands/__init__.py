@@ -1,0 +1,1 @@
+"""What the commands do, as public functions. Nothing here prints."""

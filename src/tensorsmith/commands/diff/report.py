@@ -1,0 +1,171 @@
+"""What `diff` found."""
+
+from __future__ import annotations
+
+import math
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+from tensorsmith.base.layout import Shape, unravel
+from tensorsmith.base.text import figure, notebook_table
+from tensorsmith.base.units import counted
+from tensorsmith.core.tensor import Tensor
+from tensorsmith.streaming.comparison import Difference
+
+Status = Literal["equal", "close", "different", "shape"]
+COLUMNS = ("name", "status", "mismatches", "max abs", "at", "max rel", "rmse", "cosine", "note")
+
+
+class TensorDiff(NamedTuple):
+    """B is the reference for relative figures. `rmse` and `cosine` cover the pairs that are finite on both sides."""
+
+    name: str
+    status: Status
+    dtype_a: str
+    dtype_b: str
+    shape_a: Shape
+    shape_b: Shape
+    mismatches: int | None = None
+    first_mismatch: Shape | None = None
+    max_abs: float | None = None  # infinite if a mismatch involves NaN or infinity
+    worst_index: Shape | None = None
+    max_rel: float | None = None
+    max_rel_index: Shape | None = None
+    rmse: float | None = None
+    relative_rmse: float | None = None  # over the root mean square of B, or of A if B is all zeros
+    cosine: float | None = None
+    hint: str | None = None
+
+    @classmethod
+    def of(cls, name: str, a: Tensor, b: Tensor, found: Difference | None) -> TensorDiff:
+        """`found` is None if the shapes differ."""
+        described = (a.dtype.name, b.dtype.name, a.shape, b.shape)
+        if found is None:
+            return cls(name, "shape", *described)
+        norms, scale = math.sqrt(found.squares_a) * math.sqrt(found.squares_b), found.squares_b or found.squares_a
+        return cls(
+            name,
+            "different" if found.mismatches else "close" if found.max_abs else "equal",
+            *described,
+            found.mismatches,
+            unravel(found.first_mismatch, a.shape) if found.mismatches else None,
+            found.max_abs,
+            unravel(found.max_abs_at, a.shape) if found.max_abs else None,
+            found.max_rel,
+            unravel(found.max_rel_at, a.shape) if found.max_rel else None,
+            math.sqrt(found.squared_error / (found.finite or 1)),
+            math.sqrt(found.squared_error / scale) if scale else 0.0,
+            max(-1.0, min(1.0, found.dot / norms)) if 0 < norms < math.inf else None,
+        )
+
+    @property
+    def differs(self) -> bool:
+        return self.status in ("different", "shape")
+
+    @property
+    def severity(self) -> float:
+        """Comparable between tensors of any scale."""
+        is_measured = self.max_abs is not None and math.isfinite(self.max_abs + (self.relative_rmse or 0))
+        return (self.relative_rmse or 0.0) if is_measured else math.inf
+
+    @property
+    def note(self) -> str:
+        notes = [f"{list(self.shape_a)} against {list(self.shape_b)}"] if self.status == "shape" else []
+        notes += [f"{self.dtype_a} against {self.dtype_b}"] if self.dtype_a != self.dtype_b and not self.hint else []
+        notes += ["NaN or infinity on one side"] if self.max_abs == math.inf else []
+        return "; ".join([*notes, self.hint] if self.hint else notes)
+
+    def cells(self) -> list[str]:
+        """Under COLUMNS."""
+        index = "-" if self.worst_index is None else str(list(self.worst_index))
+        cosine = "-" if self.cosine is None else f"{self.cosine:.6f}"
+        figures = [
+            figure(self.mismatches),
+            figure(self.max_abs),
+            index,
+            figure(self.max_rel),
+            figure(self.rmse),
+            cosine,
+        ]
+        return [self.name, self.status, *figures, self.note]
+
+
+def _strict(value: object) -> object:
+    """JSON has no infinity."""
+    if isinstance(value, float) and not math.isfinite(value):
+        return None
+    return list(value) if isinstance(value, tuple) else value
+
+
+@dataclass(frozen=True, repr=False)
+class Diff:
+    a: str
+    b: str
+    rtol: float
+    atol: float
+    tensors: tuple[TensorDiff, ...]  # those on both sides, in A's order
+    only_in_a: tuple[str, ...]
+    only_in_b: tuple[str, ...]
+    metadata: Mapping[str, tuple[str | None, str | None]]  # the entries that differ
+    hints: tuple[str, ...]  # about names
+    left_out: tuple[str, ...]  # what was not compared, in words
+
+    @property
+    def equal(self) -> bool:
+        """Whether names, shapes and values match. Dtypes and metadata are reported, and don't count."""
+        return not (self.only_in_a or self.only_in_b or any(each.differs for each in self.tensors))
+
+    def __bool__(self) -> bool:
+        """Always true. `if diff(a, b)` and `assert diff(a, b)` mean opposite things, so no answer is safe."""
+        warnings.warn("a Diff is always true, whatever it found. Test its .equal instead.", stacklevel=2)
+        return True
+
+    @property
+    def verdict(self) -> str:
+        tolerance = f" within rtol={self.rtol:g}, atol={self.atol:g}" if self.rtol or self.atol else ""
+        recast = sum(each.dtype_a != each.dtype_b for each in self.tensors)
+        facts = []
+        if differing := sum(each.differs for each in self.tensors):
+            facts.append(
+                f"{differing:,} of {counted(len(self.tensors), 'tensor')} differ{tolerance.replace('within', 'beyond')}"
+            )
+        elif self.tensors or self.equal:
+            facts.append(f"{counted(len(self.tensors), 'tensor matches', 'tensors match')}{tolerance}")
+        facts += [
+            f"{len(names):,} only in {side}"
+            for side, names in zip("AB", (self.only_in_a, self.only_in_b), strict=True)
+            if names
+        ]
+        facts += [f"{recast:,} changed dtype"] if recast else []
+        return f"{'EQUAL' if self.equal else 'DIFFERENT'}: {', '.join(facts)}"
+
+    def worst_first(self) -> list[TensorDiff]:
+        return sorted(self.tensors, key=lambda each: (not each.differs, -each.severity))
+
+    def to_dict(self) -> dict[str, Any]:
+        """What `--json` prints. A figure that isn't finite is None."""
+        return {
+            "equal": self.equal,
+            "rtol": self.rtol,
+            "atol": _strict(self.atol),
+            "only_in_a": list(self.only_in_a),
+            "only_in_b": list(self.only_in_b),
+            "hints": list(self.hints),
+            "left_out": list(self.left_out),
+            "metadata": {key: {"a": a, "b": b} for key, (a, b) in self.metadata.items()},
+            "tensors": [{key: _strict(value) for key, value in each._asdict().items()} for each in self.tensors],
+        }
+
+    def __repr__(self) -> str:
+        return f"<Diff {self.verdict}>"
+
+    def _repr_html_(self) -> str:
+        lonely = [
+            [name, f"only in {side}"]
+            for side, names in (("A", self.only_in_a), ("B", self.only_in_b))
+            for name in names
+        ]
+        rows = [*lonely, *(each.cells() for each in self.worst_first())]
+        return notebook_table(". ".join((self.verdict, *self.hints)), COLUMNS, rows, len(rows))

@@ -1,0 +1,99 @@
+"""Finding the files under a folder that are named like checkpoints, without reading them."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from tensorsmith.base import limits
+from tensorsmith.base.scope import Scope
+from tensorsmith.errors import FormatError, StorageError, UnknownFormatError, UnreachableError
+from tensorsmith.formats.base import Input
+from tensorsmith.formats.names import INDEX, WEIGHTS, is_training_state
+from tensorsmith.formats.unknown import failed_download, is_container
+from tensorsmith.storage.places import Place
+
+_OTHER_CHECKPOINTS = re.compile(
+    r"\.(pth?\.(tar|gz)|pickle|joblib|pdparams|pdopt|params|ndlist|bpk|mpk|mpk\.gz|nemo|pt2|pb|data-\d+-of-\d+)$",
+    re.IGNORECASE,
+)
+# With another name, such as `.bin` or `.ckpt`, a file may be sound in a format that we don't know.
+_KNOWN_FORMAT = re.compile(r"(\.(safetensors|sft|pth?|gguf|np[yz]|h5|hdf5|json)|(pytorch|adapter)_model.*\.bin)$")
+_PACKAGES = "site-packages"  # where a .pth is a list of paths
+
+
+class Folder(NamedTuple):
+    path: Place
+    sizes: dict[Place, int]  # of its files. Those that may refer to others come first
+    problem: str | None = None  # why it can't be listed
+
+
+def identity(path: Place) -> Place:
+    """The same for all links to one file or folder."""
+    try:
+        return path.resolve() if isinstance(path, Path) else path
+    except (OSError, RuntimeError):  # a link to itself
+        return path
+
+
+def is_damaged(file: Input, error: FormatError) -> bool:
+    """For a file that can't be opened: whether that shows damage, rather than a format that we don't read."""
+    name = file.path.name.lower()
+    if failed_download(file):
+        return True
+    # joblib and others extend the pickle format. A pickle that still has its end mark wasn't cut short.
+    if name.endswith((".pkl", ".pickle", ".joblib")) and file.storage.read(file.storage.size - 1, 1) == b".":
+        return False
+    if not isinstance(error, UnknownFormatError):
+        return True
+    promises_format = _KNOWN_FORMAT.search(name) or (is_training_state(name) and name.endswith((".bin", ".pkl")))
+    return bool(promises_format) and not is_container(file)
+
+
+def is_checkpoint(name: str) -> bool:
+    """An index is named after its shards, unlike `search.index.json`."""
+    name = INDEX.sub("", name)
+    return bool(WEIGHTS.search(name) or _OTHER_CHECKPOINTS.search(name))
+
+
+def _size(path: Place) -> int:
+    with Scope() as scope:
+        try:
+            return Input(path, scope).storage.size
+        except StorageError:  # which is reported when the file is read
+            return 0
+
+
+def _list(path: Place) -> tuple[Folder, list[Place]]:
+    """With its subfolders. Hidden names are left alone: they are caches, drafts and version control."""
+    with Scope() as scope:
+        entries = [Input(path / name, scope) for name in Input(path, scope).names if not name.startswith(".")]
+        subfolders = [entry.path for entry in entries if entry.is_folder and entry.path.name != _PACKAGES]
+        files = [entry.path for entry in entries if not entry.is_folder and is_checkpoint(entry.path.name)]
+    files.sort(key=lambda file: not (INDEX.search(file.name) or file.suffix == ".onnx"))
+    return Folder(path, {file: _size(file) for file in files}), subfolders
+
+
+def walk(top: Place) -> Iterator[Folder]:
+    """Each folder once, before those inside it. Links are followed, unless they lead back up."""
+    real_top = identity(top)
+    seen = {real_top, *(real_top.parents if isinstance(real_top, Path) else ())}
+    folder, subfolders = _list(top)
+    yield folder
+    pending = subfolders[::-1]
+    while pending:
+        path = pending.pop()
+        if identity(path) in seen:
+            continue
+        seen.add(identity(path))
+        limits.ENTRIES.check(len(seen), top)
+        try:
+            folder, subfolders = _list(path)
+        except UnreachableError:
+            raise
+        except StorageError as error:
+            folder, subfolders = Folder(path, {}, str(error)), []
+        yield folder
+        pending += subfolders[::-1]

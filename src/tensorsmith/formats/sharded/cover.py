@@ -1,0 +1,76 @@
+"""Putting a tensor together, once its pieces are shown to cover it exactly once."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from itertools import product
+from math import prod
+
+from tensorsmith.base.layout import Layout, Shape
+from tensorsmith.core.tensor import Tensor, as_tensor
+from tensorsmith.dtype import DType
+from tensorsmith.sources.mosaic import Mosaic, Piece
+from tensorsmith.sources.source import Absent, Broken
+
+_MOST_CUT_AXES = 8  # a piece has 2^n corners
+
+
+def broken(dtype: DType, shape: Shape, problem: str) -> Tensor:
+    return Tensor(Broken(dtype, problem), Layout.row_major(shape))
+
+
+def refused(dtype: DType, shape: Shape, problem: str) -> Tensor:
+    return Tensor(Absent(dtype, problem), Layout.row_major(shape))
+
+
+def dtype_problem(dtype: DType) -> str | None:
+    if dtype.kind == "opaque":
+        return f"its dtype torch.{dtype} has no defined values"
+    if dtype.block_size > 1:
+        return f"its dtype {dtype} is packed, and such pieces are not merged. Save it as uint8"
+    return None
+
+
+def _is_exact(shape: Shape, pieces: Sequence[Piece]) -> bool:
+    """Differencing a box along every axis leaves +1 or -1 at its corners, and can be undone by summing.
+
+    So boxes add up to one everywhere just if their corners cancel, but for the origin. Unlike a
+    comparison of pairs, this is linear in the number of pieces.
+    """
+    corners = Counter[Shape]()
+    for corner, tensor in pieces:
+        edges = [
+            (start, start + length) if start + length < whole else (start,)
+            for start, length, whole in zip(corner, tensor.shape, shape, strict=True)
+        ]
+        for point in product(*edges):
+            corners[point] += (-1) ** sum(at != start for at, start in zip(point, corner, strict=True))
+    return {point: count for point, count in corners.items() if count} == {(0,) * len(shape): 1}
+
+
+def _cover_problem(dtype: DType, shape: Shape, pieces: Sequence[Piece], why_short: str) -> str | None:
+    for corner, tensor in pieces:
+        if problem := tensor.source.problem:
+            return problem
+        if tensor.dtype != dtype:
+            return f"it is {dtype}, but its piece at {corner} is {tensor.dtype}"
+        if not len(corner) == tensor.ndim == len(shape) or any(
+            start + length > whole for start, length, whole in zip(corner, tensor.shape, shape, strict=True)
+        ):
+            return f"its piece of shape {tensor.shape} at {corner} lies outside its shape {shape}"
+        if sum(length < whole for length, whole in zip(tensor.shape, shape, strict=True)) > _MOST_CUT_AXES:
+            return f"it is cut along more than {_MOST_CUT_AXES} axes"
+    if (held := sum(tensor.size for _, tensor in pieces)) < prod(shape):
+        return f"{why_short}, and its pieces hold only {held:,} of {prod(shape):,} elements"
+    if pieces and not _is_exact(shape, pieces):
+        return "its pieces overlap. The folder may mix the files of different saves"
+    return None
+
+
+def assembled(dtype: DType, shape: Shape, pieces: Sequence[Piece], why_short: str = "a piece is missing") -> Tensor:
+    """The whole tensor, or a Broken one that says what is wrong with the pieces."""
+    pieces = [piece for piece in pieces if piece.tensor.size]
+    if problem := _cover_problem(dtype, shape, pieces, why_short):
+        return broken(dtype, shape, problem)
+    return as_tensor(pieces[0].tensor if len(pieces) == 1 else Mosaic(dtype, shape, pieces).view())

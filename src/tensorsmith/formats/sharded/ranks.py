@@ -1,0 +1,170 @@
+"""A state dict of DTensors for each rank, named as verl or accelerate does.
+
+Only the placements say which pieces are replicas. Plain tensors are buffers, and are rank 0's.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass, field
+
+from tensorsmith.base import limits
+from tensorsmith.base.layout import Layout, Shape
+from tensorsmith.core.checkpoint import Checkpoint
+from tensorsmith.core.tensor import Tensor
+from tensorsmith.errors import some_of
+from tensorsmith.formats.base import Input, parsing
+from tensorsmith.formats.names import TRAINING_STATE_NOTE, model_names
+from tensorsmith.formats.pytorch import portable
+from tensorsmith.formats.pytorch.flatten import flatten
+from tensorsmith.formats.pytorch.rebuild import RankPiece, Rebuilder
+from tensorsmith.formats.sharded.cover import assembled, broken, dtype_problem, refused
+from tensorsmith.formats.sharded.files import Loader, missing_ranks, model_folder, unsupported
+from tensorsmith.formats.sharded.placements import placed
+from tensorsmith.sources.mosaic import Piece
+from tensorsmith.sources.source import Absent, Broken
+from tensorsmith.sources.stored import stored_under
+from tensorsmith.sources.view import View, tie_key
+from tensorsmith.storage.checked import checked_under
+
+_MODEL_FILE = re.compile(r"model_world_size_(\d+)_rank_(\d+)\.pt")
+_ACCELERATE_FILE = re.compile(r"(pytorch_model_fsdp(?:_0)?_rank)(\d{1,6})\.bin")
+_OTHER_STATE = re.compile(r"(optim|extra_state)_world_size_\d+_rank_\d+\.pt")
+_ON_SEVERAL_MESHES = (
+    "groups of ranks hold it on separate meshes with values that aren't shown to be equal, as in expert parallelism, "
+    "and the files don't say how those fit together. Export the model with the framework that trained it"
+)
+
+
+@dataclass
+class _Entry:
+    """What the ranks have given so far under one name."""
+
+    first: Tensor  # without data, if it is a DTensor
+    pieces: dict[tuple[Shape, Shape], Piece] | None = None  # None for a plain tensor
+    failure: Absent | None = None
+    marks: dict[Shape | None, Hashable] = field(default_factory=dict)  # of the pieces at each place on the mesh
+    varies: bool = False  # whether a plain tensor differs between ranks
+
+
+def sniff(source: Input) -> bool:
+    if any(map(_MODEL_FILE.fullmatch, source.names)):
+        return True
+    return any(map(_ACCELERATE_FILE.fullmatch, source.names)) and all(
+        map(_ACCELERATE_FILE.fullmatch, model_names(source))
+    )
+
+
+def _accelerate_files(folder: Input) -> tuple[dict[int, str], dict[int, str]]:
+    """The names don't count the ranks. Missing last ones show in the tensors, which know their whole shapes."""
+    matches = [match for match in map(_ACCELERATE_FILE.fullmatch, folder.names) if match]
+    if len({match[1] for match in matches}) > 1:
+        raise folder.error("the folder mixes the rank files of two saves. Move each to its own folder.")
+    found = dict(sorted((int(match[2]), match[0]) for match in matches))
+    return found, {rank: f"{matches[0][1]}{rank}.bin" for rank in range(max(found)) if rank not in found}
+
+
+def _verl_files(folder: Input) -> tuple[dict[int, str], dict[int, str]]:
+    """By rank, the files that are there and those that are not."""
+    matches = [match for match in map(_MODEL_FILE.fullmatch, folder.names) if match]
+    world, *others = sorted({int(match[1]) for match in matches})
+    if others:
+        raise folder.error(f"the folder mixes saves of {world} and {others[0]} ranks. Move each to its own folder.")
+    limits.ENTRIES.check(world, folder.path)
+    found = dict(sorted((int(match[2]), match[0]) for match in matches))
+    if max(found) >= world:
+        raise folder.error(f"{found[max(found)]} can't be one of {world} ranks. Move it out of the folder.")
+    return found, {rank: f"model_world_size_{world}_rank_{rank}.pt" for rank in range(world) if rank not in found}
+
+
+def read(source: Input) -> Checkpoint:
+    names_count_ranks = any(map(_MODEL_FILE.fullmatch, source.names))
+    found, missing = _verl_files(source) if names_count_ranks else _accelerate_files(source)
+    loader, entries = Loader(), dict[str, _Entry]()
+    metadata, notes = dict[str, str](), dict[str, None]()
+    for rank, name in found.items():
+        with parsing(source.path / name):
+            rebuilder = Rebuilder(str(source.path / name))
+            content = flatten(loader.load(source.child(name)), rebuilder)
+            for key, tensor in source.checkpoint(content.tensors, {}, "dtensor").items():  # which marks clashes
+                _add(entries, key, tensor, rank, rebuilder)
+        metadata = content.metadata | metadata
+        notes |= dict.fromkeys(content.notes)
+    is_plain = all(entry.pieces is None and not entry.first.source.problem for entry in entries.values())
+    is_only_rank = names_count_ranks and len(found) + len(missing) == 1
+    if is_plain and not is_only_rank:
+        cause = (
+            f"the ranks' files {some_of(list(found.values()))} hold no DTensors, so nothing says how their tensors "
+            f"fit together. If each has the whole model, open one of them."
+        )
+        raise source.error(f"{missing_ranks(missing)}, and {cause}") if missing else unsupported(source, cause)
+    if missing:
+        notes[f"whatever only a missing rank has: {missing_ranks(missing)}"] = None
+    if varying := [name for name, entry in entries.items() if entry.varies]:
+        notes[f"the values of {some_of(varying)} on ranks other than 0, which differ"] = None
+    if others := [name for name in source.names if _OTHER_STATE.fullmatch(name)]:
+        notes[f"{TRAINING_STATE_NOTE} {some_of(others, 1)}"] = None
+    return source.checkpoint(
+        _merged(entries, missing),
+        portable(metadata),
+        "dtensor",
+        framework="pt",
+        folder=model_folder(source),
+        shards=tuple(source.path / name for name in (*found.values(), *others)),
+        metadata_in_tree=True,
+        foreign_classes=loader.foreign_classes,
+        notes=tuple(notes),
+    )
+
+
+def _add(entries: dict[str, _Entry], name: str, tensor: Tensor, rank: int, rebuilder: Rebuilder) -> None:
+    """Keeps nothing that refers to the rank's pickle."""
+    source = tensor.source
+    is_split = isinstance(source, RankPiece)
+    if name not in entries:
+        entries[name] = _Entry(refused(tensor.dtype, tensor.shape, ""), {}) if is_split else _Entry(tensor)
+    entry = entries[name]
+    first = entry.first
+    if (first.dtype, first.shape, entry.pieces is not None) != (tensor.dtype, tensor.shape, is_split):
+        problem = f"rank {rank} has it as another kind of tensor ({tensor.dtype} {tensor.shape}) than earlier ranks do"
+        entry.failure = entry.failure or Broken(first.dtype, problem)
+    elif isinstance(source, RankPiece) and entry.pieces is not None and not entry.failure:
+        unfit = dtype_problem(tensor.dtype)
+        found = Absent(tensor.dtype, unfit) if unfit else placed(tensor, source.state, rank, rebuilder)
+        if isinstance(found, Absent):
+            entry.failure = found
+            return
+        # Two ranks at one place are on different meshes, and then no placement says that they are replicas.
+        marks = tuple(_mark(piece.tensor) or rank for piece in found.pieces)
+        if entry.marks.setdefault(found.coordinates, marks) != marks:
+            entry.failure = Absent(tensor.dtype, _ON_SEVERAL_MESHES)
+        for piece in found.pieces:
+            if damage := piece.tensor.source.problem:
+                entry.failure = Broken(tensor.dtype, f"on rank {rank}, {damage}")
+            entry.pieces.setdefault((piece.corner, piece.tensor.shape), piece)
+    elif not is_split:
+        entry.varies |= _mark(tensor) != _mark(first)
+
+
+def _mark(tensor: View) -> Hashable:
+    """Equal for copies, going by the zip's checksums so that nothing is read. None without one."""
+    checked = next((checked_under(stored.storage) for stored in stored_under(tensor.source)), None)
+    return checked and (checked.crc, tensor.layout)
+
+
+def _merged(entries: dict[str, _Entry], missing: dict[int, str]) -> Iterator[tuple[str, Tensor]]:
+    why_short = missing_ranks(missing) if missing else "a rank's file is missing, or lacks its piece"
+    tied: dict[Hashable, Tensor] = {}
+    for name, entry in entries.items():
+        dtype, shape = entry.first.dtype, entry.first.shape
+        if entry.failure:
+            yield name, Tensor(entry.failure, Layout.row_major(shape))
+        elif entry.pieces is None:
+            yield name, broken(dtype, shape, missing_ranks({0: missing[0]})) if 0 in missing else entry.first
+        else:
+            pieces = list(entry.pieces.values())
+            key = dtype, shape, tuple((corner, tie_key(tensor)) for corner, tensor in pieces)
+            if key not in tied:
+                tied[key] = assembled(dtype, shape, pieces, why_short)
+            yield name, tied[key]

@@ -1,0 +1,1 @@
+"""What a folder means: its components, configs and other files."""

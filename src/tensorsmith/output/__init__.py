@@ -1,0 +1,1 @@
+"""From a model and a destination to published files: plan, write, check."""

@@ -1,0 +1,53 @@
+"""Where output goes, and in which format."""
+
+from __future__ import annotations
+
+import os
+from typing import NamedTuple
+
+from tensorsmith import formats
+from tensorsmith.base.scope import Scope
+from tensorsmith.base.units import parse_size
+from tensorsmith.errors import ArgumentError
+from tensorsmith.formats.base import Input
+from tensorsmith.storage.places import PathLike, Place, as_place
+
+_DEFAULT_SHARD_BYTES = 5 * 10**9
+
+
+class Destination(NamedTuple):
+    path: Place
+    format: formats.Format
+    max_shard_size: int | None  # None for a single file
+    big_endian: bool = False
+
+    @classmethod
+    def parse(
+        cls, given: PathLike, format_name: str | None, max_shard_size: int | str | None, byte_order: str
+    ) -> Destination:
+        path, big_endian = as_place(given), byte_order == "big"
+        if given == "":
+            raise ArgumentError("the destination is empty. Give a file name, or a folder with a final '/'.")
+        if byte_order not in ("little", "big"):
+            raise ArgumentError(f"the byte order is 'little' or 'big', not {byte_order!r}")
+        format = None if format_name is None else formats.writer_named(format_name)
+        if not (str(given).endswith(("/", os.sep)) or Input(path, Scope()).is_folder):
+            if max_shard_size is None:
+                if format := format or formats.writer_for_extension(path.suffix):
+                    return cls(path, format, None, big_endian)
+                slash = (
+                    "End it" if isinstance(given, str) else "Give it as text, since a Path drops a slash, and end it"
+                )
+                raise ArgumentError(
+                    f"the name {path} shows no format that can be written. {slash} with '/' for a model folder, "
+                    f"or use --format or an extension: {formats.writer_choices()}."
+                )
+            if formats.writer_for_extension(path.suffix):
+                raise ArgumentError(f"shards go in a folder, but {path} is one file. End the destination with '/'.")
+        format = format or formats.writer_named("safetensors")
+        if "shards" not in format.abilities or big_endian:
+            raise ArgumentError("a model folder is written as little-endian safetensors only")
+        shard_size = _DEFAULT_SHARD_BYTES if max_shard_size is None else parse_size(max_shard_size)
+        if shard_size < 1:
+            raise ArgumentError(f"the largest shard size must be positive, not {max_shard_size!r}")
+        return cls(path, format, shard_size)

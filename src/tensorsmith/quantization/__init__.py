@@ -1,0 +1,1 @@
+"""Schemes that spread one weight over several tensors."""

@@ -1,0 +1,200 @@
+"""Works through the chunks of tensors on threads.
+
+The cuts depend on the tensors alone, and partial results are merged in order, so the outcome is
+the same for any number of threads. A run returns only if it has worked through every element.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
+from typing import Generic, NamedTuple, TypeAlias, TypeVar
+
+from tensorsmith.engines.scratch import keeping_large_buffers
+from tensorsmith.errors import ArgumentError, TensorsmithError
+from tensorsmith.sources.stored import network_under
+from tensorsmith.storage import system
+from tensorsmith.storage.spool import spooling
+from tensorsmith.storage.waiting import Crew
+from tensorsmith.streaming.chunking import Operands, Stretch, Task, tasks_of
+
+Result = TypeVar("Result")
+# Called with the bytes done and the bytes in all, from any thread but never from two at once.
+Progress: TypeAlias = Callable[[int, int], None]
+_DEFAULT_THREADS = 8  # more than saturates a disk
+_MOST_THREADS = 16  # each has a few MiB of buffers
+_MOST_WIDE_CHUNKS = 2
+_NO_SLOT = nullcontext()
+_BEFORE_ALL = -1  # as the number of a task
+
+
+class _Outcome(NamedTuple, Generic[Result]):
+    """Of one task."""
+
+    elements: int
+    results: list[tuple[int, Result]]  # each with its item
+
+
+class Executor:
+    def __init__(self, threads: int | None = None, progress: Progress | None = None) -> None:
+        if threads is not None and threads < 1:
+            raise ArgumentError(f"threads must be at least 1, not {threads}")
+        self.threads = min(threads or min(system.usable_cores(), _DEFAULT_THREADS), _MOST_THREADS)
+        self._progress = progress
+        self._is_default = threads is None
+        self._lock = threading.Lock()
+        self._done = self._total = 0
+
+    def expect(self, nbytes: int) -> None:
+        """Announce the bytes of several runs at once, so that progress moves steadily through them."""
+        self._total = self._done + nbytes
+
+    def run(
+        self,
+        items: Sequence[Operands],
+        work: Callable[[int, int, int], Result],
+        merge: Callable[[Result, Result], Result] | None = None,
+        *,
+        in_order: bool = False,
+    ) -> list[Result | None]:
+        """Call `work(item number, start, stop)` for each chunk, given by its row-major positions.
+
+        With `merge`, returns each item's results folded from first to last, and None for an empty item.
+        With `in_order`, one item's chunks run one after another. Of several errors, the earliest is raised.
+        """
+        if self._progress:
+            self._total = max(self._total, self._done + sum(item[0].nbytes for item in items))
+        ends = (network_under(tensor.source) for item in (*items[:1], *items[-1:]) for tensor in item)
+        requests = min((network.requests for network in ends if network), default=0)
+        tasks = tasks_of(items, in_order, is_waiting=bool(requests))
+        run = _Run(items, tasks, work, merge, self.advance if self._progress else None)
+        with keeping_large_buffers():  # threads beyond the cores help only while they wait for a network
+            return run.finish(requests if requests and self._is_default else self.threads)
+
+    def advance(self, nbytes: int) -> None:
+        """Count bytes as done, here or elsewhere."""
+        if self._progress:
+            with self._lock:
+                self._done += nbytes
+                self._progress(self._done, self._total)
+
+
+class _Run(Generic[Result]):
+    def __init__(
+        self,
+        items: Sequence[Operands],
+        tasks: Iterator[Task],
+        work: Callable[[int, int, int], Result],
+        merge: Callable[[Result, Result], Result] | None,
+        advance: Callable[[int], None] | None,
+    ) -> None:
+        self._items, self._work, self._merge, self._advance = items, work, merge, advance
+        self._tasks = tasks
+        self._next_to_plan = 0
+        self._crew = Crew()
+        self._lock = threading.Lock()
+        self._errors_lock = threading.Lock()  # apart, since planning may hold the other while it waits for a network
+        self._wide_slots = threading.Semaphore(_MOST_WIDE_CHUNKS)
+        self._gil_slot = threading.Lock()
+        self._results: list[Result | None] = [None] * len(items)
+        self._unmerged: dict[int, _Outcome[Result]] = {}
+        self._next_to_merge = 0
+        self._elements_merged = 0
+        self._errors: dict[int, BaseException] = {}  # by task
+        self._give_up_from: float = float("inf")  # tasks from this number on are abandoned
+
+    def finish(self, threads: int) -> list[Result | None]:
+        """The calling thread works too, and starts a helper only when there is a task for it."""
+        helpers: list[threading.Thread] = []
+        try:
+            first = self._take()
+            while len(helpers) < threads - 1 and (task := self._take()):
+                helpers.append(threading.Thread(target=self._crew.run, args=(self._drain, task), name="tensorsmith"))
+                helpers[-1].start()
+            self._drain(first)
+            for helper in helpers:
+                helper.join()
+        except BaseException as error:  # Ctrl-C while waiting, or a thread that can't start
+            self._fail(_BEFORE_ALL, error)
+            for helper in filter(threading.Thread.is_alive, helpers):
+                helper.join()
+            raise
+        if self._errors:
+            raise self._errors[min(self._errors)]
+        self._require_complete()
+        return self._results
+
+    def _require_complete(self) -> None:
+        """Callers read a missing result as an empty tensor, and an unwritten range holds zeros."""
+        expected = sum(item[0].size for item in self._items)
+        if self._elements_merged != expected:
+            raise TensorsmithError(
+                f"only {self._elements_merged:,} of {expected:,} elements were processed. This is a bug in tensorsmith."
+            )
+
+    def _fail(self, number: int, error: BaseException) -> None:
+        """Earlier tasks go on, since one of them may fail too. An interrupt stops them all."""
+        is_interrupt = not isinstance(error, Exception)
+        number = _BEFORE_ALL if is_interrupt else number
+        with self._errors_lock:
+            self._errors.setdefault(number, error)
+            self._give_up_from = min(self._give_up_from, number)
+        if is_interrupt:
+            self._crew.interrupt()
+
+    def _take(self) -> tuple[int, Task] | None:
+        """Planning can fail, as it may open files."""
+        with self._lock:
+            number = self._next_to_plan
+            self._next_to_plan += 1
+            try:
+                task = next(self._tasks, None) if number < self._give_up_from else None
+            except BaseException as error:
+                self._fail(number, error)
+                return None
+        return None if task is None else (number, task)
+
+    def _drain(self, task: tuple[int, Task] | None) -> None:
+        while task:
+            number, (stretches, holds_gil) = task
+            try:
+                with self._gil_slot if holds_gil else _NO_SLOT:
+                    outcome = self._perform(number, stretches)
+                self._collect(number, outcome)
+            except BaseException as error:
+                self._fail(number, error)
+            task = self._take()
+
+    def _perform(self, number: int, stretches: list[Stretch]) -> _Outcome[Result]:
+        elements, results = 0, list[tuple[int, Result]]()
+        for item, first, end, step, is_wide in stretches:
+            # Only a stream, or a item that asks for order, has several wide chunks in one stretch.
+            with spooling() if is_wide and end - first > step else _NO_SLOT:
+                for start in range(first, end, step):
+                    stop = min(end, start + step)
+                    with self._wide_slots if is_wide else _NO_SLOT:
+                        if number >= self._give_up_from:
+                            return _Outcome(elements, results)
+                        result = self._work(item, start, stop)
+                    elements += stop - start
+                    if self._advance:
+                        self._advance(self._items[item][0].dtype.nbytes(stop - start))
+                    if self._merge:
+                        results.append((item, result))
+        return _Outcome(elements, results)
+
+    def _collect(self, number: int, outcome: _Outcome[Result]) -> None:
+        """Whoever finishes the task that is due merges it, and those that were waiting for it."""
+        with self._lock:
+            self._unmerged[number] = outcome
+            while self._next_to_merge in self._unmerged:
+                self._fold(self._unmerged.pop(self._next_to_merge))
+                self._next_to_merge += 1
+
+    def _fold(self, outcome: _Outcome[Result]) -> None:
+        if self._merge:
+            for item, result in outcome.results:
+                earlier = self._results[item]
+                self._results[item] = result if earlier is None else self._merge(earlier, result)
+        self._elements_merged += outcome.elements

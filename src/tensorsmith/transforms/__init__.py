@@ -1,0 +1,1 @@
+"""Functions from one model to another. None of them reads a tensor."""
