@@ -56,23 +56,23 @@ class Publication(ABC):
     def __init__(self, folder: Place, sizes: Mapping[str, int], *, force: bool, family: Pattern[str] | None) -> None:
         self.folder = folder
         self._sizes, self._force, self._family = sizes, force, family
-        self._draft_is_needed = False  # whether it has the only copy of a model, old or new
+        self._must_keep_draft = False  # whether it has the only copy of a model, old or new
         with system.explaining("write in", folder):
-            self._in_the_way()
+            self._files_to_replace()
 
-    def _is_relative(self, name: str) -> bool:
+    def _is_in_family(self, name: str) -> bool:
         return bool(self._family and self._family.fullmatch(name))
 
-    def _in_the_way(self) -> list[str]:
+    def _files_to_replace(self) -> list[str]:
         """The files to replace, starting with what readers start from. Another writer may change that at any time."""
-        listed = self._listed() if self._family else []
-        relatives = sorted(filter(self._is_relative, listed), reverse=True)
+        listed = self._names_in() if self._family else []
+        relatives = sorted(filter(self._is_in_family, listed), reverse=True)
         names = self._existing(list(dict.fromkeys((*relatives, *reversed(list(self._sizes))))))
         if names and not self._force:
-            raise self._taken(names)
+            raise self._exists_error(names)
         return names
 
-    def _taken(self, names: Sequence[str]) -> StorageError:
+    def _exists_error(self, names: Sequence[str]) -> StorageError:
         paths = [str(self.folder / name) for name in names]
         return OutputExistsError(f"the output already exists: {some_of(paths)}. Use --force to replace it.")
 
@@ -90,7 +90,7 @@ class Publication(ABC):
             self._publish(draft, request)
             is_finished = True
         finally:
-            if (is_finished or not resume) and not self._draft_is_needed:
+            if (is_finished or not resume) and not self._must_keep_draft:
                 with system.signals_deferred():
                     self._discard(draft)
 
@@ -98,7 +98,7 @@ class Publication(ABC):
     def check_room(self) -> None: ...
 
     @abstractmethod
-    def _listed(self) -> list[str]:
+    def _names_in(self) -> list[str]:
         """Empty if there is no folder yet."""
 
     @abstractmethod

@@ -43,16 +43,16 @@ class LocalPublication(Publication):
     folder: Path
 
     @property
-    def _base(self) -> Path:
+    def _nearest_folder(self) -> Path:
         """The nearest folder that exists. The draft goes there, since renaming can't cross file systems."""
         return next(path for path in (self.folder, *self.folder.parents) if os.path.lexists(path))
 
-    def _listed(self) -> list[str]:
+    def _names_in(self) -> list[str]:
         return os.listdir(self.folder) if self.folder.is_dir() else []
 
     def _existing(self, names: Sequence[str]) -> list[str]:
-        if not self._base.is_dir():
-            raise StorageError(f"can't write in {self._base}: it is not a folder")
+        if not self._nearest_folder.is_dir():
+            raise StorageError(f"can't write in {self._nearest_folder}: it is not a folder")
         existing = [name for name in names if os.path.lexists(path := self.folder / name) and not is_placeholder(path)]
         for name in existing:
             with suppress(FileNotFoundError):  # a dangling link, or another writer has just removed it
@@ -61,7 +61,7 @@ class LocalPublication(Publication):
         return existing
 
     def check_room(self) -> None:
-        needed, free = sum(self._sizes.values()), system.free_space(self._base)
+        needed, free = sum(self._sizes.values()), system.free_space(self._nearest_folder)
         if free is not None and needed > free:
             raise StorageError(
                 f"can't write in {self.folder}: the output needs {format_size(needed)} of space, "
@@ -71,9 +71,14 @@ class LocalPublication(Publication):
     def _start(self, job: str, *, resume: bool) -> LocalDraft:
         # Files that were never synced can be trusted only until the machine restarts.
         prefix, boot = f"{DRAFT_PREFIX}{job[:32]}-", system.boot_id()
-        folder = self._base.absolute() / f"{prefix}{_DURABLE if resume else boot}-{random_name()}.tmp"
+        folder = self._nearest_folder.absolute() / f"{prefix}{_DURABLE if resume else boot}-{random_name()}.tmp"
         with system.explaining("write in", self.folder):
-            left = [path for trust in (_DURABLE, boot) if resume for path in self._base.glob(f"{prefix}{trust}-*.tmp")]
+            left = [
+                path
+                for trust in (_DURABLE, boot)
+                if resume
+                for path in self._nearest_folder.glob(f"{prefix}{trust}-*.tmp")
+            ]
             if left:
                 fullest = max(left, key=lambda path: len(list(path.glob("new/*"))))
                 for path in fullest.glob("new/*.*"):
@@ -88,7 +93,7 @@ class LocalPublication(Publication):
     def _draft_mode(self) -> int:
         """Closed to whoever can't read the files that it will replace."""
         mode = 0o777
-        for name in self._in_the_way():
+        for name in self._files_to_replace():
             with suppress(FileNotFoundError):
                 old = (self.folder / name).stat().st_mode
                 mode &= ~(0 if old & stat.S_IRGRP else stat.S_IRWXG)
@@ -97,11 +102,11 @@ class LocalPublication(Publication):
 
     def _keep_permissions(self, draft: LocalDraft, replaced: list[str]) -> None:
         """A file gets those of its namesake. Weights under new names get those of the old weights."""
-        old_weights = [name for name in replaced if self._is_relative(name) and not name.endswith(".json")]
+        old_weights = [name for name in replaced if self._is_in_family(name) and not name.endswith(".json")]
         for name in self._sizes:
             if name in replaced:
                 system.copy_permissions(self.folder / name, draft.path(name))
-            elif old_weights and self._is_relative(name):
+            elif old_weights and self._is_in_family(name):
                 system.copy_permissions(self.folder / old_weights[0], draft.path(name))
 
     def _discard(self, draft: Draft) -> None:
@@ -113,7 +118,7 @@ class LocalPublication(Publication):
     def _publish(self, draft: Draft, request: str | None) -> None:
         assert isinstance(draft, LocalDraft)
         with system.explaining("write in", self.folder):
-            is_synced = bool(self._in_the_way())
+            is_synced = bool(self._files_to_replace())
             if is_synced:  # slow, so it comes before the lock, and Ctrl-C still works
                 self._sync(draft)
             if not os.path.lexists(self.folder) and self._publish_as_new_folder(draft):
@@ -121,7 +126,7 @@ class LocalPublication(Publication):
             with system.locked(self.folder) if self._family else nullcontext():
                 if self._family:
                     switch.settle_abandoned(self.folder)
-                if (replaced := self._in_the_way()) and not is_synced:
+                if (replaced := self._files_to_replace()) and not is_synced:
                     self._sync(draft)
                 self._keep_permissions(draft, replaced)
                 with system.signals_deferred():
@@ -169,14 +174,14 @@ class LocalPublication(Publication):
                 try:
                     system.rename_unless_taken(draft.path(name), self.folder / name)
                 except FileExistsError:
-                    raise self._taken([name]) from None
+                    raise self._exists_error([name]) from None
                 done.append((draft.path(name), self.folder / name))
         except OSError as error:
             try:
                 for source, target in reversed(done):
                     os.rename(target, source)
             except OSError:
-                self._draft_is_needed = True
+                self._must_keep_draft = True
                 raise StorageError(
                     f"can't write in {self.folder}: {error.strerror or error}. Undoing failed too, so the old files "
                     f"that are missing there are in {draft.folder}, as old-*."

@@ -108,11 +108,13 @@ class RemoteDraft(Draft):
         return ours.size == theirs.size and _samples(ours) == _samples(theirs)
 
     @property
-    def by_hand(self) -> str:
+    def finishing_command(self) -> str:
         return f"`tensorsmith convert {self.folder}/ {self.destination}/ --force`"
 
-    def kept_after(self, error: StorageError, entries: Journal) -> StorageError:
-        remedy = "the same command again, with --resume to upload nothing" if entries.request else self.by_hand
+    def unfinished_error(self, error: StorageError, entries: Journal) -> StorageError:
+        remedy = (
+            "the same command again, with --resume to upload nothing" if entries.request else self.finishing_command
+        )
         return StorageError(
             f"{str(error).rstrip('.')}. {self.destination} may now be incomplete, but the new model is whole in "
             f"{self.folder}, so keep that. To finish, run {remedy}."
@@ -162,14 +164,14 @@ def finish_interrupted(folder: RemotePath) -> Journal | None:
         if foreign := [name for name in entries.written_since(files) if not draft.is_copied_as(name)]:
             raise StorageError(
                 f"{folder}: an interrupted run left its model in {draft.folder}, and someone has written "
-                f"{some_of(foreign)} since. To put that run's model in place, run {draft.by_hand}. "
+                f"{some_of(foreign)} since. To put that run's model in place, run {draft.finishing_command}. "
                 f"To go on with the folder as it is, delete or move the draft."
             )
         with _uninterrupted(folder):
             try:
                 draft.carry_out(entries)
             except StorageError as error:
-                raise draft.kept_after(error, entries) from None
+                raise draft.unfinished_error(error, entries) from None
             draft.remove()
         return entries
     return None
@@ -178,7 +180,7 @@ def finish_interrupted(folder: RemotePath) -> Journal | None:
 class RemotePublication(Publication):
     folder: RemotePath
 
-    def _listed(self) -> list[str]:
+    def _names_in(self) -> list[str]:
         return _store_of(self.folder).names(self.folder.key)
 
     def _existing(self, names: Sequence[str]) -> list[str]:
@@ -189,10 +191,10 @@ class RemotePublication(Publication):
 
     def _start(self, job: str, *, resume: bool) -> RemoteDraft:
         # Found now, since one that appears later belongs to a writer who is still at work.
-        self._earlier = _journaled_drafts_in(self.folder) if self._family else []
+        self._earlier_drafts = _journaled_drafts_in(self.folder) if self._family else []
         prefix = f"{DRAFT_PREFIX}{job[:32]}-"
         left = _drafts_in(self.folder, prefix) if resume else []
-        finished = [draft for draft, _ in self._earlier if draft in left]
+        finished = [draft for draft, _ in self._earlier_drafts if draft in left]
         return next(iter(finished or left), RemoteDraft(self.folder / f"{prefix}{random_name()}.tmp", self.folder))
 
     def _discard(self, draft: Draft) -> None:
@@ -201,7 +203,7 @@ class RemotePublication(Publication):
 
     def _publish(self, draft: Draft, request: str | None) -> None:
         assert isinstance(draft, RemoteDraft)
-        replaced = self._in_the_way()
+        replaced = self._files_to_replace()
         with _uninterrupted(self.folder):
             if len({*replaced, *self._sizes}) == 1:
                 draft.place(*next(iter(self._sizes.items())))  # in one step
@@ -209,11 +211,11 @@ class RemotePublication(Publication):
                 self._replace(draft, replaced, request)
             else:
                 self._add(draft)
-        self._settle_earlier_drafts(draft, request)
+        self._remove_or_report_earlier_drafts(draft, request)
 
-    def _settle_earlier_drafts(self, own: RemoteDraft, request: str | None) -> None:
+    def _remove_or_report_earlier_drafts(self, own: RemoteDraft, request: str | None) -> None:
         """Another command's may be the only copy of its model."""
-        for draft, entries in self._earlier:
+        for draft, entries in self._earlier_drafts:
             if draft.folder == own.folder:
                 continue
             if request and entries.request == request:
@@ -239,18 +241,18 @@ class RemotePublication(Publication):
 
     def _replace(self, draft: RemoteDraft, replaced: list[str], request: str | None) -> None:
         before = {name: stat.version for name, stat in _store_of(self.folder).files_in(self.folder.key).items()}
-        removed = list(filter(self._is_relative, replaced))  # a config or a tokenizer is just written over
+        removed = list(filter(self._is_in_family, replaced))  # a config or a tokenizer is just written over
         entries = Journal(request, dict(self._sizes), removed, before)
         draft.write_journal(entries)
-        self._draft_is_needed = True
+        self._must_keep_draft = True
         try:
             draft.carry_out(entries)
         except StorageError as error:
             if not self._is_untouched(entries):
-                raise draft.kept_after(error, entries) from None
-            self._draft_is_needed = False
+                raise draft.unfinished_error(error, entries) from None
+            self._must_keep_draft = False
             raise
-        self._draft_is_needed = False
+        self._must_keep_draft = False
 
     def _is_untouched(self, entries: Journal) -> bool:
         with suppress(StorageError):

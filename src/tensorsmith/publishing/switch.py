@@ -18,7 +18,7 @@ from tensorsmith.storage import system
 from tensorsmith.storage.hidden import SWITCH_PREFIX, leads_into
 
 
-def _point(link: Path, target: str, hidden: Path) -> None:
+def _set_link(link: Path, target: str, hidden: Path) -> None:
     os.symlink(target, spare := hidden / "link")
     os.replace(spare, link)
 
@@ -32,7 +32,7 @@ def _settle(hidden: Path) -> None:
         if leads_into(link, f"{hidden.name}/current/"):
             name = Path(os.readlink(link).partition(f"{hidden.name}/current/")[2])
             if name in moved:
-                _point(link, os.path.relpath(moved[name], link.parent), hidden)
+                _set_link(link, os.path.relpath(moved[name], link.parent), hidden)
             elif ".." not in name.parts and not name.anchor and os.path.lexists(content := hidden / "current" / name):
                 os.replace(content, moved.setdefault(name, link))
             else:
@@ -59,7 +59,7 @@ def _prepare(hidden: Path, old_names: Sequence[str]) -> None:
             kept.symlink_to(os.path.realpath(path))
         else:
             os.link(path, kept)
-    _point(hidden / "current", "old", hidden)
+    _set_link(hidden / "current", "old", hidden)
 
 
 def switch(folder: Path, old_names: Sequence[str], new: Path, new_names: Sequence[str]) -> bool:
@@ -76,9 +76,9 @@ def switch(folder: Path, old_names: Sequence[str], new: Path, new_names: Sequenc
             system.sync(each)
         for name in dict.fromkeys((*old_names, *new_names)):
             (link := folder / name).parent.mkdir(exist_ok=True)
-            _point(link, os.path.relpath(hidden.resolve() / "current" / name, link.parent.resolve()), hidden)
+            _set_link(link, os.path.relpath(hidden.resolve() / "current" / name, link.parent.resolve()), hidden)
         system.sync(folder)
-        _point(hidden / "current", "new", hidden)
+        _set_link(hidden / "current", "new", hidden)
     except OSError:
         with suppress(OSError):  # the links give the old files even so
             with suppress(OSError):
