@@ -174,7 +174,7 @@ def test_old_files_that_cant_be_put_back_are_kept(tmp_path, monkeypatch):
     before, rename, allowed = set(snapshot(tmp_path).values()), os.rename, iter(range(2))
     monkeypatch.setattr(os, "link", no_links)
     monkeypatch.setattr(os, "rename", lambda *paths: (no_links if next(allowed, None) is None else rename)(*paths))
-    with pytest.raises(ts.TensorsmithError, match=r"are in .*\.tmp, as old-"):
+    with pytest.raises(ts.TensorsmithError, match=r"are in .*\.tmp/old"):
         ts.save(NEW, tmp_path, force=True)
     assert before < set(snapshot(tmp_path).values())
 

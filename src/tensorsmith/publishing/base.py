@@ -15,6 +15,7 @@ from re import Pattern
 from typing import ClassVar, TypeAlias
 
 from tensorsmith.errors import OutputExistsError, StorageError, some_of
+from tensorsmith.publishing.names import check_names, folder_of, names_in_folder, subfolders_of
 from tensorsmith.storage import system
 from tensorsmith.storage.places import Place
 
@@ -27,6 +28,11 @@ def warn_of_leftover(place: Place, cause: object) -> None:
 
 def random_name() -> str:
     return os.urandom(8).hex()
+
+
+def is_index(name: str) -> bool:
+    """Of a name in a family, whose other members are weights."""
+    return name.endswith(".json")
 
 
 @dataclass(frozen=True)
@@ -47,27 +53,51 @@ class Draft(ABC):
 
 
 class Publication(ABC):
-    """Files that are to appear together in one folder.
+    """Files that are to appear together in one folder and its subfolders.
 
-    `sizes` ends with the file that readers start from, such as an index. `family` matches the names that
-    an earlier output may have had, which must go even if none of the new files has them.
+    Names are relative to the folder, with forward slashes. `sizes` ends with the file that readers start from,
+    such as an index. `family` matches the names that an earlier output may have had, which must go even if none
+    of the new files has them. It is tried only in the folders that receive a new file.
+
+    `replaced` has the files that publishing would replace or remove, as found when the publication was made.
     """
 
     def __init__(self, folder: Place, sizes: Mapping[str, int], *, force: bool, family: Pattern[str] | None) -> None:
+        check_names(sizes)
         self.folder = folder
         self._sizes, self._force, self._family = sizes, force, family
+        self._subfolders = subfolders_of(sizes)
         self._must_keep_draft = False  # whether it has the only copy of a model, old or new
         with system.explaining("write in", folder):
-            self._files_to_replace()
+            self.replaced: list[str] = self._files_to_replace()
+
+    @property
+    def _is_lone_file(self) -> bool:
+        """Such an output has no say over the rest of its folder, so it neither locks nor tidies that."""
+        return len(self._sizes) == 1 and not self._family and not self._subfolders
 
     def _is_in_family(self, name: str) -> bool:
         return bool(self._family and self._family.fullmatch(name))
 
+    def _is_entry_point(self, name: str) -> bool:
+        return name == list(self._sizes)[-1]
+
+    def _old_family(self) -> list[str]:
+        """Indexes come first, so that none outlasts a shard that it names."""
+        if not self._family:
+            return []
+        names = []
+        for folder in set(map(folder_of, self._sizes)):
+            names += names_in_folder(folder, self._names_in(folder))
+        return sorted(filter(self._is_in_family, names), key=lambda name: (is_index(name), name), reverse=True)
+
     def _files_to_replace(self) -> list[str]:
-        """The files to replace, starting with what readers start from. Another writer may change that at any time."""
-        listed = self._names_in() if self._family else []
-        relatives = sorted(filter(self._is_in_family, listed), reverse=True)
-        names = self._existing(list(dict.fromkeys((*relatives, *reversed(list(self._sizes))))))
+        """In the order of their removal: what readers start from is first. Another writer may change them any time."""
+        self._check_folders()
+        last_first = list(self._sizes)[::-1]
+        above_family = [name for name in last_first[:1] if not self._is_in_family(name)]  # such as model_index.json
+        candidates = dict.fromkeys((*above_family, *self._old_family(), *last_first))
+        names = self._existing(list(candidates))
         if names and not self._force:
             raise self._exists_error(names)
         return names
@@ -98,8 +128,12 @@ class Publication(ABC):
     def check_room(self) -> None: ...
 
     @abstractmethod
-    def _names_in(self) -> list[str]:
-        """Empty if there is no folder yet."""
+    def _check_folders(self) -> None:
+        """Refuse whatever stands where a folder is needed and can't serve as one."""
+
+    @abstractmethod
+    def _names_in(self, subfolder: str) -> list[str]:
+        """Empty if there is no such folder yet."""
 
     @abstractmethod
     def _existing(self, names: Sequence[str]) -> list[str]: ...

@@ -15,7 +15,7 @@ class Journal(NamedTuple):
     request: str | None  # equal for runs of the same command
     sizes: dict[str, int]  # of the new files, in the order in which they are placed
     removed: list[str]  # the old files that go first, in that order
-    before: dict[str, str]  # the version of every file that the folder had
+    before: dict[str, str]  # the version of every file in the folders that receive new ones
 
     def encoded(self) -> bytes:
         return json.dumps(self._asdict()).encode()

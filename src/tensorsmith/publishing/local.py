@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import stat
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from tensorsmith.base.units import format_size
 from tensorsmith.errors import StorageError
 from tensorsmith.publishing import switch
-from tensorsmith.publishing.base import Draft, Publication, WriteAt, random_name, warn_of_leftover
+from tensorsmith.publishing.base import Draft, Publication, WriteAt, is_index, random_name, warn_of_leftover
+from tensorsmith.publishing.names import folder_of
 from tensorsmith.storage import system
 from tensorsmith.storage.hidden import DRAFT_PREFIX, is_placeholder
 
@@ -35,8 +37,11 @@ class LocalDraft(Draft):
                 yield lambda offset, data: system.write_at(descriptor, offset, data)
             if self.is_durable:
                 system.sync(partial)
-            self.path(name).parent.mkdir(exist_ok=True)
             os.replace(partial, self.path(name))
+
+
+def _finished_files(draft_folder: Path) -> list[Path]:
+    return [path for path in (draft_folder / "new").rglob("*") if path.is_file()]
 
 
 class LocalPublication(Publication):
@@ -47,12 +52,42 @@ class LocalPublication(Publication):
         """The nearest folder that exists. The draft goes there, since renaming can't cross file systems."""
         return next(path for path in (self.folder, *self.folder.parents) if os.path.lexists(path))
 
-    def _names_in(self) -> list[str]:
-        return os.listdir(self.folder) if self.folder.is_dir() else []
+    def _existing_folders(self) -> list[Path]:
+        """Of the folder and the subfolders that the output needs. Each comes before those inside it."""
+        return [path for name in ("", *self._subfolders) if (path := self.folder / name).is_dir()]
 
-    def _existing(self, names: Sequence[str]) -> list[str]:
+    def _check_folders(self) -> None:
         if not self._nearest_folder.is_dir():
             raise StorageError(f"can't write in {self._nearest_folder}: it is not a folder")
+        for name in self._subfolders:
+            with suppress(FileNotFoundError):  # it will be made
+                self._check_subfolder(self.folder / name)
+
+    def _check_subfolder(self, path: Path) -> None:
+        """A link is never followed: it may lead to a part of another model, or, in a download, anywhere."""
+        status = path.lstat()
+        if stat.S_ISLNK(status.st_mode):
+            raise StorageError(
+                f"can't write in {path}: it is a symbolic link, and writing through it could change another model. "
+                f"Remove the link, or write to another folder."
+            )
+        if not stat.S_ISDIR(status.st_mode):
+            raise StorageError(f"can't write in {path}: it is not a folder")
+        if status.st_dev != self.folder.stat().st_dev:
+            raise StorageError(
+                f"can't write in {path}: it is on another file system than {self.folder}, "
+                f"so their files can't change together. Write to another folder."
+            )
+        if not os.access(path, os.R_OK | os.W_OK | os.X_OK):
+            raise StorageError(f"can't write in {path}: {os.strerror(errno.EACCES)}")
+
+    def _names_in(self, subfolder: str) -> list[str]:
+        try:
+            return os.listdir(self.folder / subfolder)
+        except FileNotFoundError:
+            return []
+
+    def _existing(self, names: Sequence[str]) -> list[str]:
         existing = [name for name in names if os.path.lexists(path := self.folder / name) and not is_placeholder(path)]
         for name in existing:
             with suppress(FileNotFoundError):  # a dangling link, or another writer has just removed it
@@ -80,34 +115,42 @@ class LocalPublication(Publication):
                 for path in self._nearest_folder.glob(f"{prefix}{trust}-*.tmp")
             ]
             if left:
-                fullest = max(left, key=lambda path: len(list(path.glob("new/*"))))
-                for path in fullest.glob("new/*.*"):
+                fullest = max(left, key=lambda path: len(_finished_files(path)))
+                for path in _finished_files(fullest):
                     system.sync(path)
                 fullest.rename(folder)
                 for path in folder.glob("partial-*"):
                     path.unlink()
             folder.mkdir(self._draft_mode(), exist_ok=True)
-            (folder / "new").mkdir(exist_ok=True)
+            for name in ("", *self._subfolders):
+                (folder / "new" / name).mkdir(exist_ok=True)
         return LocalDraft(folder, self.folder, is_durable=resume)
 
     def _draft_mode(self) -> int:
-        """Closed to whoever can't read the files that it will replace."""
+        """Closed to whoever can't read the files that it will replace, or enter the subfolders that it writes in."""
         mode = 0o777
         for name in self._files_to_replace():
             with suppress(FileNotFoundError):
                 old = (self.folder / name).stat().st_mode
                 mode &= ~(0 if old & stat.S_IRGRP else stat.S_IRWXG)
                 mode &= ~(0 if old & stat.S_IROTH else stat.S_IRWXO)
+        for name in self._subfolders:
+            with suppress(FileNotFoundError):
+                old = (self.folder / name).stat().st_mode
+                mode &= ~(0 if old & stat.S_IXGRP else stat.S_IRWXG)
+                mode &= ~(0 if old & stat.S_IXOTH else stat.S_IRWXO)
         return mode
 
     def _keep_permissions(self, draft: LocalDraft, replaced: list[str]) -> None:
-        """A file gets those of its namesake. Weights under new names get those of the old weights."""
-        old_weights = [name for name in replaced if self._is_in_family(name) and not name.endswith(".json")]
+        """A file gets those of its namesake. Weights under new names get those of the old weights beside them."""
+        old_weights = {folder_of(name): name for name in replaced if self._is_in_family(name) and not is_index(name)}
         for name in self._sizes:
             if name in replaced:
                 system.copy_permissions(self.folder / name, draft.path(name))
-            elif old_weights and self._is_in_family(name):
-                system.copy_permissions(self.folder / old_weights[0], draft.path(name))
+            elif self._is_in_family(name) and folder_of(name) in old_weights:
+                system.copy_permissions(self.folder / old_weights[folder_of(name)], draft.path(name))
+        for name in self._subfolders:  # which guard the files while a switch leads to them
+            system.copy_permissions(self.folder / name, draft.path(name))
 
     def _discard(self, draft: Draft) -> None:
         assert isinstance(draft, LocalDraft)
@@ -123,16 +166,26 @@ class LocalPublication(Publication):
                 self._sync(draft)
             if not os.path.lexists(self.folder) and self._publish_as_new_folder(draft):
                 return
-            with system.locked(self.folder) if self._family else nullcontext():
-                if self._family:
-                    switch.settle_abandoned(self.folder)
+            with self._locked_and_settled():
                 if (replaced := self._files_to_replace()) and not is_synced:
                     self._sync(draft)
                 self._keep_permissions(draft, replaced)
                 with system.signals_deferred():
                     self._move_in(draft, replaced)
             if replaced:
-                system.sync(self.folder)
+                for folder in self._existing_folders():
+                    system.sync(folder)
+
+    @contextmanager
+    def _locked_and_settled(self) -> Iterator[None]:
+        """Subfolders too, since each may be the destination of another writer, or of one that was killed."""
+        with ExitStack() as locks:
+            if not self._is_lone_file:
+                for folder in self._existing_folders():
+                    locks.enter_context(system.locked(folder))
+                for folder in self._existing_folders():
+                    switch.settle_abandoned(folder)
+            yield
 
     def _sync(self, draft: LocalDraft) -> None:
         """Old data is given up only for data that is safely on disk."""
@@ -141,13 +194,14 @@ class LocalPublication(Publication):
 
     def _move_in(self, draft: LocalDraft, replaced: list[str]) -> None:
         names = list(self._sizes)
-        if len(names) == 1 and (replaced == names or (self._force and not replaced)):
-            os.replace(draft.path(names[0]), self.folder / names[0])
-        elif not (
-            len(names) + len(replaced) > 1
-            and system.CAN_RENAME_OVER_LINKS
-            and switch.switch(self.folder, replaced, draft.path(""), names)
-        ):
+        target = self.folder / names[0]
+        is_one_step = len({*names, *replaced}) == 1 and target.parent.is_dir()
+        if is_one_step and self._force:
+            os.replace(draft.path(names[0]), target)
+            return
+        can_switch = not is_one_step and system.CAN_RENAME_OVER_LINKS
+        is_switched = can_switch and switch.switch(self.folder, replaced, draft.path(""), names)
+        if not is_switched:
             self._move_one_by_one(draft, replaced)
 
     def _publish_as_new_folder(self, draft: LocalDraft) -> bool:
@@ -164,13 +218,16 @@ class LocalPublication(Publication):
     def _move_one_by_one(self, draft: LocalDraft, replaced: list[str]) -> None:
         """Move the old files out and then the new ones in, so that the two sets never mix."""
         done: list[tuple[Path, Path]] = []
+        added = [path for name in self._subfolders if not (path := self.folder / name).exists()]
         try:
             for name in replaced:
-                set_aside = draft.folder / f"old-{name.replace('/', '-')}"
+                set_aside = draft.folder / "old" / name
+                set_aside.parent.mkdir(parents=True, exist_ok=True)
                 os.rename(self.folder / name, set_aside)
                 done.append((self.folder / name, set_aside))
+            for subfolder in added:
+                subfolder.mkdir(exist_ok=True)
             for name in self._sizes:
-                (self.folder / name).parent.mkdir(exist_ok=True)
                 try:
                     system.rename_unless_taken(draft.path(name), self.folder / name)
                 except FileExistsError:
@@ -184,6 +241,9 @@ class LocalPublication(Publication):
                 self._must_keep_draft = True
                 raise StorageError(
                     f"can't write in {self.folder}: {error.strerror or error}. Undoing failed too, so the old files "
-                    f"that are missing there are in {draft.folder}, as old-*."
+                    f"that are missing there are in {draft.folder / 'old'}."
                 ) from error
+            for subfolder in reversed(added):
+                with suppress(OSError):  # it was never made, or someone else has put a file in it
+                    subfolder.rmdir()
             raise

@@ -7,7 +7,7 @@ folder has neither. The draft is then the only whole model. It is kept until the
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -17,12 +17,14 @@ from tensorsmith.errors import StorageError, some_of
 from tensorsmith.publishing import journal
 from tensorsmith.publishing.base import Draft, Publication, WriteAt, random_name, warn_of_leftover
 from tensorsmith.publishing.journal import Journal
+from tensorsmith.publishing.names import folder_of, names_in_folder
 from tensorsmith.storage import system
 from tensorsmith.storage.base import Storage
 from tensorsmith.storage.hidden import DRAFT_PREFIX
 from tensorsmith.storage.remote.objects import ObjectStore
 from tensorsmith.storage.remote.path import RemotePath
 from tensorsmith.storage.remote.s3 import MOST_PARTS
+from tensorsmith.storage.remote.store import Stat
 
 _SMALLEST_PART = 8 * MIB
 _SAMPLES, _SAMPLE_BYTES = 64, 4 * KIB
@@ -32,6 +34,15 @@ def _store_of(place: RemotePath) -> ObjectStore:
     if not isinstance(place.store, ObjectStore):
         raise StorageError(f"can't write to {place}: output goes to a disk or to an object store such as s3://")
     return place.store
+
+
+def _files_beside(folder: RemotePath, names: Iterable[str]) -> dict[str, Stat]:
+    """The files, as they are now, of each folder that one of these names is in."""
+    files: dict[str, Stat] = {}
+    for subfolder in sorted(set(map(folder_of, names))):
+        listed = _store_of(folder).files_in((folder / subfolder).key)
+        files.update(zip(names_in_folder(subfolder, listed), listed.values(), strict=True))
+    return files
 
 
 class RemoteDraft(Draft):
@@ -158,7 +169,7 @@ def _journaled_drafts_in(folder: RemotePath) -> list[tuple[RemoteDraft, Journal]
 def finish_interrupted(folder: RemotePath) -> Journal | None:
     """Finish a publication that stopped part-way, if there is one, and give its journal."""
     for draft, entries in _journaled_drafts_in(folder):
-        files = _store_of(folder).files_in(folder.key)
+        files = _files_beside(folder, entries.sizes)
         if not entries.is_begun(files) or not all(map(draft.has, entries.sizes)):
             continue
         if foreign := [name for name in entries.written_since(files) if not draft.is_copied_as(name)]:
@@ -180,8 +191,13 @@ def finish_interrupted(folder: RemotePath) -> Journal | None:
 class RemotePublication(Publication):
     folder: RemotePath
 
-    def _names_in(self) -> list[str]:
-        return _store_of(self.folder).names(self.folder.key)
+    def _check_folders(self) -> None:
+        """A store would take a file and a folder of one name, but readers would see only the file."""
+        if files := self._existing(self._subfolders):
+            raise StorageError(f"can't write in {self.folder / files[0]}: it is not a folder")
+
+    def _names_in(self, subfolder: str) -> list[str]:
+        return _store_of(self.folder).names((self.folder / subfolder).key)
 
     def _existing(self, names: Sequence[str]) -> list[str]:
         return [name for name in names if _store_of(self.folder).stat((self.folder / name).key)]
@@ -191,7 +207,7 @@ class RemotePublication(Publication):
 
     def _start(self, job: str, *, resume: bool) -> RemoteDraft:
         # Found now, since one that appears later belongs to a writer who is still at work.
-        self._earlier_drafts = _journaled_drafts_in(self.folder) if self._family else []
+        self._earlier_drafts = [] if self._is_lone_file else _journaled_drafts_in(self.folder)
         prefix = f"{DRAFT_PREFIX}{job[:32]}-"
         left = _drafts_in(self.folder, prefix) if resume else []
         finished = [draft for draft, _ in self._earlier_drafts if draft in left]
@@ -240,8 +256,9 @@ class RemotePublication(Publication):
             raise
 
     def _replace(self, draft: RemoteDraft, replaced: list[str], request: str | None) -> None:
-        before = {name: stat.version for name, stat in _store_of(self.folder).files_in(self.folder.key).items()}
-        removed = list(filter(self._is_in_family, replaced))  # a config or a tokenizer is just written over
+        before = {name: stat.version for name, stat in _files_beside(self.folder, self._sizes).items()}
+        # A config or a tokenizer is just written over.
+        removed = [name for name in replaced if self._is_in_family(name) or self._is_entry_point(name)]
         entries = Journal(request, dict(self._sizes), removed, before)
         draft.write_journal(entries)
         self._must_keep_draft = True
@@ -256,5 +273,5 @@ class RemotePublication(Publication):
 
     def _is_untouched(self, entries: Journal) -> bool:
         with suppress(StorageError):
-            return not entries.is_begun(_store_of(self.folder).files_in(self.folder.key))
+            return not entries.is_begun(_files_beside(self.folder, self._sizes))
         return False
