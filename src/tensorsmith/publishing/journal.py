@@ -6,9 +6,12 @@ import json
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from tensorsmith.errors import StorageError
+from tensorsmith.publishing.names import stays_inside
 from tensorsmith.storage.remote.store import Stat
 
 NAME = ".journal.json"
+_VERSION = 1  # rises when the fields, or the steps that they stand for, change
 
 
 class Journal(NamedTuple):
@@ -18,13 +21,23 @@ class Journal(NamedTuple):
     before: dict[str, str]  # the version of every file in the folders that receive new ones
 
     def encoded(self) -> bytes:
-        return json.dumps(self._asdict()).encode()
+        return json.dumps({"version": _VERSION, **self._asdict()}).encode()
 
     @classmethod
-    def decoded(cls, data: bytes) -> Journal | None:
+    def decoded(cls, data: bytes, path: str) -> Journal | None:
+        """None unless we could have written it. One of another version is an error: its draft may be needed."""
         try:
-            return cls(**json.loads(data))
-        except (ValueError, TypeError):
+            fields = json.loads(data)
+            version = fields.pop("version", 1)
+            if version != _VERSION:
+                raise StorageError(
+                    f"{path}: another release of tensorsmith left this write unfinished (journal version {version!r}, "
+                    f"where this one reads {_VERSION}). Finish it with that release, or move the draft away."
+                )
+            journal = cls(**fields)
+            names = [*journal.sizes.keys(), *journal.removed]
+            return journal if all(map(stays_inside, names)) else None
+        except (ValueError, TypeError, AttributeError):
             return None
 
     def written_since(self, files: Mapping[str, Stat]) -> list[str]:

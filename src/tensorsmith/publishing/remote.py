@@ -102,7 +102,7 @@ class RemoteDraft(Draft):
             return None
         file = self.path(journal.NAME).open()
         limits.HEADER_BYTES.check(file.size, file.path)
-        return Journal.decoded(file.read(0, file.size))
+        return Journal.decoded(file.read(0, file.size), file.path)
 
     def carry_out(self, entries: Journal) -> None:
         """The old files go first, index first, so that the two sets never mix. Doing it twice is harmless."""
