@@ -121,10 +121,19 @@ class LocalPublication(Publication):
                 fullest.rename(folder)
                 for path in folder.glob("partial-*"):
                     path.unlink()
-            folder.mkdir(self._draft_mode(), exist_ok=True)
-            for name in ("", *self._subfolders):
-                (folder / "new" / name).mkdir(exist_ok=True)
+            try:
+                self._make_draft_folders(folder)
+            except BaseException:
+                if not left:
+                    system.remove_folder(folder)
+                raise
         return LocalDraft(folder, self.folder, is_durable=resume)
+
+    def _make_draft_folders(self, folder: Path) -> None:
+        """All of them now, so that a writer who is late can't bring a discarded draft back."""
+        folder.mkdir(self._draft_mode(), exist_ok=True)
+        for name in ("", *self._subfolders):
+            (folder / "new" / name).mkdir(exist_ok=True)
 
     def _draft_mode(self) -> int:
         """Closed to whoever can't read the files that it will replace, or enter the subfolders that it writes in."""

@@ -9,7 +9,7 @@ Beside `current`, the hidden folder has these trees, each laid out like the fold
     old     the old files
     new     the new files
     links   the old files that were symbolic links, as they were spelled
-    added   the subfolders that the switch makes, which go again if it is undone
+    added   a mark in each subfolder that the switch makes, so that undoing removes those and no others
 """
 
 from __future__ import annotations
@@ -78,6 +78,11 @@ def _set_link(link: Path, target: str, hidden: Path) -> None:
     os.replace(spare, link)
 
 
+def _added_mark(hidden: Path, subfolder: Path) -> Path:
+    """It has the hidden folder's name, which no subfolder can have."""
+    return hidden / "added" / subfolder.relative_to(hidden.parent) / hidden.name
+
+
 def _prepare(hidden: Path, old_names: Sequence[str], subfolders: Sequence[str]) -> None:
     folder = hidden.parent
     (hidden / "old").mkdir(parents=True)
@@ -86,7 +91,7 @@ def _prepare(hidden: Path, old_names: Sequence[str], subfolders: Sequence[str]) 
             (hidden / "old" / name).mkdir()
             system.copy_permissions(folder / name, hidden / "old" / name)
         else:
-            (hidden / "added" / name).mkdir(parents=True)
+            _added_mark(hidden, folder / name).mkdir(parents=True)
     for name in old_names:
         path, kept = folder / name, hidden / "old" / name
         if path.is_symlink():
@@ -129,8 +134,7 @@ def _settle(hidden: Path, folders: Sequence[Path]) -> None:
         else:
             link.unlink()
     for folder in reversed(folders):
-        was_added = folder != hidden.parent and (hidden / "added" / folder.relative_to(hidden.parent)).is_dir()
-        if was_added and not os.listdir(folder):
+        if _added_mark(hidden, folder).exists() and not os.listdir(folder):
             folder.rmdir()
         else:
             system.sync(folder)
