@@ -10,10 +10,10 @@ from pathlib import Path
 import tensorsmith as ts
 from tensorsmith.cli.names import COMMANDS
 from tensorsmith.cli.options import Parser
-from tensorsmith.commands.convert import Conversion, PlannedTensor
 from tensorsmith.commands.diff.report import Diff, TensorDiff
 from tensorsmith.commands.show import Preview
 from tensorsmith.commands.verify import Finding, Verification
+from tensorsmith.output.report import Conversion, PlannedTensor
 from tensorsmith.sources.source import Location
 
 # Shared between our own modules, and so without an underscore. docs/python.md says that they are not public.
@@ -22,17 +22,8 @@ RESULTS = (Conversion, PlannedTensor, Diff, TensorDiff, Preview, Verification, F
 
 
 def described(name, function):
-    def parameters():
-        for each in inspect.signature(function).parameters.values():
-            if each.kind == each.VAR_KEYWORD and "Unpack" in str(each.annotation):
-                options = inspect.unwrap(function).__globals__[
-                    each.annotation.removeprefix("Unpack[").removesuffix("]")
-                ]
-                yield from (f"{key}=" for key in sorted(options.__optional_keys__))
-            elif each.name != "self":
-                yield str(each.replace(annotation=each.empty))
-
-    return f"{name}({', '.join(parameters())})"
+    parameters = (each for each in inspect.signature(function).parameters.values() if each.name != "self")
+    return f"{name}({', '.join(str(each.replace(annotation=each.empty)) for each in parameters)})"
 
 
 def members(kind):

@@ -13,11 +13,12 @@ if _TYPE_CHECKING:
     from tensorsmith.arrays.sparse import SparseTensor as SparseTensor
     from tensorsmith.commands.convert import convert as convert
     from tensorsmith.commands.convert import save as save
-    from tensorsmith.commands.diff import diff as diff
+    from tensorsmith.commands.diff.command import diff as diff
     from tensorsmith.commands.encoding import decode as decode
     from tensorsmith.commands.encoding import encode as encode
     from tensorsmith.commands.generate import generate as generate
     from tensorsmith.commands.inspect import inspect as inspect
+    from tensorsmith.commands.open import open as open
     from tensorsmith.commands.show import show as show
     from tensorsmith.commands.verify import verify as verify
     from tensorsmith.core.assertions import assert_close as assert_close
@@ -25,7 +26,6 @@ if _TYPE_CHECKING:
     from tensorsmith.core.tensor import Tensor as Tensor
     from tensorsmith.dtype import DType as DType
     from tensorsmith.errors import TensorsmithError as TensorsmithError
-    from tensorsmith.jobs.opening import open as open
 
 __version__ = "0.1.0"
 
@@ -41,11 +41,11 @@ _HOMES = {
     "concatenate": "arrays.creation",
     "convert": "commands.convert",
     "decode": "commands.encoding",
-    "diff": "commands.diff",
+    "diff": "commands.diff.command",
     "encode": "commands.encoding",
     "generate": "commands.generate",
     "inspect": "commands.inspect",
-    "open": "jobs.opening",
+    "open": "commands.open",
     "save": "commands.convert",
     "show": "commands.show",
     "verify": "commands.verify",

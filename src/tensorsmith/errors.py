@@ -84,9 +84,9 @@ def some_of(names: Sequence[str], most: int = 3) -> str:
     return f"{shown} and {len(names) - most:,} more" if len(names) > most else shown
 
 
-def suggestion(wanted: str, known: Iterable[str]) -> str:
+def suggestion(wanted: str, known: Iterable[str], cutoff: float = 0.6) -> str:
     """A question to append to a message, or "" if nothing known is close."""
     import difflib
 
-    nearest = difflib.get_close_matches(wanted, list(known), n=1)
+    nearest = difflib.get_close_matches(wanted, list(known), n=1, cutoff=cutoff)
     return f" Did you mean {nearest[0]!r}?" if nearest else ""

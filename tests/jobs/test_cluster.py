@@ -81,7 +81,7 @@ class RunsTwice(ThreadPoolExecutor):
 
 
 def test_any_executor_will_do_and_tasks_are_safe_to_repeat(source, tmp_path, monkeypatch):
-    monkeypatch.setattr("tensorsmith.commands.diff._TASK_BYTES", 500_000)
+    monkeypatch.setattr("tensorsmith.commands.diff.command._TASK_BYTES", 500_000)
     with RunsTwice(2) as pool:
         ts.convert(source, tmp_path / "out", **OPTIONS, scheduler=pool)
         report = ts.diff(source, tmp_path / "out", rename_a=OPTIONS["rename"], scheduler=pool)

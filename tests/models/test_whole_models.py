@@ -56,8 +56,7 @@ def test_a_pipeline_s_scheduler_is_no_training_state(tmp_path):
     write(tmp_path, ["unet/diffusion_pytorch_model.safetensors"])
     (tmp_path / "scheduler").mkdir()
     (tmp_path / "scheduler/scheduler_config.json").write_text("{}")
-    with pytest.raises(ts.TensorsmithError, match="no checkpoint, only 'scheduler', 'unet'"):
-        ts.open(tmp_path)
+    assert ts.inspect(tmp_path)["left_out"] == []
     write(tmp_path, ["all-in-one.safetensors"])
     assert notes(tmp_path) == ""
 

@@ -313,17 +313,7 @@ def test_a_signal_leaves_the_old_file_and_no_litter(tmp_path, number):
     torch.save(torch.ones(1, dtype=torch.float64).expand(2**30), tmp_path / "a.pt")
     (tmp_path / "b.safetensors").write_text("old")
     before = snapshot(tmp_path)
-    command = [
-        sys.executable,
-        "-m",
-        "tensorsmith",
-        "convert",
-        "a.pt",
-        "b.safetensors",
-        "--force",
-        "--dtype",
-        "fp8_e5m2",
-    ]
+    command = [sys.executable, "-m", "tensorsmith", "convert", "a.pt", "b.safetensors", "--force", "--dtype", "fp16"]
     restore = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)  # noqa: E731 - a background job ignores it
     with subprocess.Popen(command, cwd=tmp_path, stderr=subprocess.PIPE, preexec_fn=restore) as process:
         while process.poll() is None and not list(tmp_path.glob(".*/partial-*")):

@@ -18,14 +18,18 @@ from tensorsmith.engines import dlpack, engine_for
 from tensorsmith.engines.base import Engine
 from tensorsmith.errors import ArgumentError
 from tensorsmith.exchange import intake
-from tensorsmith.jobs import opening
-from tensorsmith.jobs.opening import Reading, Sources
+from tensorsmith.jobs import steps
+from tensorsmith.jobs.keywords import taking
+from tensorsmith.jobs.opening import opened
+from tensorsmith.jobs.options import Reading
+from tensorsmith.jobs.spec import JobSpec, Sources, each_source
 from tensorsmith.sources.cast import Overflow
 from tensorsmith.sources.deferred import deferred_cast
 from tensorsmith.sources.memory import Buffer, Memory
 from tensorsmith.sources.view import tie_key
 from tensorsmith.streaming.reading import materialized, materialized_together
-from tensorsmith.transforms import tensors as transforms
+from tensorsmith.transforms.cast import cast
+from tensorsmith.transforms.checks import refuse_unreadable
 
 if TYPE_CHECKING:
     from numpy.random import Generator
@@ -156,6 +160,7 @@ class Manager(Scope):
         memory = dlpack.Foreign(keep_alive, address, self._engine.dlpack_device, dtype, layout, readonly)
         return self.attach(as_tensor(intake.adopt(memory, self._engine)))
 
+    @taking(Reading)
     def load(
         self,
         path: Sources,
@@ -165,15 +170,17 @@ class Manager(Scope):
         **reading: Unpack[Reading],
     ) -> Checkpoint:
         """Read a checkpoint of any format into memory. `dtype` casts its floats. Tied names share memory."""
-        with opening.open(path, **reading) as stored:
-            opening.refuse_unreadable(stored)
-            checkpoint = transforms.cast(stored, dtype, overflow)
+        spec = JobSpec.of(each_source(path), {**reading, "dtype": dtype, "overflow": overflow})
+        with Scope() as files:
+            stored = opened(spec, files)
+            refuse_unreadable(stored)
+            checkpoint = steps.apply([cast], stored, spec)
             distinct: dict[Hashable, Tensor] = {tie_key(tensor): tensor for tensor in checkpoint.values()}
             with closing_on_error(self.child()) as scope:
                 copies = materialized_together(list(distinct.values()), self._engine, scope)
         loaded = dict(zip(distinct, copies, strict=True))
         tensors = ((name, loaded[tie_key(tensor)]) for name, tensor in checkpoint.items())
-        return Checkpoint(tensors, checkpoint.metadata, checkpoint.origin, scope)
+        return checkpoint.derive(tensors, scope=scope)
 
     # Filled tensors
 

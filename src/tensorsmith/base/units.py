@@ -1,7 +1,7 @@
 """Sizes and counts, as people type and read them."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator
 
 from tensorsmith.errors import ArgumentError
 
@@ -32,11 +32,11 @@ def counted(count: int, noun: str, plural: str = "") -> str:
     return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
 
 
-def batches(sizes: Mapping[str, int], most: int) -> Iterator[list[str]]:
+def batches(sizes: Iterable[tuple[str, int]], most: int) -> Iterator[list[str]]:
     """Neighbouring names whose sizes add up to at most `most`. One that is larger stands alone."""
     names: list[str] = []
     total = 0
-    for name, size in sizes.items():
+    for name, size in sizes:
         if names and total + size > most:
             yield names
             names, total = [], 0

@@ -51,6 +51,7 @@ def main() -> None:
     from tensorsmith.storage import system
 
     system.interrupt_on_termination()
+    warnings.simplefilter("always", UserWarning)  # they are part of the result, whatever PYTHONWARNINGS says
     warnings.showwarning = lambda message, *_, **__: print(f"warning: {printable(str(message))}", file=sys.stderr)
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:

@@ -1,13 +1,14 @@
 """`tensorsmith diff`"""
 
 from argparse import Namespace
+from dataclasses import replace
 
 import tensorsmith as ts
 from tensorsmith.base.text import shortened
 from tensorsmith.cli.options import SELECTION, Parser, keywords
 from tensorsmith.cli.progress import progress_bar
 from tensorsmith.cli.text import print_json, section, table
-from tensorsmith.commands.diff.report import COLUMNS, Diff
+from tensorsmith.commands.diff.report import COLUMNS, Diff, as_dict, outline_of
 
 _WORST_SHOWN = 20
 
@@ -21,11 +22,10 @@ def add_arguments(parser: Parser) -> None:
     parser.add_argument("--html", metavar="OUT", help="also write a page with a map of the errors")
     parser.add_flag("--force", "replace an existing page")
     parser.add_flag("--all", "list every tensor that isn't identical, not only the worst")
-    parser.add_threads()
-    parser.add_scheduler()
-    parser.add_reading(("dequantize", *SELECTION, "rename"))
+    parser.add_options(["threads", "scheduler"])
+    parser.add_reading(("variant", "dequantize", *SELECTION, "rename"))
     for side in "ab":
-        parser.add_reading((*SELECTION, "rename", "permute"), side)
+        parser.add_options((*SELECTION, "rename", "permute"), f"for {side.upper()} alone", side)
     parser.add_examples(
         "model.pt model.safetensors",
         "base/ tuned/ --rtol 1e-2 --html report.html",
@@ -34,7 +34,8 @@ def add_arguments(parser: Parser) -> None:
 
 
 def _render(report: Diff, show_all: bool) -> str:
-    changed = [each for each in report.worst_first() if each.status != "equal" or each.dtype_a != each.dtype_b]
+    changed = [each for each in report.tensors if each.status != "equal" or each.dtype_a != each.dtype_b]
+    changed = replace(report, tensors=tuple(changed)).worst_first()
     shown = changed if show_all else changed[:_WORST_SHOWN]
     rest = f"\nand {len(changed) - len(shown):,} more; --all shows them" if len(shown) < len(changed) else ""
     metadata = [
@@ -59,7 +60,7 @@ def run(options: Namespace) -> int:
     with progress_bar("Comparing") as progress:
         report = ts.diff(**keywords(options, without=("json", "all")), progress=progress)
     if options.json:
-        print_json(report.to_dict())
+        print_json(outline_of(report), map(as_dict, report.tensors))
     else:
         print(_render(report, options.all))
     return 0 if report.equal else 1

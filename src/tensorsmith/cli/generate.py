@@ -4,7 +4,7 @@ from argparse import Namespace
 
 import tensorsmith as ts
 from tensorsmith.cli.options import Parser
-from tensorsmith.cli.writing import add_destination, add_overflow, add_writing, run_writing
+from tensorsmith.cli.writing import add_destination, add_writing, run_writing
 
 
 def add_arguments(parser: Parser) -> None:
@@ -24,8 +24,7 @@ def add_arguments(parser: Parser) -> None:
     parser.add_argument(
         "--seed", metavar="N", type=int, default=0, help="the same seed gives the same bytes (default: 0)"
     )
-    add_overflow(parser)
-    parser.add_reading(["permute"])
+    parser.add_options(["overflow", "permute"])
     add_writing(parser)
     parser.add_examples(
         "input.npy --tensor x=1x3x224x224", "random.safetensors --like model.pt --fill normal:0,0.02 --seed 1"

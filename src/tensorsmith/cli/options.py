@@ -7,18 +7,10 @@ from typing import Any, NoReturn
 
 from tensorsmith.base.text import without_secrets
 from tensorsmith.errors import ArgumentError, suggestion
+from tensorsmith.jobs.options import OPTIONS, Option, Reading, declared
 
-# The options of `tensorsmith.open`, in the order in which they apply. One without a metavar is a flag.
-READING = {
-    "dequantize": ("", "decode quantised weights, to float32"),
-    "densify": ("", "allow sparse tensors to be written as dense ones"),
-    "root": ("KEY", "take only this subtree, and drop its prefix"),
-    "include": ("GLOB", "take only matching names; * crosses dots; repeatable"),
-    "exclude": ("GLOB", "leave out matching names; repeatable"),
-    "rename": ("REGEX=NEW", "rewrite names, as re.sub does; repeatable"),
-    "permute": ("GLOB=1,0", "reorder the axes of matching tensors; repeatable"),
-}
 SELECTION = ("root", "include", "exclude")
+_READING_ONE_SOURCE = [name for name in declared(Reading) if name != "last_wins"]
 
 
 class Parser(argparse.ArgumentParser):
@@ -60,35 +52,41 @@ class Parser(argparse.ArgumentParser):
     def add_source(self, name: str = "source", metavar: str = "SRC", **options: Any) -> None:
         self.add_argument(name, metavar=metavar, help="a file, a folder, an index or a URL", **options)
 
-    def add_reading(self, names: Iterable[str] = READING, side: str = "") -> None:
-        """With `side`, the options are for that one of two sources."""
-        group = self.add_argument_group(f"for {side.upper()} alone" if side else "reading, in this order")
-        for name in names:
-            metavar, help = READING[name]
-            kind: dict[str, Any] = {"metavar": metavar} if metavar else {"action": "store_true"}
-            if metavar and name != "root":
-                kind |= {"action": "append", "default": []}
-            group.add_argument(f"--{name}-{side}" if side else f"--{name}", help=None if side else help, **kind)
-
     def add_flag(self, name: str, help: str) -> None:
         self.add_argument(name, action="store_true", help=help)
 
-    def add_pairs(self, name: str, metavar: str, help: str) -> None:
-        """A repeatable option whose value is split at its first equals sign."""
+    def add_options(self, names: Iterable[str], title: str | None = None, side: str = "") -> None:
+        """From their declarations. With `side`, the options are for that one of two sources."""
+        group = self.add_argument_group(title) if title else self
+        for name in names:
+            option, flag = OPTIONS[name], f"{name}_{side}" if side else name
+            help = option.help + ("; repeatable" if option.kind.form in ("repeated", "pairs") else "")
+            group.add_argument(f"--{flag.replace('_', '-')}", help=None if side else help, **_form_of(option))
 
-        def pair(text: str) -> tuple[str, str]:
-            key, equals, value = text.partition("=")
-            if not (key and equals):
-                raise argparse.ArgumentTypeError(f"expected KEY=VALUE, not {text!r}")
-            return key, value
+    def add_reading(self, names: Iterable[str] = _READING_ONE_SOURCE) -> None:
+        self.add_options(names, "reading, in this order")
 
-        self.add_argument(name, metavar=metavar, type=pair, action="append", default=[], help=f"{help}; repeatable")
 
-    def add_scheduler(self) -> None:
-        self.add_argument("--scheduler", metavar="ADDRESS", help="run on the Dask cluster with this scheduler")
+class _AddPair(argparse.Action):
+    """Collects KEY=VALUE, split at the first equals sign, into a mapping."""
 
-    def add_threads(self) -> None:
-        self.add_argument("--threads", metavar="N", type=int, help="worker threads (default: one a core, up to 8)")
+    def __call__(self, parser: object, options: argparse.Namespace, text: Any, flag: str | None = None) -> None:
+        key, equals, value = text.partition("=")
+        if not (key and equals):
+            raise argparse.ArgumentError(self, f"expected KEY=VALUE, not {text!r}")
+        pair = {key: OPTIONS[self.dest].kind.from_text(value)}
+        setattr(options, self.dest, (getattr(options, self.dest) or {}) | pair)
+
+
+def _form_of(option: Option) -> dict[str, Any]:
+    kind = option.kind
+    forms: dict[str, dict[str, Any]] = {
+        "flag": {"action": "store_true"},
+        "value": {"metavar": option.metavar, "type": kind.from_text, "choices": kind.choices, "default": kind.default},
+        "repeated": {"metavar": option.metavar, "action": "append", "default": []},
+        "pairs": {"metavar": option.metavar, "action": _AddPair},
+    }
+    return forms[kind.form]
 
 
 def keywords(options: argparse.Namespace, *, without: tuple[str, ...] = ()) -> dict[str, Any]:

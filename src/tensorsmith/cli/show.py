@@ -22,7 +22,7 @@ def add_arguments(parser: Parser) -> None:
     parser.add_argument("--plot", metavar="OUT", help="also draw a heat map and a histogram, as .png, .svg or .pdf")
     parser.add_flag("--force", "replace an existing plot")
     parser.add_reading()
-    parser.add_threads()
+    parser.add_options(["threads"])
     parser.add_examples("model.pt lm_head.weight --slice '0:4, :8'", "model-folder/ lm_head.weight --plot head.png")
 
 

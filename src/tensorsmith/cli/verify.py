@@ -12,7 +12,7 @@ def add_arguments(parser: Parser) -> None:
     parser.add_source()
     parser.add_reading(SELECTION)
     parser.add_flag("--json", "print JSON")
-    parser.add_threads()
+    parser.add_options(["threads"])
     parser.add_examples("model.pt", "training-run/", "model-folder/ --exclude '*.causal_mask'")
 
 

@@ -2,15 +2,20 @@
 
 import time
 from argparse import Namespace
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from itertools import chain
 
 from tensorsmith.base.text import printable, without_secrets
 from tensorsmith.base.units import counted, format_size
 from tensorsmith.cli.options import Parser, keywords
 from tensorsmith.cli.progress import progress_bar
-from tensorsmith.cli.text import table
-from tensorsmith.commands.convert import Conversion, PlannedTensor
+from tensorsmith.cli.text import print_table, table
+from tensorsmith.errors import some_of
 from tensorsmith.formats import BUILT_IN
+from tensorsmith.jobs.options import Encoding, Running, declared
+from tensorsmith.output.report import Conversion, PlannedTensor
+
+_FILES_NAMED = 12
 
 
 def add_destination(parser: Parser) -> None:
@@ -19,29 +24,9 @@ def add_destination(parser: Parser) -> None:
     parser.add_argument("destination", metavar="DST", help=help)
 
 
-def add_overflow(parser: Parser) -> None:
-    parser.add_argument(
-        "--overflow",
-        type=str.lower,
-        choices=("error", "saturate", "ieee"),
-        default="error",
-        help="what to do with a value too large for its dtype: stop (default), clamp, or allow infinity",
-    )
-
-
-def add_writing(parser: Parser) -> None:
-    parser.add_pairs(
-        "--metadata", "KEY[:TYPE]=VALUE", "set a metadata entry; TYPE is for GGUF, such as uint32 or string[]"
-    )
-    parser.add_argument("--format", metavar="F", help="the output format, if DST's extension doesn't tell")
-    parser.add_argument("--byte-order", type=str.lower, choices=("little", "big"), default="little", help="for HDF5")
-    parser.add_argument(
-        "--max-shard-size", metavar="SIZE", help="the most tensor data in a folder's file (default: 5GB)"
-    )
-    parser.add_flag("--dry-run", "check and show the plan, but write nothing")
-    parser.add_flag("--verify", "read the output back, and compare it, before publishing it")
-    parser.add_flag("--force", "replace existing output")
-    parser.add_threads()
+def add_writing(parser: Parser, *others: str) -> None:
+    parser.add_options(declared(Encoding), "the output")
+    parser.add_options([*(name for name in declared(Running) if name != "progress"), *others], "running")
 
 
 def _plan_row(tensor: PlannedTensor) -> list[str]:
@@ -50,17 +35,32 @@ def _plan_row(tensor: PlannedTensor) -> list[str]:
     return [*described, "".join(tensor.files[:1]) + others, ", ".join(tensor.steps) or "copied"]
 
 
-def run_writing(job: Callable[..., Conversion], options: Namespace) -> int:
-    started, options.metadata = time.monotonic(), dict(options.metadata)
+def _print_plan(result: Conversion) -> None:
+    header = ("name", "dtype", "shape", "size", "from", "steps")
+    print_table(lambda: chain([header], map(_plan_row, result.plan)), "<<<><<")
+    print()
+    print(table(([str(path), format_size(size)] for path, size in result.files.items()), "<>"))
+
+
+def _file_lines(result: Conversion, *, is_dry_run: bool) -> Iterator[str]:
+    """A dry run names every file, and a summary the first few."""
+    verbs = ("Would copy", "Would replace") if is_dry_run else ("Copied", "Replaced")
+    for verb, names in zip(verbs, (result.copied, result.replaced), strict=True):
+        if names:
+            yield f"{verb} {some_of(names, len(names) if is_dry_run else _FILES_NAMED)}"
+
+
+def run_writing(command: Callable[..., Conversion], options: Namespace) -> int:
+    started = time.monotonic()
     with progress_bar("Writing") as progress:
-        result = job(**keywords(options), progress=progress)
+        result = command(**keywords(options), progress=progress)
     files = f" in {len(result.files)} files" if len(result.files) > 1 else ""
     place = without_secrets(options.destination)
     what = f"{counted(len(result.tensors), 'tensor')} to {place} ({format_size(result.nbytes)}{files})"
     if options.dry_run:
-        header = ("name", "dtype", "shape", "size", "from", "steps")
-        print(table([header, *map(_plan_row, result.plan)], "<<<><<"), end="\n\n")
-        print(table(([str(path), format_size(size)] for path, size in result.files.items()), "<>"))
+        _print_plan(result)
     summary = f"Would write {what}" if options.dry_run else f"Wrote {what} in {time.monotonic() - started:.2f} s"
-    print(printable(summary + (f"; left out {'; '.join(result.left_out)}" if result.left_out else "")))
+    summary += f"; left out {'; '.join(result.left_out)}" if result.left_out else ""
+    for line in (*_file_lines(result, is_dry_run=options.dry_run), summary):
+        print(printable(line))
     return 0

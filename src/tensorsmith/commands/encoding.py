@@ -8,18 +8,17 @@ from tensorsmith import formats
 from tensorsmith.base.scope import Scope
 from tensorsmith.core.checkpoint import Checkpoint
 from tensorsmith.formats.base import Input
-from tensorsmith.jobs.opening import as_checkpoint, refuse_unreadable
-from tensorsmith.models import reading
-from tensorsmith.output.plan import refuse_unwritable
+from tensorsmith.jobs.opening import as_model
+from tensorsmith.models import checkpoints
 from tensorsmith.output.writing import fill
 from tensorsmith.storage.base import InMemory
 from tensorsmith.streaming.executor import Executor
+from tensorsmith.transforms.checks import refuse_broken, writable
 
 
 def encode(tensors: Mapping[str, object], format: str) -> bytes:
     """The bytes that `save` would write in a format such as "ndlist" or "safetensors"."""
-    checkpoint = as_checkpoint(tensors)
-    refuse_unwritable(checkpoint)
+    checkpoint = writable(as_model(tensors))
     plan = formats.writer_named(format).plan(checkpoint)
     content = memoryview(bytearray(plan.size))
 
@@ -32,6 +31,6 @@ def encode(tensors: Mapping[str, object], format: str) -> bytes:
 
 def decode(data: bytes | bytearray | memoryview) -> Checkpoint:
     """Open bytes as `open` would a file that held them. They can't refer to other files."""
-    checkpoint = reading.read(Input.of(InMemory("<bytes>", bytes(data)), Scope()))
-    refuse_unreadable(checkpoint, only_broken=True)
+    checkpoint = checkpoints.read(Input.of(InMemory("<bytes>", bytes(data)), Scope()))
+    refuse_broken(checkpoint)
     return checkpoint

@@ -9,19 +9,23 @@ from typing import Any, Unpack
 from tensorsmith.arrays import fills
 from tensorsmith.base.layout import Layout, Shape, ShapeLike, as_shape
 from tensorsmith.base.scope import Scope
-from tensorsmith.commands.convert import Conversion, Writing, save
+from tensorsmith.commands.convert import save
+from tensorsmith.commands.open import open
 from tensorsmith.core.checkpoint import Checkpoint, Origin, tie_aliases
 from tensorsmith.core.tensor import Tensor
 from tensorsmith.dtype import DTYPES, DType, DTypeLike, as_dtype
 from tensorsmith.errors import ArgumentError
-from tensorsmith.jobs import opening
-from tensorsmith.jobs.keywords import checking_keywords
+from tensorsmith.jobs.keywords import taking
+from tensorsmith.jobs.opening import opened
+from tensorsmith.jobs.options import Writing
+from tensorsmith.jobs.spec import JobSpec
+from tensorsmith.jobs.values import Permutations
+from tensorsmith.models.model import Model
+from tensorsmith.output.report import Conversion
 from tensorsmith.sources.cast import Overflow, as_overflow
 from tensorsmith.sources.deferred import deferred_cast
 from tensorsmith.sources.source import Source
 from tensorsmith.storage.places import PathLike
-from tensorsmith.transforms import tensors as transforms
-from tensorsmith.transforms.tensors import Permutations
 
 # Each stretch of this many elements has a generator of its own, so any of them can be made first.
 _STRETCH = 1 << 16
@@ -95,7 +99,7 @@ def _parse_tensor(text: str, default: DType) -> tuple[str, Shape, DType]:
     return spec["name"], as_shape(map(int, re.findall(r"\d+", spec["shape"]))), as_dtype(spec["dtype"] or default)
 
 
-@checking_keywords(Writing)
+@taking(Writing)
 def generate(
     destination: PathLike,
     tensors: str | Iterable[str] | Mapping[str, ShapeLike] = (),
@@ -120,7 +124,7 @@ def generate(
     tied_to: dict[str, str] = {}
     origin = Origin()
     if like is not None:
-        with opening.open(like) as model:
+        with open(like) as model:
             tied_to = tie_aliases(model)
             origin = Origin(stored_shapes=model.origin.stored_shapes)
             wanted += [(name, tensor.shape, tensor.dtype) for name, tensor in model.items()]
@@ -139,5 +143,5 @@ def generate(
     made = [(spec[0], tensor(*spec)) for spec in wanted]
     by_name = dict(made)
     tied = ((name, by_name[tied_to[name]] if name in tied_to else each) for name, each in made)
-    checkpoint = Checkpoint(tied, {}, origin, Scope())
-    return save(transforms.permute(checkpoint, permute), destination, **writing)
+    spec = JobSpec.of([Model.of(Checkpoint(tied, {}, origin, Scope()))], {"permute": permute})
+    return save(opened(spec, Scope()), destination, **writing)

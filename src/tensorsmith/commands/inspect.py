@@ -2,19 +2,27 @@
 
 from __future__ import annotations
 
-from typing import Any, Unpack
+from collections.abc import Hashable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, Unpack
 
+from tensorsmith.commands.open import open
 from tensorsmith.core.checkpoint import Checkpoint
 from tensorsmith.core.tensor import Tensor
 from tensorsmith.engines import kernels
-from tensorsmith.jobs import opening
-from tensorsmith.jobs.keywords import checking_keywords
-from tensorsmith.jobs.opening import Reading, Sources
+from tensorsmith.jobs.keywords import taking
+from tensorsmith.jobs.options import Reading
+from tensorsmith.jobs.spec import Sources
 from tensorsmith.streaming.executor import Executor, Progress
 from tensorsmith.streaming.reading import chunk_of
+from tensorsmith.transforms.checks import refuse_expansion
+
+if TYPE_CHECKING:
+    from tensorsmith.streaming.statistics import Summary
+
+_HASHES_AT_ONCE = 4096  # each has a context of some hundred bytes
 
 
-def digests(tensors: list[Tensor], executor: Executor) -> list[str]:
+def _digests(tensors: Sequence[Tensor], executor: Executor) -> list[bytes]:
     """SHA-256 of each tensor's row-major little-endian bytes."""
     import hashlib
 
@@ -25,43 +33,112 @@ def digests(tensors: list[Tensor], executor: Executor) -> list[str]:
             hashes[number].update(chunk)
 
     executor.run([(tensor,) for tensor in tensors], feed, in_order=True)
-    return [each.hexdigest() for each in hashes]
+    return [each.digest() for each in hashes]
 
 
-def _add_statistics(entries: list[dict[str, Any]], tensors: list[Tensor], executor: Executor) -> None:
-    from tensorsmith.streaming.statistics import summarize
+class Traits:
+    """All that a listing says of a tensor but its name and its values. Tensors that are alike share one."""
 
-    decodable = [pair for pair in zip(entries, tensors, strict=True) if kernels.can_decode(pair[1].dtype)]
-    for (entry, tensor), summary in zip(decodable, summarize([pair[1] for pair in decodable], executor), strict=True):
-        entry.update(summary.as_dict(tensor))
+    def __init__(self, tensor: Tensor) -> None:
+        self.example = tensor
+        self.count = 0
 
-
-def _entry(name: str, tensor: Tensor) -> dict[str, Any]:
-    entry = {
-        "name": name,
-        "dtype": tensor.dtype.name,
-        "shape": list(tensor.shape),
-        "strides": list(tensor.strides),
-        "size": tensor.size,
-        "nbytes": tensor.nbytes,
-    }
-    if tensor.source.tag:
-        entry["stored_as"] = tensor.source.tag
-    return entry | {"unreadable": problem} if (problem := tensor.source.problem) else entry
-
-
-def describe(checkpoint: Checkpoint) -> dict[str, Any]:
-    return {
-        "format": checkpoint.format,
-        "metadata": dict(checkpoint.metadata),
-        "ties": checkpoint.ties,
-        "foreign_classes": list(checkpoint.origin.foreign_classes),
-        "left_out": list(checkpoint.origin.notes),
-        "tensors": [_entry(name, tensor) for name, tensor in checkpoint.items()],
-    }
+    def as_dict(self) -> dict[str, Any]:
+        tensor = self.example
+        entry = {
+            "dtype": tensor.dtype.name,
+            "shape": list(tensor.shape),
+            "strides": list(tensor.strides),
+            "size": tensor.size,
+            "nbytes": tensor.nbytes,
+        }
+        if tensor.source.tag:
+            entry["stored_as"] = tensor.source.tag
+        if problem := tensor.source.problem:
+            entry["unreadable"] = problem
+        return entry
 
 
-@checking_keywords(Reading)
+class Listing:
+    """What `inspect` finds, in a form that stays small for the largest checkpoints. Entries are made on demand."""
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self.checkpoint = checkpoint
+        self.traits: list[Traits] = []  # of each tensor
+        self._summaries: dict[str | None, Summary] = {}
+        self._digests: dict[str | None, bytes] = {}
+        distinct: dict[Hashable, Traits] = {}
+        for tensor in checkpoint.values():
+            source, (shape, strides, _) = tensor.source, tensor.layout
+            key = source.dtype.name, shape, strides, source.tag, source.problem
+            traits = distinct.get(key) or distinct.setdefault(key, Traits(tensor))
+            traits.count += 1
+            self.traits.append(traits)
+        self.distinct = list(distinct.values())
+
+    @classmethod
+    def of(
+        cls,
+        source: Sources,
+        *,
+        hash: bool,
+        stats: bool,
+        threads: int | None,
+        progress: Progress | None,
+        **reading: Unpack[Reading],
+    ) -> Listing:
+        executor = Executor(threads, progress)
+        with open(source, **reading) as checkpoint:
+            listing = cls(checkpoint)
+            if hash or stats:
+                listing._read(executor, hash=hash, stats=stats)
+            return listing
+
+    def _read(self, executor: Executor, *, hash: bool, stats: bool) -> None:
+        tensors = [tensor for tensor in self.checkpoint.values() if not tensor.source.problem]
+        refuse_expansion(self.checkpoint, tensors)
+        executor.expect(sum(tensor.nbytes for tensor in tensors) * (hash + stats))
+        if stats:
+            from tensorsmith.streaming.statistics import summarize
+
+            decodable = [tensor for tensor in tensors if kernels.can_decode(tensor.dtype)]
+            self._summaries.update(zip((each.name for each in decodable), summarize(decodable, executor), strict=True))
+        for start in range(0, len(tensors), _HASHES_AT_ONCE) if hash else ():
+            some = tensors[start : start + _HASHES_AT_ONCE]
+            self._digests.update(zip((each.name for each in some), _digests(some, executor), strict=True))
+
+    @property
+    def has_statistics(self) -> bool:
+        return bool(self._summaries)
+
+    @property
+    def has_hashes(self) -> bool:
+        return bool(self._digests)
+
+    def outline(self) -> dict[str, Any]:
+        """All but the tensors."""
+        checkpoint = self.checkpoint
+        return {
+            "format": checkpoint.format,
+            "metadata": dict(checkpoint.metadata),
+            "ties": checkpoint.ties,
+            "foreign_classes": list(checkpoint.origin.foreign_classes),
+            "left_out": list(checkpoint.origin.notes),
+        }
+
+    def entries(self) -> Iterator[dict[str, Any]]:
+        described = {traits: traits.as_dict() for traits in self.distinct}
+        for name, traits in zip(self.checkpoint, self.traits, strict=True):
+            entry = {"name": name, **described[traits]}
+            entry["shape"], entry["strides"] = entry["shape"].copy(), entry["strides"].copy()
+            if name in self._summaries:
+                entry.update(self._summaries[name].as_dict(traits.example))
+            if name in self._digests:
+                entry["sha256"] = self._digests[name].hex()
+            yield entry
+
+
+@taking(Reading)
 def inspect(
     source: Sources,
     *,
@@ -72,17 +149,5 @@ def inspect(
     **reading: Unpack[Reading],
 ) -> dict[str, Any]:
     """What `tensorsmith inspect --json` prints. Only `hash` and `stats` read the tensors."""
-    executor = Executor(threads, progress)
-    with opening.open(source, **reading) as checkpoint:
-        description = describe(checkpoint)
-        entries = [entry for entry in description["tensors"] if "unreadable" not in entry]
-        tensors = [checkpoint[entry["name"]] for entry in entries]
-        if hash or stats:
-            opening.refuse_expansion(checkpoint)
-        executor.expect(sum(tensor.nbytes for tensor in tensors) * (hash + stats))
-        if stats:
-            _add_statistics(entries, tensors, executor)
-        if hash:
-            for entry, digest in zip(entries, digests(tensors, executor), strict=True):
-                entry["sha256"] = digest
-        return description
+    listing = Listing.of(source, hash=hash, stats=stats, threads=threads, progress=progress, **reading)
+    return listing.outline() | {"tensors": list(listing.entries())}

@@ -9,13 +9,16 @@ from tensorsmith.base import indexing
 from tensorsmith.base.layout import Shape
 from tensorsmith.base.scope import Scope
 from tensorsmith.errors import ArgumentError
-from tensorsmith.jobs.keywords import checking_keywords
-from tensorsmith.jobs.opening import Reading, prepared, refuse_expansion
+from tensorsmith.jobs.keywords import taking
+from tensorsmith.jobs.opening import opened
+from tensorsmith.jobs.options import Reading
+from tensorsmith.jobs.spec import JobSpec, each_source
 from tensorsmith.sources.deferred import widened
 from tensorsmith.sources.view import require_readable
 from tensorsmith.storage.places import PathLike
 from tensorsmith.streaming.executor import Executor, Progress
 from tensorsmith.streaming.statistics import histogram, summarize
+from tensorsmith.transforms.checks import refuse_expansion
 
 _BINS = 96
 
@@ -48,7 +51,7 @@ def parse_index(text: str) -> indexing.Index:
         raise ArgumentError(f"{text!r} is not a slice. Write it as in NumPy, like '0:4, :8'.") from None
 
 
-@checking_keywords(Reading)
+@taking(Reading)
 def show(
     source: PathLike,
     name: str,
@@ -68,7 +71,8 @@ def show(
 
         picture = Picture(plot, force=force)
     with Scope() as scope:
-        whole = (checkpoint := prepared(source, scope, **reading))[name]
+        checkpoint = opened(JobSpec.of(each_source(source), reading), scope)
+        whole = checkpoint[name]
         require_readable(whole)
         tensor = widened(whole)[index]
         refuse_expansion(checkpoint, [tensor])

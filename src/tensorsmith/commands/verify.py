@@ -6,18 +6,22 @@ from tensorsmith.base.limits import LimitError
 from tensorsmith.base.scope import Scope
 from tensorsmith.commands.verification.checks import findings, verification
 from tensorsmith.commands.verification.report import Finding, Verification
+from tensorsmith.commands.verification.selection import Selection
 from tensorsmith.errors import FormatError, UnknownFormatError
 from tensorsmith.formats.base import Input
-from tensorsmith.jobs.keywords import checking_keywords
-from tensorsmith.models.reading import read_part
-from tensorsmith.storage.places import PathLike, as_place
+from tensorsmith.jobs.keywords import taking
+from tensorsmith.jobs.opening import opened
+from tensorsmith.jobs.spec import JobSpec
+from tensorsmith.jobs.values import Patterns
+from tensorsmith.models.checkpoints import read_part
+from tensorsmith.models.model import Model
+from tensorsmith.storage.places import PathLike
 from tensorsmith.streaming.executor import Executor, Progress
-from tensorsmith.transforms.select import Patterns, select
 
 __all__ = ["Finding", "Verification", "verify"]
 
 
-@checking_keywords()
+@taking()
 def verify(
     source: PathLike,
     *,
@@ -32,17 +36,18 @@ def verify(
     Damage is a finding, and makes the result false. A file of no known format is an error.
     """
     executor = Executor(threads, progress)
+    spec = JobSpec.of([source], {"root": root, "include": include, "exclude": exclude})
     with Scope() as scope:
-        given = Input(as_place(source), scope)
+        given = Input(spec.places[0], scope)
         if given.is_folder:
-            from tensorsmith.commands.verification.folder import Selection, verify_folder
+            from tensorsmith.commands.verification.folder import verify_folder
 
-            return verify_folder(given.path, Selection(root, include, exclude), threads, progress)
+            return verify_folder(given.path, Selection(spec), threads, progress)
         try:
             whole = read_part(given)
         except (UnknownFormatError, LimitError):
             raise
         except FormatError as error:
             return Verification((Finding("unreadable", None, str(error)),))
-        checkpoint = select(whole, root, include, exclude)
+        checkpoint = opened(spec._replace(sources=(Model.of(whole),)), scope)
         return verification(findings(checkpoint, whole, executor), len(checkpoint), checkpoint.nbytes)

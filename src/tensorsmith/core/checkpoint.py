@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Hashable, ItemsView, Iterable, Iterator, Mapping, Sequence, ValuesView
+from copy import copy
 from dataclasses import dataclass, field, replace
+from itertools import compress
 from typing import Any, Self
 
 from tensorsmith.base.layout import Shape
@@ -37,10 +40,23 @@ class Origin:
     folder: Place | None = None  # the model folder, whose config and tokenizer go with the tensors
     shards: tuple[Place, ...] = ()  # the files that `path`, an index, names
     metadata_in_tree: bool = False  # whether metadata keys are paths in the same tree as tensor names
-    dequantized: bool = False
     stored_shapes: Mapping[Shape, Shape] = field(default_factory=dict)  # by real shape, where a GGUF file's differ
     foreign_classes: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()  # what was passed over, each as it follows "left out"
+
+
+def _by_name(tensors: Iterable[tuple[str, Tensor]]) -> dict[str, Tensor]:
+    named: dict[str, Tensor] = {}
+    for name, tensor in tensors:
+        if name in named and tie_key(named[name]) != tie_key(tensor):
+            clash = Broken(tensor.dtype, "two different tensors have this same name, and one would be lost")
+            tensor = Tensor(clash, tensor.layout)
+        if tensor.name is None:
+            tensor = Tensor(tensor.source, tensor.layout, name, tensor.history)
+        elif tensor.name != name:
+            tensor = Tensor(tensor.source, tensor.layout, name, (*tensor.history, f"renamed from {tensor.name}"))
+        named[name] = tensor
+    return named
 
 
 class Checkpoint(Mapping[str, Tensor], Handle):
@@ -58,16 +74,7 @@ class Checkpoint(Mapping[str, Tensor], Handle):
         self.metadata = dict(metadata)
         self.origin = origin
         self._scope = scope
-        self._tensors: dict[str, Tensor] = {}
-        for name, tensor in tensors:
-            earlier = self._tensors.get(name)
-            if earlier is not None and tie_key(earlier) != tie_key(tensor):
-                clash = Broken(tensor.dtype, "two different tensors have this same name, and one would be lost")
-                tensor = Tensor(clash, tensor.layout)
-            if tensor.name != name:
-                renamed = () if tensor.name is None else (f"renamed from {tensor.name}",)
-                tensor = Tensor(tensor.source, tensor.layout, name, (*tensor.history, *renamed))
-            self._tensors[name] = tensor
+        self._tensors = _by_name(tensors)
 
     def derive(
         self,
@@ -75,14 +82,16 @@ class Checkpoint(Mapping[str, Tensor], Handle):
         metadata: Mapping[str, str] | None = None,
         *,
         notes: Sequence[str] = (),
-    ) -> Checkpoint:
-        """A changed checkpoint on the same open files."""
-        return Checkpoint(
-            self.items() if tensors is None else tensors,
-            self.metadata if metadata is None else metadata,
-            replace(self.origin, notes=(*self.origin.notes, *notes)),
-            self._scope,
-        )
+        scope: Scope | None = None,
+    ) -> Self:
+        """A changed checkpoint, on the same open files unless it is given a scope."""
+        derived = copy(self)
+        derived.metadata = dict(self.metadata if metadata is None else metadata)
+        derived.origin = replace(self.origin, notes=(*self.origin.notes, *notes))
+        derived._scope = scope or self._scope
+        if tensors is not None:
+            derived._tensors = _by_name(tensors)
+        return derived
 
     @property
     def format(self) -> str:
@@ -96,8 +105,11 @@ class Checkpoint(Mapping[str, Tensor], Handle):
     @property
     def ties(self) -> list[list[str]]:
         """Groups of names that stand for one and the same stored tensor."""
+        hashes = [hash(tensor.source.identity) for tensor in self._tensors.values()]  # far smaller than the keys
+        ordered = sorted(hashes)
+        repeated = set(compress(ordered, map(operator.eq, ordered, ordered[1:])))
         groups: dict[Hashable, list[str]] = {}
-        for name, tensor in self._tensors.items():
+        for name, tensor in compress(self._tensors.items(), map(repeated.__contains__, hashes)):
             if tensor.size:
                 groups.setdefault(tie_key(tensor), []).append(name)
         return [names for names in groups.values() if len(names) > 1]

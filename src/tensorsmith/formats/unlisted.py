@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Self, TypeGuard
+from typing import TYPE_CHECKING, Self, TypeGuard, TypeVar
 
 from tensorsmith.base.units import format_size
 from tensorsmith.core.checkpoint import Checkpoint
@@ -15,6 +15,8 @@ from tensorsmith.storage.base import InMemory, Storage
 
 if TYPE_CHECKING:
     from tensorsmith.storage.archive import Archive
+
+Side = TypeVar("Side", bound=Checkpoint)
 
 _LONGEST_TOKEN = 255  # bytes
 _MOST_SHORT_VALUES = 1000
@@ -82,7 +84,7 @@ def _has_data(note: str) -> TypeGuard[Unlisted]:
     return isinstance(note, Unlisted) and bool(note.tensors)
 
 
-def with_unlisted(sides: Sequence[Checkpoint]) -> list[Checkpoint]:
+def with_unlisted(sides: Sequence[Side]) -> list[Side]:
     """For comparing: each checkpoint with its unlisted data as tensors, provided that all of them have some.
 
     Converting leaves such data out, and says so. A file therefore still equals its own conversion.
@@ -92,7 +94,7 @@ def with_unlisted(sides: Sequence[Checkpoint]) -> list[Checkpoint]:
     return [_with_unlisted(side) for side in sides]
 
 
-def _with_unlisted(checkpoint: Checkpoint) -> Checkpoint:
+def _with_unlisted(checkpoint: Side) -> Side:
     """The notes go, and the same data as metadata, since it now counts."""
     tensors, notes = dict(checkpoint.items()), []
     for note in checkpoint.origin.notes:

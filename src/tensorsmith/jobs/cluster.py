@@ -1,6 +1,6 @@
 """Running a job's tasks in other processes, on any `concurrent.futures.Executor` or on Dask.
 
-A task carries a recipe and no tensor data. A worker follows the recipe to open the sources itself,
+A task carries JobSpecs and no tensor data. A worker follows them to open the sources itself,
 and checks that they are still the files that the plan was made from.
 """
 
@@ -11,20 +11,20 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent import futures
 from contextlib import contextmanager
 from functools import lru_cache
-from typing import Any, TypeAlias, TypeVar
+from typing import TypeVar
 
 from tensorsmith.base.extras import require
 from tensorsmith.base.scope import Scope, closing_on_error
 from tensorsmith.base.text import without_secrets
 from tensorsmith.errors import ArgumentError, StorageError, TensorsmithError
-from tensorsmith.jobs.opening import file_versions
+from tensorsmith.jobs.opening import file_versions, for_output, opened_together
+from tensorsmith.jobs.options import Scheduler
+from tensorsmith.jobs.spec import JobSpec
+from tensorsmith.models.model import Model
 from tensorsmith.publishing.base import random_name
 
-Opened = TypeVar("Opened")
 Task = TypeVar("Task")
 Result = TypeVar("Result")
-# The address of a Dask scheduler, or an executor.
-Scheduler: TypeAlias = str | futures.Executor
 
 _CONNECT_SECONDS = 10
 
@@ -46,30 +46,31 @@ def _connected(scheduler: Scheduler) -> Iterator[futures.Executor]:
 
 
 @lru_cache(maxsize=1)
-def _opened(run: str, pickled: bytes) -> tuple[Any, Scope]:
+def _models(run: str, pickled: bytes) -> tuple[list[Model], Scope]:
     """A worker opens the sources once for all of its tasks."""
-    recipe, versions = pickle.loads(pickled)  # from the user's own client, never from a checkpoint
+    specs, versions = pickle.loads(pickled)  # from the user's own client, never from a checkpoint
     with closing_on_error(Scope()) as scope:
-        opened = recipe(scope)
+        models = opened_together(specs, scope)
         if file_versions(scope) != versions:
             raise StorageError("a worker sees other source files than the plan was made from. Did they change?")
-    return opened, scope
+        pairs = zip(models, specs, strict=True)
+        return [for_output(model, spec) if spec.destination else model for model, spec in pairs], scope
 
 
-def _perform(run: str, pickled: bytes, work: Callable[[Any, Task], Result], task: Task) -> Result:
-    return work(_opened(run, pickled)[0], task)
+def _perform(run: str, pickled: bytes, work: Callable[[list[Model], Task], Result], task: Task) -> Result:
+    return work(_models(run, pickled)[0], task)
 
 
 def distribute(
     scheduler: Scheduler,
-    recipe: Callable[[Scope], Opened],
+    specs: Sequence[JobSpec],
     versions: list[tuple[int, str]],
-    work: Callable[[Opened, Task], Result],
+    work: Callable[[list[Model], Task], Result],
     tasks: Sequence[Task],
     on_done: Callable[[Task], None],
 ) -> list[Result]:
-    """`work(recipe(scope), task)` for each task. `versions` are those of the files that the recipe opened here."""
-    run, pickled = random_name(), pickle.dumps((recipe, versions))
+    """`work(the specs' models, task)` for each task. `versions` are those of the files that opening them took here."""
+    run, pickled = random_name(), pickle.dumps(([spec.portable() for spec in specs], versions))
     with _connected(scheduler) as pool:
         pending = {pool.submit(_perform, run, pickled, work, task): task for task in tasks}
         try:

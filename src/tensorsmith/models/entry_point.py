@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Mapping
 from pathlib import Path
 
 from tensorsmith.core.checkpoint import Checkpoint
@@ -20,17 +21,10 @@ from tensorsmith.formats.names import (
     state_names,
     visible_names,
 )
+from tensorsmith.models.config import WEIGHTS_KEY, Config
+from tensorsmith.models.weights import WeightsName, entry_points, weights_name
 from tensorsmith.storage.hidden import DRAFT_PREFIX
 
-# In the order in which transformers looks for them.
-_ENTRY_POINTS = (
-    "model.safetensors",
-    "model.safetensors.index.json",
-    "pytorch_model.bin",
-    "pytorch_model.bin.index.json",
-)
-# diffusers and PEFT look for these instead of "model", so a conversion keeps them.
-KEPT_STEMS = ("diffusion_pytorch_model", "adapter_model")
 _FURTHER_MODEL = r"(pytorch_)?model_[1-9]\d?\.(safetensors|bin)"  # accelerate numbers all but the first
 
 
@@ -38,19 +32,55 @@ class NoModelError(UnknownFormatError):
     """A folder that stands for no one checkpoint, though the files in it may be sound."""
 
 
-def choose(folder: Input) -> tuple[str, list[str]]:
-    """The name of the model's file, index or subfolder, and notes on what it was preferred to."""
+def _named_by_config(folder: Input, usual: Mapping[str, WeightsName]) -> str | None:
+    """transformers prefers the file that `transformers_weights` names. Most folders have none that it could."""
+    others = [name for name in folder.names if name not in usual and not partial.as_shard(name)]
+    has_choice = len(usual) != 1 or any(".safetensors" in name for name in others)
+    if not has_choice or "config.json" not in folder.names:
+        return None
+    config = Config(folder.path / "config.json", folder.scope)
+    name = config.content[WEIGHTS_KEY] if config.mentions(WEIGHTS_KEY) else None
+    return name if isinstance(name, str) and folder.child(name).exists else None
+
+
+def _usual_choice(usual: Mapping[str, WeightsName], variant: str | None) -> str | None:
+    return next((file for file, name in usual.items() if name.variant == variant), None)
+
+
+def choose(folder: Input, variant: str | None = None) -> tuple[str, list[str]]:
+    """The name of the model's file, index or subfolder, and notes on what it was preferred to.
+
+    A folder that lacks the variant gives its default weights, as in diffusers.
+    """
     visible = visible_names(folder)
-    for name in _ENTRY_POINTS:
-        if name in visible:
-            others = [other for other in visible if "model_" in other and re.fullmatch(_FURTHER_MODEL, other)]
-            return name, [f"{OTHER_MODELS_NOTE} {some_of(others)}"] if others else []
+    usual = entry_points(visible)
+    if variant and (file := _usual_choice(usual, variant)):
+        return file, []
+    if file := _named_by_config(folder, usual):
+        return file, []
+    default = _usual_choice(usual, None)
+    if default and usual[default].stem in ("model", "pytorch_model"):
+        others = [other for other in visible if "model_" in other and re.fullmatch(_FURTHER_MODEL, other)]
+        return default, [f"{OTHER_MODELS_NOTE} {some_of(others)}"] if others else []
     candidates = model_names(folder)
     _refuse_parts(folder, candidates or visible)
-    for stem in KEPT_STEMS:
-        for name in (f"{stem}.safetensors", f"{stem}.safetensors.index.json"):
-            if name in candidates:
-                return name, []
+    if any(name in usual for name in candidates):
+        # An adapter beside a model's variant is not the model.
+        models = {file: name for file, name in usual.items() if not name.is_adapter} or usual
+        if file := _usual_choice(models, None) or _only_variant(folder, models):
+            return file, []
+    return _only_candidate(folder, candidates)
+
+
+def _only_variant(folder: Input, usual: Mapping[str, WeightsName]) -> str | None:
+    variants = sorted({str(name.variant) for name in usual.values() if name.has_usual_variant})
+    if len(variants) > 1:
+        raise NoModelError(f"{folder.path}: the weights come as {some_of(variants, 8)}. Choose one with --variant.")
+    return _usual_choice(usual, variants[0]) if variants else None
+
+
+def _only_candidate(folder: Input, candidates: list[str]) -> tuple[str, list[str]]:
+    visible = visible_names(folder)
     if len(candidates) > 1:
         raise NoModelError(
             f"{folder.path}: the folder holds several checkpoints: {some_of(candidates, 8)}. Name the one to read."
@@ -124,7 +154,7 @@ def require_whole_model(folder: Input, file: Input, checkpoint: Checkpoint) -> N
             f"{folder.path}: {name} may be only part of a sharded checkpoint, as {sign.cause}. "
             f"If it has the whole model, or to read that part alone, name the file."
         )
-    if name not in _ENTRY_POINTS and _holds_only_state(checkpoint):
+    if not weights_name(name) and _holds_only_state(checkpoint):
         raise _only_state(folder, [name])
 
 

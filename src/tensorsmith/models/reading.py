@@ -1,43 +1,48 @@
-"""Opening the one checkpoint that a file, an index or a folder stands for."""
+"""Opening a file, an index or a folder as a Model."""
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 from tensorsmith import formats
-from tensorsmith.core.checkpoint import Checkpoint
-from tensorsmith.formats import partial
-from tensorsmith.formats.base import Input, parsing
-from tensorsmith.models import entry_point
-from tensorsmith.models.index import is_index, read_index
+from tensorsmith.errors import some_of
+from tensorsmith.formats.base import Input
+from tensorsmith.formats.names import visible_names
+from tensorsmith.models import checkpoints
+from tensorsmith.models.model import Miss, Model
+from tensorsmith.models.weights import entry_points
 
 
-def read(source: Input) -> Checkpoint:
-    """One file of several is noted as such."""
-    with parsing(source.path):
-        return partial.labelled(source, read_part(source))
+def read_model(source: Input, variant: str | None = None) -> Model:
+    """All that it lists, broken entries included."""
+    if source.is_folder and not formats.identify(source):
+        model = _read_folder(source, variant)
+    else:
+        model = Model.of(checkpoints.read(source), variant)
+    return _checked_for(variant, model, source) if variant else model
 
 
-def read_part(source: Input) -> Checkpoint:
-    """As `read`, for a caller that sees to the other files itself."""
-    with parsing(source.path):
-        if is_index(source):
-            return read_index(source)
-        if source.is_folder and not formats.identify(source):
-            return _read_folder(source)
-        return formats.read(source)
+def _read_folder(folder: Input, variant: str | None) -> Model:
+    from tensorsmith.models import pipelines
+
+    if names := pipelines.component_names(folder):
+        parts = {name: checkpoints.read(folder.child(name), variant) for name in names}
+        return pipelines.joined(folder, parts, variant)
+    return Model.of(checkpoints.read(folder, variant), variant)
 
 
-def _read_folder(source: Input) -> Checkpoint:
-    name, notes = entry_point.choose(source)
-    entry = source.child(name)
-    if entry.is_folder and entry.path.suffix:
-        raise entry.error("this should be a file, but it is a folder")
-    checkpoint = read_part(entry)
-    if not entry.is_folder:
-        entry_point.require_whole_model(source, entry, checkpoint)
-    origin = checkpoint.origin
-    has_own_config = entry.is_folder and origin.folder is not None and "config.json" not in source.names
-    folder = origin.folder if has_own_config else source.path
-    checkpoint.origin = replace(origin, folder=folder, notes=(*origin.notes, *notes))
-    return checkpoint
+def _checked_for(variant: str, model: Model, source: Input) -> Model:
+    """Some components may lack the variant, and some sources, but not all of them."""
+    lacking = [each for each in model.components if each.weights is None or each.weights.variant != variant]
+
+    def explain() -> str:
+        folders = [Input(each.origin.folder, source.scope) for each in model.components if each.origin.folder]
+        found = {name.variant for folder in folders for name in entry_points(visible_names(folder)).values()}
+        others = sorted(filter(None, found))
+        hint = f"The variants are {some_of(others, 8)}." if others else "It has none, so leave out --variant."
+        return f"{source.path}: there is no variant {variant!r}. {hint}"
+
+    is_missed = len(lacking) == len(model.components)
+    model = model.with_misses({("variant", variant): Miss(True, explain) if is_missed else None})
+    if lacking and source.is_folder:
+        names = some_of([each.name or source.path.name for each in lacking], 8)
+        return model.derive(notes=[f"--variant {variant} for {names}, where there is no such variant"])
+    return model

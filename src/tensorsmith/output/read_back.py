@@ -7,12 +7,11 @@ from pathlib import Path
 
 from tensorsmith import formats
 from tensorsmith.base.scope import Scope
-from tensorsmith.core.checkpoint import Checkpoint
 from tensorsmith.core.tensor import Tensor
 from tensorsmith.engines import kernels
 from tensorsmith.errors import StorageError
 from tensorsmith.formats.base import Input, stored_tensor
-from tensorsmith.jobs.opening import read_unchecked
+from tensorsmith.models import checkpoints
 from tensorsmith.output.plan import Plan
 from tensorsmith.publishing.base import Draft
 from tensorsmith.sources.view import View
@@ -42,19 +41,25 @@ def _require_same_bytes(pairs: Iterable[tuple[View, View | None]], where: object
     executor.run(items, compare)
 
 
-def read_back(plan: Plan, draft: Draft, checkpoint: Checkpoint, format: formats.Format, executor: Executor) -> None:
+def _found(draft: Draft, name: str, plan: Plan, format: formats.Format, scope: Scope) -> Mapping[str, Tensor]:
+    source, expected = Input(draft.path(name), scope), plan.parts[name]
+    if format.reader is None:  # so the plan must say where they are
+        payloads = plan.files[name].payloads
+        return {str(each.name): stored_tensor(source.storage, at, each.dtype, each.shape) for at, each in payloads}
+    found = checkpoints.read(source)
+    if len(found) == len(expected) == 1:  # perhaps without its name
+        return dict(zip(expected, found.values(), strict=True))
+    return found
+
+
+def read_back(plan: Plan, draft: Draft, format: formats.Format, executor: Executor) -> None:
     """Open the draft as any reader would, from the disk and not its cache, and compare every byte."""
-    paths = [draft.path(name) for name in plan.files]
     with system.explaining("write in", plan.publication.folder):
-        for path in paths:
+        for path in map(draft.path, plan.files):
             if isinstance(path, Path):
                 system.sync(path, drop_cache=True)
-    with Scope() as scope:
-        found: Mapping[str, Tensor]
-        if format.reader is None:  # so the plan must say where they are
-            storage, file = Input(paths[-1], scope).storage, next(reversed(plan.files.values()))
-            found = {str(each.name): stored_tensor(storage, at, each.dtype, each.shape) for at, each in file.payloads}
-        elif len(found := read_unchecked(paths[-1], scope)) == len(checkpoint) == 1:  # perhaps without its name
-            found = dict(zip(checkpoint, found.values(), strict=True))
-        pairs = ((tensor, found.get(name)) for name, tensor in checkpoint.items())
-        _require_same_bytes(pairs, plan.publication.folder / paths[-1].name, executor)
+    for name, part in plan.parts.items():
+        with Scope() as scope:
+            found = _found(draft, name, plan, format, scope)
+            pairs = ((tensor, found.get(key)) for key, tensor in part.items())
+            _require_same_bytes(pairs, plan.publication.folder / name, executor)

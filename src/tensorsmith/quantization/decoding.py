@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 import re
+import sys
 from collections.abc import Container, Iterator, Mapping
-from contextlib import suppress
-from dataclasses import replace
-from typing import Any
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 from tensorsmith.base.layout import Shape, as_shape
-from tensorsmith.core.checkpoint import Checkpoint, scope_of
 from tensorsmith.core.tensor import Tensor
 from tensorsmith.dtype import DTYPES
-from tensorsmith.errors import ArgumentError, TensorsmithError, some_of
-from tensorsmith.formats.base import Input, parsing
-from tensorsmith.models.folder import QUANTIZATION_SECTIONS
+from tensorsmith.errors import ArgumentError, some_of
+from tensorsmith.formats.base import parsing
 from tensorsmith.sources.deferred import deferred_cast
 from tensorsmith.sources.scaled import reinterpreted, scaled
 from tensorsmith.sources.source import Broken
@@ -44,33 +42,11 @@ def _scale_names(name: str, names: Container[str]) -> list[str]:
     return [each for each in (f"{name}_scale_inv", f"{name}_scale", *siblings) if each in names]
 
 
-def _settings(checkpoint: Checkpoint) -> dict[str, Any]:
-    """The quantisation section of the config.json beside the weights, if there is one."""
-    origin = checkpoint.origin
-    if (folder := origin.folder or (origin.path and origin.path.parent)) is None or origin.format == "gguf":
-        return {}
-    config = Input(folder / "config.json", scope_of(checkpoint))
-    if not config.exists:
-        return {}
-    with parsing(config.path):
-        content = config.json()
-        sections = (section for section in (content, *content.values()) if isinstance(section, dict))
-        return dict(next(filter(None, (section.get(key) for section in sections for key in QUANTIZATION_SECTIONS)), {}))
-
-
-def tag_scaled(checkpoint: Checkpoint, all_names: Container[str]) -> None:
-    """Mark the FP8 tensors that mean nothing without their scales, before a filter can hide those.
-
-    `all_names` are those of every source, since the scales may be in another.
-    """
-    if not (fp8 := [name for name, tensor in checkpoint.items() if _is_fp8(tensor)]):
-        return
-    is_declared = False
-    with suppress(TensorsmithError):  # a damaged config matters only to what needs its values
-        is_declared = bool(_settings(checkpoint))
-    for name in fp8:
-        if is_declared or _scale_names(name, all_names):
-            checkpoint[name].source.tag = "scaled"
+def tag_scaled(tensors: Mapping[str, Tensor], all_names: Container[str], *, is_declared: bool) -> None:
+    """`is_declared` says that a config calls the model quantised, so that FP8 has scales even if they are missing."""
+    for name, tensor in tensors.items():
+        if _is_fp8(tensor) and (is_declared or _scale_names(name, all_names)):
+            tensor.source.tag = "scaled"
 
 
 def _configured_blocks(settings: Mapping[str, Any]) -> Iterator[Shape]:
@@ -84,7 +60,8 @@ def _configured_blocks(settings: Mapping[str, Any]) -> Iterator[Shape]:
             yield as_shape(map(int, size.split("x")) if isinstance(size, str) else size)
 
 
-def _blocks(shape: Shape, grid: Shape, configured: list[Shape]) -> Shape:
+@lru_cache(maxsize=256)  # a model has few shapes
+def _blocks(shape: Shape, grid: Shape, configured: tuple[Shape, ...]) -> Shape:
     """The block that one scale covers. With ragged edges the shapes alone can't tell, so the config must."""
     if all(count == 1 for count in grid):
         return shape
@@ -117,7 +94,7 @@ def _as_scales(scales: Tensor) -> Tensor:
     return scales
 
 
-def _fp8(weight: Tensor, scales: Tensor | None, configured: list[Shape]) -> Tensor:
+def _fp8(weight: Tensor, scales: Tensor | None, configured: tuple[Shape, ...]) -> Tensor:
     if scales is None:
         raise ArgumentError("its scales are missing. If this is one shard, give the model's whole folder")
     return scaled(weight, _blocks(weight.shape, scales.shape, configured), _as_scales(scales))
@@ -133,66 +110,83 @@ def _mxfp4(blocks: Tensor, scales: Tensor | None) -> Tensor:
     return scaled(values, (*[1] * (len(shape) - 1), _MX_BLOCK), _as_scales(scales))
 
 
-def _other_scheme(name: str, tensor: Tensor, checkpoint: Checkpoint, method: str | None) -> str | None:
+def _other_scheme(name: str, tensor: Tensor, tensors: Mapping[str, Tensor], method: str | None) -> str | None:
     is_integer = tensor.dtype.kind in ("int", "uint")
     if method and method not in _METHODS:
         return method if is_integer or _is_fp8(tensor) else None
     if scheme := next((scheme for scheme, pattern in _OTHER_SCHEMES.items() if pattern.search(name)), None):
         return scheme
-    if (
-        (is_integer or tensor.dtype.block_size > 1)
-        and tensor.dtype.kind != "quantized"
-        and _scale_names(name, checkpoint)
-    ):
+    if (is_integer or tensor.dtype.block_size > 1) and tensor.dtype.kind != "quantized" and _scale_names(name, tensors):
         return f"{tensor.dtype} weights and separate scales ({method or 'an unknown method'})"
     return None
 
 
-def dequantize(checkpoint: Checkpoint) -> Checkpoint:
+class Decoded(NamedTuple):
+    tensors: dict[str, Tensor]
+    notes: list[str]
+    is_changed: bool
+
+
+def decoded(tensors: Mapping[str, Tensor], settings: Mapping[str, Any], where: str) -> Decoded:
     """Every quantised tensor as float32. One that can't be decoded is Broken, and so fails only if it is selected."""
-    settings = _settings(checkpoint)
     method = str(settings.get("quant_method") or "").lower() or ("bitsandbytes" if "load_in_8bit" in settings else None)
-    with parsing(f"{checkpoint.where}config.json"):
-        configured = list(_configured_blocks(settings))
-    tensors, consumed, is_refused = [], set(), False
-    for name, tensor in checkpoint.items():
-        scale_name, decoded = None, None
+    with parsing(f"{where}config.json"):
+        configured = tuple(_configured_blocks(settings))
+    results: dict[str, Tensor] = {}
+    consumed: list[str] = []
+    is_changed = is_refused = False
+    for name, tensor in tensors.items():
+        scale_name, result = None, None
         try:
-            if scheme := _other_scheme(name, tensor, checkpoint, method):
+            if scheme := _other_scheme(name, tensor, tensors, method):
                 is_refused = True
                 raise ArgumentError(f"it is quantised with {scheme}, which tensorsmith doesn't decode")
             if tensor.source.tag == "scaled":
-                if len(candidates := _scale_names(name, checkpoint)) > 1:
-                    raise ArgumentError(f"both {candidates[0]!r} and {candidates[1]!r} could be its scales")
-                scale_name = next(iter(candidates), None)
-                decoded = _fp8(tensor, _readable(checkpoint, scale_name), configured)
-            elif _is_mxfp4(name, tensor, checkpoint, method):
+                scale_name = _only_scale_name(name, tensors)
+                result = _fp8(tensor, _readable(tensors, scale_name), configured)
+            elif _is_mxfp4(name, tensor, tensors, method):
                 name, scale_name = name[: -len("_blocks")], name.removesuffix("blocks") + "scales"
-                decoded = _mxfp4(tensor, _readable(checkpoint, scale_name))
+                result = _mxfp4(tensor, _readable(tensors, scale_name))
+                if name in tensors:
+                    raise ArgumentError("another tensor has the name that it takes when it is decoded")
             elif tensor.dtype.kind == "quantized" or tensor.source.tag == "quantized":
-                decoded, tensor.source.tag = deferred_cast(tensor, _FLOAT32), None
+                result, tensor.source.tag = deferred_cast(tensor, _FLOAT32), None
         except ArgumentError as error:
-            decoded = Tensor(Broken(_FLOAT32, str(error).removesuffix(".")), tensor.layout)
-        consumed.add(scale_name)
-        step = f"dequantised with {scale_name}" if scale_name else "dequantised"
-        tensors.append((name, tensor if decoded is None else after_step(tensor, step, decoded)))
+            result = Tensor(Broken(_FLOAT32, str(error).removesuffix(".")), tensor.layout)
+        if scale_name and scale_name in tensors:
+            consumed.append(str(tensors[scale_name].name))
+        if result is None:
+            results.setdefault(name, tensor)
+        else:
+            results[name], is_changed = after_step(tensor, _step(scale_name), result), True
     if method and method not in _METHODS and not is_refused:
-        raise ArgumentError(f"{checkpoint.where}the model is quantised with {method}, which tensorsmith doesn't decode")
-    kept = [(name, tensor) for name, tensor in tensors if name not in consumed]
-    unscaled = [name for name, tensor in kept if _is_fp8(tensor) and tensor.size]
+        raise ArgumentError(f"{where}the model is quantised with {method}, which tensorsmith doesn't decode")
+    for name in consumed:
+        results.pop(name, None)
+    unscaled = [name for name, tensor in results.items() if _is_fp8(tensor) and tensor.size]
     notes = [f"the decoding of {some_of(unscaled)}, for which no scales were found"] if unscaled else []
-    result = checkpoint.derive(kept, notes=notes)
-    result.origin = replace(result.origin, dequantized=any(tensor is not checkpoint.get(name) for name, tensor in kept))
-    return result
+    return Decoded(results, notes, is_changed)
 
 
-def _is_mxfp4(name: str, tensor: Tensor, checkpoint: Checkpoint, method: str | None) -> bool:
+def _step(scale_name: str | None) -> str:
+    """The scales differ from their weight only in the last part of the name, and so all weights share this text."""
+    return sys.intern(f"dequantised with {scale_name.rpartition('.')[2]}") if scale_name else "dequantised"
+
+
+def _only_scale_name(name: str, tensors: Mapping[str, Tensor]) -> str | None:
+    candidates = _scale_names(name, tensors)
+    if len(candidates) > 1:
+        raise ArgumentError(f"both {candidates[0]!r} and {candidates[1]!r} could be its scales")
+    return candidates[0] if candidates else None
+
+
+def _is_mxfp4(name: str, tensor: Tensor, tensors: Mapping[str, Tensor], method: str | None) -> bool:
     is_named = name.endswith(("_blocks", ".blocks")) and tensor.dtype.name == "uint8"
-    return is_named and (method == "mxfp4" or name.removesuffix("blocks") + "scales" in checkpoint)
+    return is_named and (method == "mxfp4" or name.removesuffix("blocks") + "scales" in tensors)
 
 
-def _readable(checkpoint: Checkpoint, name: str | None) -> Tensor | None:
-    scales: Tensor | None = checkpoint.get(name) if name else None
+def _readable(tensors: Mapping[str, Tensor], name: str | None) -> Tensor | None:
+    scales: Tensor | None = tensors.get(name) if name else None
     if scales is not None and (problem := scales.source.problem):
         raise ArgumentError(f"its scales {name!r} can't be read: {problem}")
     return scales

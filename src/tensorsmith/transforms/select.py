@@ -1,82 +1,56 @@
-"""Choosing a checkpoint's tensors by subtree and by pattern."""
+"""Choosing a model's tensors by subtree and by pattern."""
 
 from __future__ import annotations
 
-import fnmatch
-import re
-from collections.abc import Callable, Collection, Iterable
-from typing import TypeAlias
+from collections.abc import Sequence
+from functools import partial
 
 from tensorsmith.base.units import counted
-from tensorsmith.core.checkpoint import Checkpoint
-from tensorsmith.errors import ArgumentError, some_of, suggestion
-
-Patterns: TypeAlias = str | Iterable[str]
-
-
-def as_list(patterns: Patterns) -> list[str]:
-    return [patterns] if isinstance(patterns, str) else list(patterns)
+from tensorsmith.errors import ArgumentError, some_of
+from tensorsmith.models.model import Miss, Model
+from tensorsmith.transforms.patterns import matcher, no_match, noted
 
 
-def matcher(patterns: Patterns) -> Callable[[str], bool]:
-    """Globs in which `*` crosses dots. A name always matches itself, even one with brackets in it."""
-    globs = as_list(patterns)
-    expression = re.compile("|".join(map(fnmatch.translate, globs)) or "(?!)")
-    return lambda name: name in globs or bool(expression.match(name))
-
-
-def require_matches(names: Collection[str], option: str, patterns: Patterns, where: str = "") -> None:
-    for pattern in as_list(patterns):
-        if not any(map(matcher(pattern), names)):
-            wider = f"*{pattern.strip('*')}*"
-            hint = f" Did you mean {wider!r}?" if any(map(matcher(wider), names)) else suggestion(pattern, names)
-            listing = f" The names are {some_of(list(names))}." if names else ""
-            raise ArgumentError(f"{where}{option} {pattern!r} matches no tensor.{hint or listing}")
-
-
-def idle_excludes(names: Collection[str], patterns: list[str]) -> list[str]:
-    """Notes and not errors, so that one list of patterns can serve many files."""
-    return [
-        f"nothing for --exclude {each!r}, which matches no name"
-        for each in patterns
-        if not any(map(matcher(each), names))
-    ]
-
-
-def subtree(checkpoint: Checkpoint, root: str | None) -> Checkpoint:
+def subtree(model: Model, *, root: str | None) -> Model:
+    """Drops the prefix. Under a component's name is that component, with its own config."""
     if not root:
-        return checkpoint
-    roots = tuple(f"{root.rstrip('./')}{separator}" for separator in "./")  # HDF5 names are paths
-    cut = len(roots[0])
-    tensors = [(name[cut:], tensor) for name, tensor in checkpoint.items() if name.startswith(roots)]
+        return model
+    name = root.rstrip("./")
+    owner = model.owner(f"{name}.") if model.is_pipeline else None
+    if owner is not None:
+        part = model.part(owner.name)
+        part = part.derive(notes=_outside(owner.name, len(model) - len(part), 0))
+        return subtree(part, root=f"{name}.".removeprefix(owner.prefix))
+    roots = (f"{name}.", f"{name}/")  # HDF5 names are paths
+    cut = len(name) + 1
+    tensors = [(key[cut:], tensor) for key, tensor in model.items() if key.startswith(roots)]
     if not tensors:
-        choices = list(dict.fromkeys(name.partition(".")[0] for name in checkpoint if "." in name))
+        choices = list(dict.fromkeys(key.partition(".")[0] for key in model if "." in key))
         hint = f" The roots are {some_of(choices, 12)}." if choices else ""
-        raise ArgumentError(f"{checkpoint.where}no tensor is under the root {root!r}.{hint}")
-    metadata = checkpoint.metadata
-    if checkpoint.origin.metadata_in_tree:
+        raise ArgumentError(f"{model.where}no tensor is under the root {root!r}.{hint}")
+    metadata = model.metadata
+    if model.origin.metadata_in_tree:
         metadata = {key[cut:]: value for key, value in metadata.items() if key.startswith(roots)}
-    outside = [
-        *_count_of(len(checkpoint) - len(tensors), "tensor"),
-        *_count_of(len(checkpoint.metadata) - len(metadata), "metadata value"),
-    ]
-    return checkpoint.derive(tensors, metadata, notes=[f"{' and '.join(outside)} outside {root!r}"] if outside else [])
+    notes = _outside(root, len(model) - len(tensors), len(model.metadata) - len(metadata))
+    return model.restructured(tensors, metadata, notes=notes)
 
 
-def _count_of(count: int, noun: str) -> list[str]:
-    return [counted(count, noun)] if count else []
+def _outside(root: str, tensors: int, values: int) -> list[str]:
+    counts = [counted(count, noun) for count, noun in ((tensors, "tensor"), (values, "metadata value")) if count]
+    return [f"{' and '.join(counts)} outside {root!r}"] if counts else []
 
 
-def filtered(checkpoint: Checkpoint, include: list[str], exclude: list[str]) -> Checkpoint:
+def filtered(model: Model, *, include: Sequence[str], exclude: Sequence[str]) -> Model:
     if not include and not exclude:
-        return checkpoint
-    is_included, is_excluded = matcher(include or "*"), matcher(exclude)
-    tensors = [(name, tensor) for name, tensor in checkpoint.items() if is_included(name) and not is_excluded(name)]
-    notes = [f"{count} by pattern" for count in _count_of(len(checkpoint) - len(tensors), "tensor")]
-    return checkpoint.derive(tensors, notes=notes)
-
-
-def select(checkpoint: Checkpoint, root: str | None, include: Patterns, exclude: Patterns) -> Checkpoint:
-    checkpoint, include = subtree(checkpoint, root), as_list(include)
-    require_matches(checkpoint, "--include", include, checkpoint.where)
-    return filtered(checkpoint, include, as_list(exclude))
+        return model
+    names, misses = list(model), dict[tuple[str, str], Miss | None]()
+    for glob in include:
+        miss = Miss(True, partial(no_match, names, "--include", glob, model.where))
+        misses["include", glob] = None if any(map(matcher(glob), names)) else miss
+    for glob in exclude:
+        miss = noted(f"nothing for --exclude {glob!r}, which matches no name")
+        misses["exclude", glob] = None if any(map(matcher(glob), names)) else miss
+    is_included, is_excluded = matcher(*include or "*"), matcher(*exclude)
+    kept = [name for name in names if is_included(name) and not is_excluded(name)]
+    notes = [f"{counted(len(names) - len(kept), 'tensor')} by pattern"] if len(kept) < len(names) else []
+    return model.restructured(((name, model[name]) for name in kept), notes=notes).with_misses(misses)

@@ -146,17 +146,7 @@ class Diff:
 
     def to_dict(self) -> dict[str, Any]:
         """What `--json` prints. A figure that isn't finite is None."""
-        return {
-            "equal": self.equal,
-            "rtol": self.rtol,
-            "atol": _strict(self.atol),
-            "only_in_a": list(self.only_in_a),
-            "only_in_b": list(self.only_in_b),
-            "hints": list(self.hints),
-            "left_out": list(self.left_out),
-            "metadata": {key: {"a": a, "b": b} for key, (a, b) in self.metadata.items()},
-            "tensors": [{key: _strict(value) for key, value in each._asdict().items()} for each in self.tensors],
-        }
+        return outline_of(self) | {"tensors": list(map(as_dict, self.tensors))}
 
     def __repr__(self) -> str:
         return f"<Diff {self.verdict}>"
@@ -169,3 +159,21 @@ class Diff:
         ]
         rows = [*lonely, *(each.cells() for each in self.worst_first())]
         return notebook_table(". ".join((self.verdict, *self.hints)), COLUMNS, rows, len(rows))
+
+
+def outline_of(report: Diff) -> dict[str, Any]:
+    """All of `to_dict` but the tensors."""
+    return {
+        "equal": report.equal,
+        "rtol": report.rtol,
+        "atol": _strict(report.atol),
+        "only_in_a": list(report.only_in_a),
+        "only_in_b": list(report.only_in_b),
+        "hints": list(report.hints),
+        "left_out": list(report.left_out),
+        "metadata": {key: {"a": a, "b": b} for key, (a, b) in report.metadata.items()},
+    }
+
+
+def as_dict(entry: TensorDiff) -> dict[str, Any]:
+    return {key: _strict(value) for key, value in entry._asdict().items()}

@@ -14,7 +14,6 @@ from tensorsmith.engines import kernels
 from tensorsmith.errors import FormatError, StorageError, TensorsmithError, UnreachableError
 from tensorsmith.formats.base import Input
 from tensorsmith.formats.names import is_state_tensor
-from tensorsmith.jobs.opening import refuse_expansion
 from tensorsmith.models.index import stale_shards
 from tensorsmith.sources.source import Broken
 from tensorsmith.sources.view import tie_key
@@ -23,6 +22,7 @@ from tensorsmith.streaming.checksums import check, users_of, watching
 from tensorsmith.streaming.executor import Executor
 from tensorsmith.streaming.reading import chunk_of
 from tensorsmith.streaming.statistics import Summary, summarize_range
+from tensorsmith.transforms.checks import refuse_expansion
 
 _WARNINGS = ("zeros", "not_numeric", "left_out", "unchecked", "nonfinite_scalar")  # kinds; the others are faults
 
@@ -89,8 +89,8 @@ def _check_member(checked: Checked, executor: Executor) -> None:
 
 def findings(checkpoint: Checkpoint, whole: Checkpoint, executor: Executor) -> Iterator[Finding]:
     """Of a selection from `whole`."""
-    refuse_expansion(checkpoint)
     readable = {name: tensor for name, tensor in checkpoint.items() if not tensor.source.problem}
+    refuse_expansion(checkpoint, readable.values())
     distinct: dict[Hashable, Tensor] = {tie_key(tensor): tensor for tensor in readable.values()}
     with watching(users := users_of(readable.items()), stop_on_failure=False):
         found = dict(zip(distinct, _read(list(distinct.values()), executor), strict=True))

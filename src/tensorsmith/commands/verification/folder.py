@@ -15,9 +15,9 @@ from tensorsmith.base.units import counted
 from tensorsmith.commands.verification.checks import findings, verification
 from tensorsmith.commands.verification.listing import Folder, identity, is_checkpoint, is_damaged, walk
 from tensorsmith.commands.verification.report import Finding, Verification
+from tensorsmith.commands.verification.selection import Selection
 from tensorsmith.core.checkpoint import Checkpoint, files_in
 from tensorsmith.errors import (
-    ArgumentError,
     FormatError,
     MissingExtraError,
     StorageError,
@@ -29,50 +29,17 @@ from tensorsmith.errors import (
 from tensorsmith.formats import partial
 from tensorsmith.formats.base import Input
 from tensorsmith.formats.names import INDEX, OTHER_MODELS_NOTE, TRAINING_STATE_NOTE, is_training_state
+from tensorsmith.models.checkpoints import read_part
 from tensorsmith.models.entry_point import NoModelError
 from tensorsmith.models.index import stale_shards
-from tensorsmith.models.reading import read_part
 from tensorsmith.sources.source import Broken
 from tensorsmith.sources.stored import stored_under
 from tensorsmith.storage.places import Place
 from tensorsmith.streaming.executor import Executor, Progress
-from tensorsmith.transforms.select import Patterns, as_list, filtered, require_matches, subtree
 
 # These speak of files that get a check of their own.
 _UNTRUE_NOTES = (f"left out {TRAINING_STATE_NOTE}", f"left out {OTHER_MODELS_NOTE}")
 _MOST_DEAD_TENSORS = 2000  # a few MiB of index
-
-
-class Selection:
-    """Applies to each checkpoint. A root or a pattern is a mistake only if it matches in none of them."""
-
-    def __init__(self, root: str | None, include: Patterns, exclude: Patterns) -> None:
-        self._root, self._include, self._exclude = root, as_list(include), as_list(exclude)
-        self._mistakes: dict[str | None, str] = {}  # by pattern, with None for the root
-        self._matched: set[str | None] = set()
-
-    def of(self, whole: Checkpoint) -> Checkpoint | None:
-        """None if the selection passes this checkpoint by."""
-        try:
-            tree = subtree(whole, self._root)
-        except ArgumentError as error:
-            self._mistakes.setdefault(None, str(error))
-            return None
-        self._matched.add(None)
-        for pattern in self._include:
-            try:
-                if pattern not in self._matched:
-                    require_matches(tree, "--include", pattern, tree.where)
-                self._matched.add(pattern)
-            except ArgumentError as error:
-                self._mistakes.setdefault(pattern, str(error))
-        selected = filtered(tree, self._include, self._exclude)
-        return None if self._include and not selected else selected
-
-    def refuse_mistakes(self) -> None:
-        for pattern, message in self._mistakes.items():
-            if pattern not in self._matched:
-                raise ArgumentError(message)
 
 
 class _Meter:

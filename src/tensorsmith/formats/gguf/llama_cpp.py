@@ -37,7 +37,11 @@ def is_model(checkpoint: Checkpoint) -> bool:
     architecture = checkpoint.metadata.get(ARCHITECTURE, NO_ARCHITECTURE)
     if architecture == NO_ARCHITECTURE:
         return checkpoint.metadata.get("general.type") == "imatrix"
-    return f"{architecture}.block_count" in checkpoint.metadata or any(map(_OWN_NAME.match, checkpoint))
+    return f"{architecture}.block_count" in checkpoint.metadata or has_own_names(checkpoint)
+
+
+def has_own_names(checkpoint: Checkpoint) -> bool:
+    return any(map(_OWN_NAME.match, checkpoint))
 
 
 def required_dtype(name: str, tensor: Tensor) -> DType | None:

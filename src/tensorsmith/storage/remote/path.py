@@ -24,6 +24,10 @@ class RemotePath:
         """Each call has a store of its own, so that one job never sees what another one cached."""
         return RemotePath(*kind.parse(url))
 
+    def again(self) -> RemotePath:
+        """The same place in a new store, which has seen nothing yet."""
+        return RemotePath.parse(type(self.store), self.store.url(self.key))
+
     def __str__(self) -> str:
         return self.store.shown(self.key)
 

@@ -2,45 +2,36 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import replace
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from tensorsmith import __version__
-from tensorsmith.base.scope import Scope
-from tensorsmith.core.checkpoint import Checkpoint
 from tensorsmith.formats.base import FilePlan
+from tensorsmith.jobs.options import Scheduler
+from tensorsmith.jobs.spec import JobSpec
+from tensorsmith.models.model import Model
 from tensorsmith.output.plan import Plan
 from tensorsmith.output.writing import checking_across_files, write_file
 from tensorsmith.publishing.base import Draft
 from tensorsmith.streaming.executor import Executor
 
-if TYPE_CHECKING:
-    from tensorsmith.jobs.cluster import Scheduler
 
+class Sharing(NamedTuple):
+    """What it takes to share the work with a cluster, or with an earlier or a later run."""
 
-class Job(NamedTuple):
-    """What only a conversion from files has: a way to open them again, elsewhere or later."""
-
-    recipe: Callable[[Scope], Checkpoint]
-    sources: list[str]
-    versions: list[tuple[int, str]]
-    request: str | None  # equal for runs of the same command
+    spec: JobSpec
+    versions: list[tuple[int, str]]  # of the source's files
     scheduler: Scheduler | None
     resume: bool
     threads: int | None  # as it was given, since a worker has its own default
 
-    def fingerprint(self, plan: Plan, overflow: str) -> str | None:
-        """Equal only for runs that write the same bytes. None where no later run could use this one's files."""
+    def fingerprint(self, plan: Plan) -> str | None:
+        """Equal only for runs that write the same weights. None where no later run could use this one's files."""
         if len(plan.files) == 1 and not self.resume:
             return None
         from hashlib import sha256
 
-        digest = sha256(repr((__version__, self.sources, self.versions, overflow)).encode())
-        for name, file in plan.files.items():
-            steps = [tensor.history for _, tensor in file.payloads]
-            digest.update(ascii((name, file.size, file.literals, steps)).encode())
-        return digest.hexdigest()
+        return sha256(repr((__version__, self.spec.digest(), self.versions)).encode()).hexdigest()
 
 
 class _Shard(NamedTuple):
@@ -51,35 +42,37 @@ class _Shard(NamedTuple):
     threads: int | None
 
 
-def _write_shard(checkpoint: Checkpoint, shard: _Shard) -> None:
-    payloads = [(offset, checkpoint[name]) for offset, name in shard.offsets]
+def _write_shard(models: list[Model], shard: _Shard) -> None:
+    (model,), (subfolder, _, _) = models, shard.name.rpartition("/")
+    part = model.part(subfolder) if subfolder else model
+    payloads = [(offset, part[name]) for offset, name in shard.offsets]
     write_file(shard.draft, shard.name, shard.file._replace(payloads=payloads), Executor(shard.threads))
 
 
-def _write_missing(plan: Plan, draft: Draft, job: Job, executor: Executor) -> None:
+def _write_missing(plan: Plan, draft: Draft, sharing: Sharing, executor: Executor) -> None:
     shards = []
     for name, file in plan.files.items():
         offsets = [(offset, tensor.name) for offset, tensor in file.payloads if tensor.name is not None]
-        if offsets and job.resume and draft.path(name).exists():
+        if offsets and sharing.resume and draft.path(name).exists():
             executor.advance(file.payload_bytes)
-        elif offsets and job.scheduler:
+        elif offsets and sharing.scheduler:
             durable = replace(draft, is_durable=True)
-            shards.append(_Shard(durable, name, file._replace(payloads=()), offsets, job.threads))
+            shards.append(_Shard(durable, name, file._replace(payloads=()), offsets, sharing.threads))
         else:
             write_file(draft, name, file, executor)
-    if job.scheduler:
+    if sharing.scheduler:
         from tensorsmith.jobs.cluster import distribute
 
         def count(shard: _Shard) -> None:
             executor.advance(plan.files[shard.name].payload_bytes)
 
-        distribute(job.scheduler, job.recipe, job.versions, _write_shard, shards, count)
+        distribute(sharing.scheduler, [sharing.spec], sharing.versions, _write_shard, shards, count)
 
 
-def write_files(plan: Plan, draft: Draft, job: Job | None, executor: Executor) -> None:
-    if job and (job.resume or job.scheduler):
+def write_files(plan: Plan, draft: Draft, sharing: Sharing | None, executor: Executor) -> None:
+    if sharing and (sharing.resume or sharing.scheduler):
         with checking_across_files(plan.files.values(), executor.threads, is_read_here=False):
-            _write_missing(plan, draft, job, executor)
+            _write_missing(plan, draft, sharing, executor)
         return
     with checking_across_files(plan.files.values(), executor.threads, is_read_here=True):
         for name, file in plan.files.items():

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import os
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 from tensorsmith import formats
 from tensorsmith.base.scope import Scope
@@ -21,10 +22,14 @@ class Destination(NamedTuple):
     max_shard_size: int | None  # None for a single file
     big_endian: bool = False
 
+    @property
+    def is_folder(self) -> bool:
+        return self.max_shard_size is not None
+
     @classmethod
-    def parse(
-        cls, given: PathLike, format_name: str | None, max_shard_size: int | str | None, byte_order: str
-    ) -> Destination:
+    def parse(cls, given: PathLike, keywords: Mapping[str, Any]) -> Destination:
+        format_name, max_shard_size = keywords.get("format"), keywords.get("max_shard_size")
+        byte_order = keywords.get("byte_order", "little")
         path, big_endian = as_place(given), byte_order == "big"
         if given == "":
             raise ArgumentError("the destination is empty. Give a file name, or a folder with a final '/'.")

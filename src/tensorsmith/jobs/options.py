@@ -1,0 +1,117 @@
+"""Every option that commands share, declared once: its name, type, default and help.
+
+The groups are the keywords of the public functions, and the command line is built from them. A transform receives
+an option by having a keyword of its name. Annotations are evaluated here, since they hold the declarations.
+"""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple, TypeAlias, TypedDict
+
+from tensorsmith.dtype import DTypeLike
+from tensorsmith.jobs import values
+from tensorsmith.jobs.values import FLAG, GLOBS, TEXT, Kind, Patterns, Permutations, Renames
+from tensorsmith.sources.cast import Overflow
+from tensorsmith.streaming.executor import Progress
+
+if TYPE_CHECKING:
+    from concurrent import futures
+
+# The address of a Dask scheduler, or an executor.
+Scheduler: TypeAlias = "str | futures.Executor"
+
+
+class Option(NamedTuple):
+    kind: Kind
+    help: str
+    metavar: str | None = None
+
+
+class Reading(TypedDict, total=False):
+    """What is read, in the order in which the options apply."""
+
+    variant: Annotated[str | None, Option(TEXT, "take this variant of a folder's weights, such as fp16", "NAME")]
+    dequantize: Annotated[bool, Option(FLAG, "decode quantised weights, to float32")]
+    densify: Annotated[bool, Option(FLAG, "allow sparse tensors to be written as dense ones")]
+    root: Annotated[str | None, Option(TEXT, "take only this subtree or component, and drop its prefix", "KEY")]
+    include: Annotated[Patterns, Option(GLOBS, "take only matching names; * crosses dots", "GLOB")]
+    exclude: Annotated[Patterns, Option(GLOBS, "leave out matching names", "GLOB")]
+    rename: Annotated[Renames, Option(values.RULES, "rewrite names, as re.sub does", "REGEX=NEW")]
+    last_wins: Annotated[bool, Option(FLAG, "let a later source replace a tensor of an earlier one")]
+    permute: Annotated[Permutations, Option(values.PERMUTATIONS, "reorder the axes of matching tensors", "GLOB=1,0")]
+
+
+class Changing(TypedDict, total=False):
+    """What is done to a model on its way to an output."""
+
+    dtype: Annotated[
+        DTypeLike | None,
+        Option(values.DTYPE, "cast the floating-point tensors: bf16, fp16, fp32, fp64, float8_e4m3fn and others", "T"),
+    ]
+    quantize: Annotated[
+        str | None, Option(values.SCHEME, "for GGUF: quantise the matrices whose rows are whole blocks", "q8_0|q4_0")
+    ]
+    keep_dtype: Annotated[Patterns, Option(GLOBS, "leave matching tensors uncast and unquantised", "GLOB")]
+    overflow: Annotated[
+        Overflow,
+        Option(values.OVERFLOW, "for too large a value: stop (default), clamp, or allow infinity"),
+    ]
+    dedupe: Annotated[bool, Option(FLAG, "write tied tensors once, and record the other names in the metadata")]
+    drop_metadata: Annotated[Patterns, Option(GLOBS, "leave out matching metadata", "GLOB")]
+    config: Annotated[
+        Mapping[str, object] | None,
+        Option(values.CONFIG, "set a key of config.json, dotted if nested, to JSON or else text", "KEY=VALUE"),
+    ]
+
+
+class Encoding(TypedDict, total=False):
+    """The form of the output."""
+
+    metadata: Annotated[
+        Mapping[str, object] | None,
+        Option(values.METADATA, "set a metadata entry; a TYPE such as uint32 is for GGUF", "KEY[:TYPE]=VALUE"),
+    ]
+    format: Annotated[str | None, Option(TEXT, "the output format, if the destination's extension doesn't tell", "F")]
+    byte_order: Annotated[str, Option(values.BYTE_ORDER, "for HDF5")]
+    max_shard_size: Annotated[
+        int | str | None, Option(values.ANY, "the most tensor data in a folder's file (default: 5GB)", "SIZE")
+    ]
+
+
+class Running(TypedDict, total=False):
+    """How a job is run. These never change what it writes, and so are no part of its JobSpec."""
+
+    dry_run: Annotated[bool, Option(FLAG, "check and give the plan, but write nothing")]
+    verify: Annotated[bool, Option(FLAG, "read the output back, and compare it, before publishing it")]
+    force: Annotated[bool, Option(FLAG, "replace existing output")]
+    threads: Annotated[int | None, Option(values.COUNT, "worker threads (default: one a core, up to 8)", "N")]
+    progress: Annotated[Progress | None, Option(values.ANY, "a function, called with the bytes done and those in all")]
+
+
+class Distributing(TypedDict, total=False):
+    """How a job is shared with other machines and with earlier runs. No part of its JobSpec either."""
+
+    scheduler: Annotated[
+        "Scheduler | None", Option(values.ANY, "run on the Dask cluster with this scheduler", "ADDRESS")
+    ]
+    resume: Annotated[
+        bool, Option(FLAG, "keep the shards that an interrupted run finished, and leave this run's if it fails")
+    ]
+
+
+class Writing(Encoding, Running, total=False):
+    """The keywords of `generate`."""
+
+
+class Saving(Changing, Writing, total=False):
+    """The keywords of `save`."""
+
+
+class Converting(Reading, Saving, Distributing, total=False):
+    """The keywords of `convert`."""
+
+
+def declared(*groups: Any) -> dict[str, Option]:
+    return {name: hint.__metadata__[0] for group in groups for name, hint in group.__annotations__.items()}
+
+
+OPTIONS = declared(Converting)

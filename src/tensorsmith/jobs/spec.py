@@ -1,0 +1,73 @@
+"""The JobSpec: everything that decides a job's result, as one frozen value."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+from tensorsmith.errors import ArgumentError
+from tensorsmith.jobs.destination import Destination
+from tensorsmith.jobs.options import Changing, Encoding, Reading, declared
+from tensorsmith.models.model import Model
+from tensorsmith.storage.places import PathLike, Place, as_place, portable
+
+Sources: TypeAlias = "PathLike | Sequence[PathLike]"
+
+_DECIDING = declared(Reading, Changing, Encoding)
+
+
+def each_source(sources: Sources) -> list[PathLike]:
+    return list(sources) if isinstance(sources, Sequence) and not isinstance(sources, str | bytes) else [sources]
+
+
+def frozen(**keywords: object) -> dict[str, Any]:
+    """Freezing twice changes nothing, for the options of Reading."""
+    return {name: _DECIDING[name].kind.freeze(value) for name, value in keywords.items()}
+
+
+class JobSpec(NamedTuple):
+    """The command line and Python build it, workers receive it, and resuming hashes it."""
+
+    sources: tuple[Place | Model, ...]  # a Model is open already, and can't be sent or hashed
+    options: tuple[tuple[str, Any], ...]  # all of them, each in its frozen form
+    destination: Destination | None = None
+
+    @classmethod
+    def of(
+        cls, sources: Sequence[PathLike | Model], keywords: Mapping[str, Any], destination: Destination | None = None
+    ) -> JobSpec:
+        """Keywords that only say how to run it are ignored."""
+        if not sources:
+            raise ArgumentError("there is no source to read")
+        options = frozen(**{name: keywords.get(name, option.kind.default) for name, option in _DECIDING.items()})
+        if destination is not None:  # as it has settled them
+            options |= {"format": destination.format.name, "max_shard_size": destination.max_shard_size}
+        places = tuple(source if isinstance(source, Model) else as_place(source) for source in sources)
+        return cls(places, tuple(options.items()), destination)
+
+    def option(self, name: str) -> Any:
+        return dict(self.options)[name]
+
+    @property
+    def places(self) -> list[Place]:
+        """Of the sources that aren't open already."""
+        return [source for source in self.sources if not isinstance(source, Model)]
+
+    @property
+    def is_portable(self) -> bool:
+        """Whether another process, or a later run, can open the sources."""
+        return len(self.places) == len(self.sources)
+
+    def portable(self) -> JobSpec:
+        if not self.is_portable:
+            raise ArgumentError("on a cluster every source must be a path, which the workers can open")
+        return self._replace(sources=tuple(map(portable, self.places)))
+
+    def digest(self) -> str:
+        """Equal for the same job, however it was spelled, whatever has become of its sources."""
+        from hashlib import sha256
+
+        from tensorsmith.core.metadata import plain
+
+        return sha256(json.dumps(plain([list(map(str, self.portable().sources)), self.options])).encode()).hexdigest()

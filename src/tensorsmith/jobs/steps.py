@@ -1,0 +1,44 @@
+"""The order of the transforms, for every command.
+
+A step is a function from a Model to a Model. Its keywords are the names of options, and receive their frozen values.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
+
+from tensorsmith.jobs.spec import JobSpec
+from tensorsmith.models.model import Model
+from tensorsmith.transforms import cast, checks, config, decode, metadata, permute, rename, select
+
+Step: TypeAlias = Callable[..., Model]
+
+# For each source by itself.
+SOURCE_STEPS: Sequence[Step] = (
+    decode.densified,
+    decode.dequantized,
+    select.subtree,
+    select.filtered,
+    rename.renamed,
+)
+# For the union of the sources.
+MODEL_STEPS: Sequence[Step] = (permute.permuted,)
+# Only if there is an output.
+OUTPUT_STEPS: Sequence[Step] = (
+    checks.writable,
+    metadata.without_metadata,
+    metadata.deduped,
+    metadata.with_metadata,
+    cast.cast,
+    metadata.fitted_metadata,
+    config.with_config,
+)
+
+
+def apply(steps: Sequence[Step], model: Model, spec: JobSpec) -> Model:
+    for step in steps:
+        code = step.__code__
+        keywords = code.co_varnames[code.co_argcount :][: code.co_kwonlyargcount]
+        model = step(model, **{name: spec.option(name) for name in keywords})
+    return model

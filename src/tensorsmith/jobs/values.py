@@ -1,0 +1,113 @@
+"""The kinds of value that options take, and the one frozen form of each, however it was typed."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from numbers import Integral, Number
+from types import NoneType
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+from tensorsmith.dtype import as_dtype
+from tensorsmith.errors import ArgumentError
+from tensorsmith.sources.cast import as_overflow
+
+Patterns: TypeAlias = str | Iterable[str]
+# Rules as "REGEX=NEW" or as (regex, new) pairs, or a mapping.
+Renames: TypeAlias = str | Iterable[str | tuple[str, str]] | Mapping[str, str]
+# Rules as "GLOB=1,0", or a mapping of globs to axes.
+Permutations: TypeAlias = str | Iterable[str | tuple[str, str]] | Mapping[str, Sequence[int]]
+
+_AXES = r"[\[(]?\s*-?\d+([,\s]+-?\d+)*[,\s]*[\])]?"
+_PYTHON_WORDS = {"true": True, "false": False, "none": None}  # in any letter case
+
+
+def _as_given(value: Any) -> Any:
+    return value
+
+
+class Kind(NamedTuple):
+    default: object
+    # On the command line. "pairs" are repeated KEY=VALUE, which become a mapping.
+    form: Literal["flag", "value", "repeated", "pairs"]
+    types: tuple[type, ...] = (object,)
+    wanted: str = ""  # those types, in words
+    freeze: Callable[[Any], Any] = _as_given
+    from_text: Callable[[str], object] = str  # of one value on the command line
+    choices: tuple[str, ...] | None = None
+
+
+def _globs(patterns: Patterns) -> tuple[str, ...]:
+    return (patterns,) if isinstance(patterns, str) else tuple(patterns)
+
+
+def _rules(rules: Renames) -> tuple[tuple[str, str], ...]:
+    """Text is split at its last equals sign, since a look-ahead has one of its own."""
+    parsed = []
+    for rule in [rules] if isinstance(rules, str) else rules.items() if isinstance(rules, Mapping) else rules:
+        if isinstance(rule, str):
+            if "=" not in rule[1:]:
+                raise ArgumentError(f"a rule has the form PATTERN=VALUE, and {rule!r} doesn't")
+            rule = rule.rpartition("=")[::2]
+        parsed.append((rule[0], rule[1]))
+    return tuple(parsed)
+
+
+def _axes(given: str | Sequence[int]) -> tuple[int, ...]:
+    text = given if isinstance(given, str) else ",".join(map(str, given))
+    if not re.fullmatch(_AXES, text.strip()):
+        raise ArgumentError(f"a permutation is a list of axes such as 1,0, and {text!r} is not")
+    return tuple(map(int, re.findall(r"-?\d+", text)))
+
+
+def _permutations(rules: Any) -> tuple[tuple[str, tuple[int, ...]], ...]:
+    return tuple((glob, _axes(axes)) for glob, axes in _rules(rules))
+
+
+def _metadata(entries: Mapping[str, object] | None) -> tuple[tuple[str, object], ...]:
+    """Numbers and arrays keep their types, which GGUF records."""
+    if not entries:
+        return ()
+    from tensorsmith.core.metadata import plain
+
+    def frozen(value: object) -> object:
+        return value if isinstance(value, Number) or hasattr(value, "dtype") else plain(value)
+
+    return tuple((str(key), frozen(value)) for key, value in entries.items())
+
+
+def _config(entries: Mapping[str, object] | None) -> tuple[tuple[str, str], ...]:
+    """Each value as JSON."""
+    if not entries:
+        return ()
+    from tensorsmith.core.metadata import plain
+
+    return tuple((str(key).strip(), json.dumps(plain(value))) for key, value in entries.items())
+
+
+def _json_or_text(text: str) -> object:
+    try:
+        return json.loads(text)
+    except ValueError as error:
+        if text.lstrip().startswith(("{", "[")) and not text.lstrip().startswith(("{%", "{{", "{#")):  # no template
+            raise ArgumentError(
+                f"--config was given {text!r:.80}, which is not JSON: {error}. Put double quotes around its strings, "
+                f"and single quotes around the whole argument."
+            ) from None
+        return _PYTHON_WORDS.get(text.strip().lower(), text) if text.strip() != "none" else text
+
+
+FLAG = Kind(False, "flag", freeze=bool)
+ANY = Kind(None, "value")
+TEXT = Kind(None, "value", (str, NoneType), "text")
+COUNT = Kind(None, "value", (Integral, NoneType), "an integer", from_text=int)
+DTYPE = Kind(None, "value", freeze=lambda dtype: None if dtype is None else as_dtype(dtype))
+SCHEME = TEXT._replace(freeze=DTYPE.freeze)
+GLOBS = Kind((), "repeated", (Iterable,), "a glob or a list of globs", _globs)
+RULES = Kind((), "repeated", (Iterable,), "a rule like 'PATTERN=VALUE', a list of them or a mapping", _rules)
+PERMUTATIONS = RULES._replace(freeze=_permutations)
+METADATA = Kind(None, "pairs", (Mapping, NoneType), "a mapping", _metadata)
+CONFIG = METADATA._replace(freeze=_config, from_text=_json_or_text)
+OVERFLOW = Kind("error", "value", freeze=as_overflow, from_text=str.lower, choices=("error", "saturate", "ieee"))
+BYTE_ORDER = Kind("little", "value", (str,), "text", from_text=str.lower, choices=("little", "big"))

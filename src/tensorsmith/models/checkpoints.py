@@ -1,0 +1,43 @@
+"""Opening the one checkpoint that a file, an index or a folder stands for."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from tensorsmith import formats
+from tensorsmith.core.checkpoint import Checkpoint
+from tensorsmith.formats import partial
+from tensorsmith.formats.base import Input, parsing
+from tensorsmith.models import entry_point
+from tensorsmith.models.index import is_index, read_index
+
+
+def read(source: Input, variant: str | None = None) -> Checkpoint:
+    """One file of several is noted as such."""
+    with parsing(source.path):
+        return partial.labelled(source, read_part(source, variant))
+
+
+def read_part(source: Input, variant: str | None = None) -> Checkpoint:
+    """As `read`, for a caller that sees to the other files itself."""
+    with parsing(source.path):
+        if is_index(source):
+            return read_index(source)
+        if source.is_folder and not formats.identify(source):
+            return _read_folder(source, variant)
+        return formats.read(source)
+
+
+def _read_folder(source: Input, variant: str | None) -> Checkpoint:
+    name, notes = entry_point.choose(source, variant)
+    entry = source.child(name)
+    if entry.is_folder and entry.path.suffix:
+        raise entry.error("this should be a file, but it is a folder")
+    checkpoint = read_part(entry, variant)
+    if not entry.is_folder:
+        entry_point.require_whole_model(source, entry, checkpoint)
+    origin = checkpoint.origin
+    has_own_config = entry.is_folder and origin.folder is not None and "config.json" not in source.names
+    folder = origin.folder if has_own_config else source.path
+    checkpoint.origin = replace(origin, folder=folder, notes=(*origin.notes, *notes))
+    return checkpoint

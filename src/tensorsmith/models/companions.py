@@ -1,0 +1,114 @@
+"""Which of a folder's other files its consumer needs, and so go with the weights.
+
+Other copies of the model stay behind, since they would not be converted. So does the state of training.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from tensorsmith.base import limits
+from tensorsmith.base.scope import Scope
+from tensorsmith.formats import partial
+from tensorsmith.formats.base import Input
+from tensorsmith.formats.names import INDEX, WEIGHTS, is_training_state, visible_names
+from tensorsmith.models import pipelines
+from tensorsmith.models.model import Model
+from tensorsmith.models.weights import entry_points
+
+# Where transformers' tokenizers and processors keep files, some of which are named like weights.
+_PROCESSOR_FOLDERS = ("additional_chat_templates", "speaker_embeddings")
+_NGRAM_SETTINGS = "attrs.json"  # beside a speech model's n-grams
+_SETTINGS = r".*config\.json|tokenizer\.(json|model)|.*\.py"  # which show that a library loads a subfolder
+_QUANTIZATION_SETTINGS = "hf_quant_config.json"
+_ADAPTER_CONFIG = "adapter_config.json"
+# A head, a projector or voices, which a model's own code loads. What is named like a whole model is not among them.
+_EXTRA_WEIGHTS = (
+    r"(?!(pytorch_|diffusion_pytorch_|openvino_)?model\b|consolidated).*\.(safetensors|bin|pth?|np[yz]|pkl)"
+)
+_LARGEST_EXTRA = 0.1  # of the model's size. A copy of the model in 4 bits would be larger
+
+
+class Companions(NamedTuple):
+    """By their paths in the folder."""
+
+    carried: dict[str, Input]
+    left: list[str]
+
+
+def companions(model: Model, scope: Scope) -> Companions:
+    """The files are opened in `scope`."""
+    found = Companions({}, [])
+    if model.origin.folder is None:
+        return found
+    top = Input(model.origin.folder, scope)
+    _Sorter(model, found).sort(top, "")
+    return found
+
+
+class _Sorter:
+    def __init__(self, model: Model, found: Companions) -> None:
+        self._model, self._found = model, found
+        origins = [component.origin for component in model.components]
+        self._read = {path for origin in origins for path in (origin.path, *origin.shards)}
+        self._outdated = {each.path_of(_QUANTIZATION_SETTINGS) for each in model.components if each.is_decoded}
+        self._components = {f"{component.name}/" for component in model.components}
+
+    def sort(self, folder: Input, prefix: str) -> None:
+        """For the model's own folder, or a component's."""
+        declared = pipelines.declared_subfolders(folder)
+        for name in dict.fromkeys((*visible_names(folder), *declared)):  # a web server lists no subfolders
+            entry, path = Input(folder.path / name, folder.scope), prefix + name
+            if entry.path in self._read:
+                continue
+            if f"{path}/" in self._components:
+                self.sort(entry, f"{path}/")
+            elif not entry.is_folder:
+                self._sort_file(folder, entry, path)
+            elif name in declared or _is_loaded(entry):
+                self._found.carried.update(_files_under(entry, f"{path}/", depth=1))
+            elif not any(each.startswith(f"{name}/") for each in declared):
+                self._found.left.append(path)
+
+    def _sort_file(self, folder: Input, file: Input, path: str) -> None:
+        name = file.path.name
+        if path in self._outdated:
+            self._found.left.append(path)
+        elif not (WEIGHTS.search(name) or INDEX.search(name)) or self._are_extra_weights(folder, file):
+            self._found.carried[path] = file
+        else:
+            self._found.left.append(path)
+
+    def _are_extra_weights(self, folder: Input, file: Input) -> bool:
+        name = file.path.name
+        if name.startswith("adapter_model."):  # transformers applies an adapter that it finds beside a model
+            is_the_model = any(each.weights and each.weights.is_adapter for each in self._model.components)
+            return _ADAPTER_CONFIG in folder.names and not is_the_model
+        is_piece = partial.as_shard(name) or partial.as_rank(name)
+        if is_piece or is_training_state(name) or not re.fullmatch(_EXTRA_WEIGHTS, name):
+            return False
+        return file.storage.size <= _LARGEST_EXTRA * self._model.nbytes
+
+
+def _is_loaded(folder: Input) -> bool:
+    """For a subfolder that no manifest names."""
+    name = folder.path.name
+    if name in _PROCESSOR_FOLDERS or _NGRAM_SETTINGS in folder.names:
+        return True
+    if pipelines.is_snapshot(name) or any(index in folder.names for index in pipelines.PIPELINE_INDEXES):
+        return False
+    if _ADAPTER_CONFIG in folder.names:  # peft saves each further adapter in a subfolder
+        return all(each.is_adapter for each in entry_points(folder.names).values())
+    return not pipelines.has_weights(folder) and any(re.fullmatch(_SETTINGS, each) for each in folder.names)
+
+
+def _files_under(folder: Input, prefix: str, depth: int) -> Iterator[tuple[str, Input]]:
+    limits.NESTING.check(depth, folder.path)
+    for name in visible_names(folder):
+        entry = Input(folder.path / name, folder.scope)
+        if not entry.is_folder:
+            yield prefix + name, entry
+        elif name != "__pycache__":
+            yield from _files_under(entry, f"{prefix}{name}/", depth + 1)

@@ -1,0 +1,89 @@
+"""A component's config.json: read at most once, when it is first needed, and edited by transforms."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from copy import copy, deepcopy
+from functools import cache, cached_property
+from typing import Any, TypeAlias
+
+from tensorsmith.base.scope import Scope
+from tensorsmith.errors import FormatError
+from tensorsmith.formats.base import Input
+from tensorsmith.storage.places import Place
+
+Section: TypeAlias = dict[str, Any]
+Edit: TypeAlias = Callable[[Section], None]  # changes the content in place
+
+QUANTIZATION_KEYS = ("quantization_config", "compression_config")
+WEIGHTS_KEY = "transformers_weights"  # names the file to load, in place of the usual ones
+LAYER_COUNT_KEYS = (
+    "num_hidden_layers", "num_layers", "n_layer", "n_layers", "depth", "encoder_layers", "decoder_layers",
+    "num_encoder_layers", "num_decoder_layers", "num_single_layers",
+)  # fmt: skip
+PER_LAYER_KEYS = ("layer_types", "mlp_layer_types", "layers_block_type", "no_rope_layers")  # lists
+
+
+def _read(file: Place | None, scope: Scope) -> Section:
+    with Scope() as spare:  # a model that is loaded into memory outlives its files' scope
+        source = None if file is None else Input(file, scope if scope.is_open else spare)
+        if source is None or not source.exists:
+            return {}
+        content = source.json()
+        if not isinstance(content, dict):
+            raise source.error("a config must be a JSON object")
+        return content
+
+
+class Config:
+    """A value: an edit gives a new one. The file is opened in `scope`, where jobs check its version."""
+
+    def __init__(self, file: Place | None, scope: Scope) -> None:
+        self.file = file
+        self.keys_set: tuple[str, ...] = ()  # by the user
+        self._stored = cache(lambda: _read(file, scope))  # shared with every edited copy
+        self._edits: tuple[Edit, ...] = ()
+
+    @property
+    def exists(self) -> bool:
+        return self.file is not None and Input(self.file, Scope()).exists
+
+    @property
+    def original(self) -> Section:
+        return self._stored()
+
+    @property
+    def is_edited(self) -> bool:
+        return bool(self._edits) and self.content != self.original
+
+    def mentions(self, key: str) -> bool:
+        """False for a damaged file too, which can still be copied as it is."""
+        try:
+            return key in self.content
+        except FormatError:
+            return False
+
+    @cached_property
+    def content(self) -> Section:
+        content = deepcopy(self.original)
+        for edit in self._edits:
+            edit(content)
+        return content
+
+    def edited(self, edit: Edit, keys_set: tuple[str, ...] = ()) -> Config:
+        config = copy(self)
+        vars(config).pop("content", None)
+        config._edits = (*self._edits, edit)
+        config.keys_set = (*self.keys_set, *keys_set)
+        return config
+
+
+def sections(content: Section, path: str = "") -> Iterator[tuple[str, Section]]:
+    """The content and each object inside it, with the start of its keys' dotted paths.
+
+    A composite model has a config for each of its parts.
+    """
+    yield path, content
+    for key, value in list(content.items()):
+        if isinstance(value, dict) and key not in QUANTIZATION_KEYS:
+            yield from sections(value, f"{path}{key}.")

@@ -1,0 +1,82 @@
+"""From a model to published files: transform, plan, write, check, publish."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from tensorsmith.base.scope import Scope
+from tensorsmith.core.checkpoint import files_in
+from tensorsmith.errors import ArgumentError
+from tensorsmith.jobs.destination import Destination
+from tensorsmith.jobs.opening import file_versions, for_output
+from tensorsmith.jobs.spec import JobSpec
+from tensorsmith.models.model import Model
+from tensorsmith.output.dispatch import Sharing, write_files
+from tensorsmith.output.plan import Plan, plan_output
+from tensorsmith.output.report import Conversion, PlannedTensor
+from tensorsmith.output.usability import warnings_for
+from tensorsmith.streaming.executor import Executor
+
+
+def refuse_unfit(spec: JobSpec, destination: Destination, run: Mapping[str, Any]) -> None:
+    """The options that this destination can't honour. It is known before anything is opened."""
+    format = destination.format
+    if spec.option("quantize") and "quantized" not in format.abilities:
+        raise ArgumentError(f"--quantize is for GGUF output, and {format.name} has no quantised types")
+    if run.get("scheduler") and "shards" not in format.abilities:
+        raise ArgumentError(f"a cluster writes safetensors only, not {format.name}")
+    if spec.option("config") and not destination.is_folder:
+        raise ArgumentError(f"--config needs a model folder, and {destination.path} is one file. End it with '/'.")
+
+
+def write(model: Model, spec: JobSpec, run: Mapping[str, Any]) -> Conversion:
+    """`run` has the options of Running and Distributing. A model that the job opened is closed."""
+    destination, executor = spec.destination, Executor(run.get("threads"), run.get("progress"))
+    assert destination is not None
+    sharing = None
+    if spec.is_portable:
+        resume = bool(run.get("resume"))
+        sharing = Sharing(spec, file_versions(model), run.get("scheduler"), resume, run.get("threads"))
+    model = for_output(model, spec)
+    with Scope() as scope:
+        plan = plan_output(model, destination, scope, force=bool(run.get("force")))
+        if not run.get("resume"):  # whose draft has taken some of the room already
+            plan.publication.check_room()
+        cautions = warnings_for(model, destination)
+        for caution in cautions:  # beforehand, while there is time to stop
+            warnings.warn(caution, stacklevel=4)
+        if not run.get("dry_run"):
+            _carry_out(plan, model, spec, sharing, executor, scope, verify=bool(run.get("verify")))
+    return Conversion(
+        {plan.publication.folder / name: file.size for name, file in plan.files.items()},
+        tuple(model),
+        (*model.origin.notes, *plan.notes),
+        tuple(map(PlannedTensor.of, model.values())) if run.get("dry_run") else (),
+        cautions,
+        tuple(plan.copied),
+        tuple(sorted(plan.publication.replaced)),
+    )
+
+
+def _carry_out(
+    plan: Plan, model: Model, spec: JobSpec, sharing: Sharing | None, executor: Executor, scope: Scope, *, verify: bool
+) -> None:
+    assert spec.destination is not None
+    fingerprint = sharing.fingerprint(plan) if sharing else None
+    # Only an object store can be left half replaced.
+    request = spec.digest() if sharing and not isinstance(spec.destination.path, Path) else None
+    with plan.publication.drafting(fingerprint, resume=bool(sharing and sharing.resume), request=request) as draft:
+        executor.expect(sum(file.payload_bytes for file in plan.files.values()) * (2 if verify else 1))
+        write_files(plan, draft, sharing, executor)
+        for file in files_in(model) if sharing else ():  # also those that were read only to plan
+            file.require_unchanged()
+        if verify:
+            from tensorsmith.output.read_back import read_back
+
+            read_back(plan, draft, spec.destination.format, executor)
+        scope.close()  # Windows can't replace a file that is open
+        if sharing:
+            model.close()

@@ -1,0 +1,118 @@
+"""Planning a model folder: each component's weights and config, and the other files that go with them."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+from dataclasses import dataclass, field
+
+from tensorsmith.base.scope import Scope
+from tensorsmith.base.units import batches
+from tensorsmith.errors import ArgumentError, some_of
+from tensorsmith.formats import safetensors
+from tensorsmith.formats.base import FilePlan, bytes_of
+from tensorsmith.models.companions import companions
+from tensorsmith.models.config import WEIGHTS_KEY, Section
+from tensorsmith.models.model import Component, Model
+from tensorsmith.models.pipelines import PIPELINE_INDEXES
+from tensorsmith.models.weights import WeightsName
+from tensorsmith.storage.places import Place
+
+
+@dataclass
+class FolderPlan:
+    """Its fields are those of a Plan."""
+
+    files: dict[str, FilePlan] = field(default_factory=dict)
+    parts: dict[str, Model] = field(default_factory=dict)
+    family: list[str] = field(default_factory=list)  # patterns of earlier weights, which would shadow the new ones
+    notes: list[str] = field(default_factory=list)
+    copied: list[str] = field(default_factory=list)
+
+
+def is_in_place(model: Model, folder: Place) -> bool:
+    source = model.origin.folder
+    return source is not None and os.path.realpath(str(source)) == os.path.realpath(str(folder))
+
+
+def plan_folder(model: Model, folder: Place, max_shard_size: int, scope: Scope) -> FolderPlan:
+    _refuse_strays(model)
+    plan = FolderPlan()
+    parts = [(component, model.part(component.name)) for component in model.components]
+    emptied = [component for component, part in parts if component.name and not part]
+    if not is_in_place(model, folder):
+        _add_companions(plan, model, scope, without=emptied)
+    for component, part in parts:
+        if component not in emptied:
+            _add_config(plan, component)
+            _add_weights(plan, component, part, max_shard_size)
+    for name in PIPELINE_INDEXES:  # which is where a pipeline's readers start
+        if name in plan.files:
+            plan.files[name] = plan.files.pop(name)
+    return plan
+
+
+def _refuse_strays(model: Model) -> None:
+    if model.is_pipeline and (strays := [name for name in model if model.owner(name) is None]):
+        prefixes = some_of([component.prefix for component in model.components], 8)
+        raise ArgumentError(
+            f"{model.where}a tensor goes to the subfolder that its name starts with, and {some_of(strays)} would have "
+            f"none. Start each name with one of {prefixes}, or take one component alone with --root."
+        )
+
+
+def _add_companions(plan: FolderPlan, model: Model, scope: Scope, without: list[Component]) -> None:
+    carried, left = companions(model, scope)
+    absent = tuple(component.path_of("") for component in without)
+    for path, file in carried.items():
+        if not path.startswith(absent):
+            content = bytes_of(file.storage)
+            plan.files[path] = FilePlan(content.nbytes, [], [(0, content)])
+            plan.copied.append(path)
+    if left := [*left, *absent]:
+        plan.notes.append(f"the folder's {some_of(left, 8)}")
+
+
+def _forget_weights_name(content: Section) -> None:
+    """The weights get their usual name."""
+    content.pop(WEIGHTS_KEY, None)
+
+
+def _add_config(plan: FolderPlan, component: Component) -> None:
+    config = component.config
+    if component.origin.folder is None and not config.keys_set:
+        return
+    if config.mentions(WEIGHTS_KEY):
+        config = config.edited(_forget_weights_name)
+    if config.is_edited:
+        plan.files[component.path_of(config.file.name if config.file else "config.json")] = _json_plan(config.content)
+
+
+def _add_weights(plan: FolderPlan, component: Component, part: Model, max_shard_size: int) -> None:
+    names = component.weights or WeightsName()
+    shards = list(batches(((name, tensor.nbytes) for name, tensor in part.items()), max_shard_size))
+    if names.is_adapter and len(shards) > 1:
+        plan.notes.append("the sharding of the adapter, since peft loads only a single file")
+    if names.is_adapter or len(shards) == 1:
+        entry = component.path_of(names.file)
+        plan.files[entry] = safetensors.plan(part)
+    else:
+        weight_map: dict[str, str] = {}
+        for number, shard in enumerate(shards, 1):
+            file = names.shard(number, len(shards))
+            plan.files[component.path_of(file)] = safetensors.plan(part.derive((name, part[name]) for name in shard))
+            weight_map.update(dict.fromkeys(shard, file))
+        entry = component.path_of(names.index_file)
+        plan.files[entry] = _json_plan({"metadata": {"total_size": part.nbytes}, "weight_map": weight_map})
+    plan.parts[entry] = part
+    plan.family.append(re.escape(component.path_of("")) + names.pattern)
+
+
+def _json_plan(content: object) -> FilePlan:
+    """Piece by piece, since the index of a large model has a million of them."""
+    data = bytearray()
+    for piece in json.JSONEncoder(indent=2).iterencode(content):
+        data += piece.encode()
+    data += b"\n"
+    return FilePlan(len(data), [(0, bytes(data))], [])

@@ -1,0 +1,52 @@
+"""The promise that exit 0 means usable: what to say when an output won't be what its user expects."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from tensorsmith.errors import some_of
+from tensorsmith.jobs.destination import Destination
+from tensorsmith.models.model import Model
+
+
+def warnings_for(model: Model, destination: Destination) -> tuple[str, ...]:
+    """Those that its transforms gave, and those that depend on where it goes."""
+    found = _about_folder(model, destination) if destination.is_folder else _about_file(model, destination)
+    return tuple(dict.fromkeys((*model.warnings, *found)))
+
+
+def _about_file(model: Model, destination: Destination) -> Iterator[str]:
+    if model.is_pipeline:
+        yield (
+            "a pipeline's components are now in one file, each under its name and without its config, and diffusers "
+            "can't load that. For a pipeline, end the destination with '/'. For one component, add --root."
+        )
+    elif destination.format.name == "gguf" and model.origin.folder and model.components[0].config.exists:
+        from tensorsmith.formats.gguf import llama_cpp
+
+        if model.origin.format != "gguf" and not llama_cpp.has_own_names(model):
+            yield (
+                "llama.cpp can't load this GGUF file: it has the model's own tensor names, and no architecture or "
+                "tokenizer. For one that it runs, use llama.cpp's convert_hf_to_gguf.py on the folder."
+            )
+
+
+def _about_folder(model: Model, destination: Destination) -> Iterator[str]:
+    from tensorsmith.models.consistency import disagreements
+    from tensorsmith.output.folder import is_in_place
+
+    emptied = []
+    for component in model.components:
+        if model.described is None and not component.config.keys_set:
+            continue
+        part = model.part(component.name)
+        if component.name and not part:
+            emptied.append(component.name)
+            continue
+        for warning in disagreements(part, component.prefix):
+            yield f"in {component.name}, {warning}" if component.name else warning
+    if emptied and not is_in_place(model, destination.path):
+        yield (
+            f"no tensor of {some_of(emptied, 8)} was selected, so the output lacks that part, and won't load unless "
+            f"it is passed in. To convert some parts and keep the others as they are, use --keep-dtype."
+        )

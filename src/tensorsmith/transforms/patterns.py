@@ -1,0 +1,53 @@
+"""Globs over names, and what to say when one matches nothing."""
+
+from __future__ import annotations
+
+import fnmatch
+import re
+from collections.abc import Callable, Collection, Iterable, Sequence
+
+from tensorsmith.errors import ArgumentError, some_of, suggestion
+from tensorsmith.models.model import Miss
+
+
+def matcher(*globs: str) -> Callable[[str], bool]:
+    """`*` crosses dots. A name always matches itself, even one with brackets in it."""
+    expression = re.compile("|".join(map(fnmatch.translate, globs)) or "(?!)")
+    return lambda name: name in globs or bool(expression.match(name))
+
+
+def no_match(names: Collection[str], option: str, glob: str, where: str) -> str:
+    wider = f"*{glob.strip('*')}*"
+    hint = f" Did you mean {wider!r}?" if any(map(matcher(wider), names)) else suggestion(glob, names)
+    listing = f" The names are {some_of(list(names))}." if names else ""
+    return f"{where}{option} {glob!r} matches no tensor.{hint or listing}"
+
+
+def require_matches(names: Collection[str], option: str, globs: Sequence[str], where: str) -> None:
+    for glob in globs:
+        if not any(map(matcher(glob), names)):
+            raise ArgumentError(no_match(names, option, glob, where))
+
+
+def noted(note: str) -> Miss:
+    """A miss that is no error, so that one list of patterns can serve many files."""
+    return Miss(False, lambda: note)
+
+
+class Misses:
+    """What the user's patterns found over several sources. A pattern counts as missed only if it is in all."""
+
+    def __init__(self) -> None:
+        self._by_pattern: dict[tuple[str, str], Miss | None] = {}
+
+    def add(self, misses: Iterable[tuple[tuple[str, str], Miss | None]]) -> None:
+        for key, miss in misses:
+            self._by_pattern[key] = miss and self._by_pattern.get(key, miss)
+
+    def refuse_errors(self) -> None:
+        for miss in self._by_pattern.values():
+            if miss and miss.is_error:
+                raise ArgumentError(miss.explain())
+
+    def notes(self, keys: Collection[tuple[str, str]]) -> list[str]:
+        return [miss.explain() for key, miss in self._by_pattern.items() if miss and key in keys]
