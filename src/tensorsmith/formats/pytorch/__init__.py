@@ -1,4 +1,4 @@
-"""What `torch.save` writes, and plain pickles. Parsing (unpickle) is apart from meaning (rebuild)."""
+"""What `torch.save` writes, and plain pickles. Parsing (unpickle) is apart from meaning (handlers)."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from tensorsmith.formats.pytorch.appended import PICKLE_START, Objects, is_tar
 from tensorsmith.formats.pytorch.containers import Saved, pickle_member
 from tensorsmith.formats.pytorch.embedded import Embedder
 from tensorsmith.formats.pytorch.flatten import flatten
-from tensorsmith.formats.pytorch.rebuild import Rebuilder, is_foreign
+from tensorsmith.formats.pytorch.handlers import is_foreign, rebuilder_for
 from tensorsmith.formats.pytorch.unpickle import SharedBudget
 from tensorsmith.formats.unlisted import Unlisted
 from tensorsmith.sources.stored import stored_under
@@ -36,7 +36,7 @@ def sniff(source: Input) -> bool:
 
 
 def read(source: Input) -> Checkpoint:
-    objects, rebuilder = Objects(source, SharedBudget(source.path)), Rebuilder(str(source.path))
+    objects, rebuilder = Objects(source, SharedBudget(source.path)), rebuilder_for(str(source.path))
     embedder = Embedder(rebuilder, source.scope)
     tensors, metadata, notes = flatten(objects.root(rebuilder), rebuilder, embedder)
     named = embedder.globals.union(*(saved.pickle.globals for saved in objects.saved))

@@ -3,24 +3,19 @@
 from __future__ import annotations
 
 import struct
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from tensorsmith.base.layout import Layout, as_shape
-from tensorsmith.base.units import MIB
 from tensorsmith.core.tensor import Tensor
 from tensorsmith.dtype import DTYPES, DType, from_typestr
 from tensorsmith.engines import kernels
 from tensorsmith.formats.base import stored_tensor
-from tensorsmith.formats.pytorch.records import Annotated, Blob, OldString, Record
+from tensorsmith.formats.pytorch.rebuild import Rebuilder
+from tensorsmith.formats.pytorch.records import Annotated, Record
 from tensorsmith.sources.cast import values_of
 from tensorsmith.sources.source import Absent, Broken
 from tensorsmith.storage.base import InMemory, Storage
-from tensorsmith.storage.decoded import Decoded, Latin1Decoder
 
-if TYPE_CHECKING:
-    from tensorsmith.formats.pytorch.rebuild import Rebuilder
-
-_CONTINUATION_BYTES = bytes(range(0x80, 0xC0))  # of UTF-8
 # By the number that `array.array` pickles. Later ones are for characters.
 _MACHINE_FORMATS = (
     "u1",
@@ -28,42 +23,6 @@ _MACHINE_FORMATS = (
     *(order + code for code in ("u2", "i2", "u4", "i4", "u8", "i8", "f4", "f8") for order in "<>"),
 )
 _TYPECODES = dict(zip("bBhHiIqQfd", ("i1", "u1", "i2", "u2", "i4", "u4", "i8", "u8", "f4", "f8"), strict=True))
-
-
-def unwrapped_bytes(value: Any) -> Any:
-    """The bytes, or the Latin-1 text, inside the calls that older protocols wrap bytes in."""
-    if isinstance(value, Record) and value.name in ("builtins.bytes", "builtins.bytearray"):
-        value = value.arguments[0] if value.arguments else b""
-    if isinstance(value, Record) and value.name == "_codecs.encode":  # protocol 2 has no bytes
-        value = value.arguments[0]
-    return value
-
-
-def latin1_bytes(text: Blob) -> Blob:
-    """The bytes that protocol 2 wrote as text. Their number isn't recorded, so the text is read through once."""
-    if text.as_latin1 is None:
-        encoded, size = text.storage, 0
-        for start in range(0, encoded.size, MIB):
-            size += len(encoded.read(start, min(MIB, encoded.size - start)).translate(None, _CONTINUATION_BYTES))
-        text.as_latin1 = Blob(Decoded(encoded, size, Latin1Decoder), "bytes")
-    return text.as_latin1
-
-
-def stored_bytes(value: Any, rebuilder: Rebuilder, size: int | None = None) -> Storage:
-    """Bytes in any of their pickled forms. Long ones are never loaded, and given their size they aren't read."""
-    value = unwrapped_bytes(value)
-    if isinstance(value, Blob):
-        if value.kind != "text":
-            return value.storage
-        if size is not None:
-            return Decoded(value.storage, size, Latin1Decoder)
-        return latin1_bytes(value).storage
-    if isinstance(value, str):
-        rebuilder.steps.spend(len(value) // 64)
-        value = value.raw if isinstance(value, OldString) else value.encode("latin-1")
-    if not isinstance(value, bytes):
-        raise TypeError("array data that is not bytes")
-    return InMemory(rebuilder.path, value)
 
 
 def is_dtype(value: Any) -> bool:
@@ -86,7 +45,7 @@ def _array(dtype_record: Record, shape: Any, column_major: bool, data: Any, rebu
     layout = Layout.row_major(as_shape(shape))
     if dtype.kind == "opaque":
         return Tensor(Absent(dtype, f"it is a NumPy array of {dtype.name!r}, which is not a type of number"), layout)
-    storage = stored_bytes(data, rebuilder, dtype.nbytes(layout.size))
+    storage = rebuilder.stored_bytes(data, dtype.nbytes(layout.size))
     if storage.size != dtype.nbytes(layout.size):
         return Tensor(Broken(dtype, f"its {storage.size:,} bytes don't match its shape and dtype"), layout)
     return stored_tensor(storage, 0, dtype, layout.shape, column_major=column_major, big_endian=big_endian)
@@ -130,7 +89,7 @@ def flat_buffer(rebuilder: Rebuilder, record: Record) -> Any:
     dtype, big_endian = numpy_dtype(record.arguments[1])
     if dtype.kind == "opaque":
         return record
-    return _vector(stored_bytes(record.arguments[0], rebuilder), dtype, big_endian, record.state)
+    return _vector(rebuilder.stored_bytes(record.arguments[0]), dtype, big_endian, record.state)
 
 
 def _vector(storage: Storage, dtype: DType, big_endian: bool, state: Any) -> Any:
@@ -147,7 +106,7 @@ def standard_array(rebuilder: Rebuilder, record: Record) -> Any:
     if number not in range(len(_MACHINE_FORMATS)):
         return record
     typestr = _MACHINE_FORMATS[number]
-    return _vector(stored_bytes(data, rebuilder), from_typestr(typestr), typestr.startswith(">"), record.state)
+    return _vector(rebuilder.stored_bytes(data), from_typestr(typestr), typestr.startswith(">"), record.state)
 
 
 def listed_array(rebuilder: Rebuilder, record: Record) -> Any:
@@ -166,7 +125,7 @@ def listed_array(rebuilder: Rebuilder, record: Record) -> Any:
 def masked(rebuilder: Rebuilder, record: Record) -> tuple[Any, Tensor]:
     """`_mareconstruct`, whose state has the mask after an ordinary array's. Gives the values and the mask."""
     _, shape, dtype, column_major, data, mask = record.state[:6]
-    flags = stored_bytes(mask, rebuilder, Layout.row_major(as_shape(shape)).size)
+    flags = rebuilder.stored_bytes(mask, Layout.row_major(as_shape(shape)).size)
     values = _array(dtype, shape, bool(column_major), data, rebuilder)
     return values, stored_tensor(flags, 0, DTYPES["bool"], shape, column_major=bool(column_major))
 
@@ -185,7 +144,7 @@ def scalar(rebuilder: Rebuilder, record: Record) -> Any:
     dtype, big_endian = numpy_dtype(dtype_record)
     if dtype.name.startswith("O"):
         return data
-    storage = stored_bytes(data, rebuilder)
+    storage = rebuilder.stored_bytes(data)
     rebuilder.steps.spend(storage.size // 64)
     raw = storage.read(0, storage.size)
     if dtype.name.startswith("U"):

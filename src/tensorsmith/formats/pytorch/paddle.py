@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from tensorsmith.core.tensor import Tensor, as_tensor
 from tensorsmith.dtype import DTYPES
+from tensorsmith.formats.pytorch.rebuild import Rebuilder
 from tensorsmith.formats.pytorch.records import Record
 from tensorsmith.sources.stored import Stored
-
-if TYPE_CHECKING:
-    from tensorsmith.formats.pytorch.rebuild import Rebuilder
 
 NAME_TABLE = "StructuredToParameterName@@"
 SLICE_TABLE = "UnpackBigParamInfor@@"  # protocols 2 and 3 can't hold 4 GiB, so large parameters are cut up

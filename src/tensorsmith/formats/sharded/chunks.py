@@ -14,7 +14,7 @@ from tensorsmith.errors import FormatError
 from tensorsmith.formats import safetensors
 from tensorsmith.formats.base import Input, parse_json, parsing
 from tensorsmith.formats.pytorch.containers import load_zip
-from tensorsmith.formats.pytorch.rebuild import Rebuilder
+from tensorsmith.formats.pytorch.handlers import rebuilder_for
 from tensorsmith.sources.rearranged import Rearranged
 from tensorsmith.sources.source import Broken, Location, Source
 from tensorsmith.storage.archive import SIGNATURE, Archive
@@ -74,7 +74,7 @@ class Chunk(Source):
         path = self._item.file.storage.path
         with parsing(path):
             if self._item.is_archive:
-                tensor = Rebuilder(path).tensor(load_zip(Archive(self._item.storage)).pickle.root)
+                tensor = rebuilder_for(path).tensor(load_zip(Archive(self._item.storage)).pickle.root)
             else:
                 tensor = self._item.file.from_blob(self._item.offset, self._name, self._corner)
         if problem := tensor.source.problem:

@@ -20,7 +20,7 @@ from tensorsmith.formats.base import Input, parsing
 from tensorsmith.formats.pytorch import is_dcp_file, portable
 from tensorsmith.formats.pytorch.containers import load_stream, load_zip, pickle_member
 from tensorsmith.formats.pytorch.flatten import flatten
-from tensorsmith.formats.pytorch.rebuild import Rebuilder
+from tensorsmith.formats.pytorch.handlers import rebuilder_for
 from tensorsmith.formats.pytorch.records import Blob
 from tensorsmith.formats.pytorch.storages import torch_dtype
 from tensorsmith.formats.sharded.chunks import Chunk, DataFile, Item
@@ -64,7 +64,7 @@ def read(source: Input) -> Checkpoint:
     why_short = missing_ranks(missing) if missing else "a piece is missing from the metadata"
     if not missing and _RANK_INDEX.fullmatch(indexes[0]):
         why_short = f"rank {len(indexes)} or a later one seems to be missing"
-    hidden, metadata, notes = flatten(reader.values, Rebuilder(str(folder.path)))
+    hidden, metadata, notes = flatten(reader.values, rebuilder_for(str(folder.path)))
     return source.checkpoint(
         [*((name, _tensor(entry, why_short)) for name, entry in reader.entries.items()), *hidden],
         portable(metadata),

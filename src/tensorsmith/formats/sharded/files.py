@@ -9,7 +9,7 @@ from tensorsmith.errors import UnknownFormatError, some_of
 from tensorsmith.formats.base import Input
 from tensorsmith.formats.pytorch.containers import load_stream, load_zip
 from tensorsmith.formats.pytorch.flatten import fields
-from tensorsmith.formats.pytorch.rebuild import is_foreign
+from tensorsmith.formats.pytorch.handlers import is_foreign
 from tensorsmith.formats.pytorch.records import Record
 from tensorsmith.formats.pytorch.unpickle import Pickle
 from tensorsmith.storage.places import Place

@@ -18,7 +18,8 @@ from tensorsmith.formats.base import Input, parsing
 from tensorsmith.formats.names import TRAINING_STATE_NOTE, model_names
 from tensorsmith.formats.pytorch import portable
 from tensorsmith.formats.pytorch.flatten import flatten
-from tensorsmith.formats.pytorch.rebuild import RankPiece, Rebuilder
+from tensorsmith.formats.pytorch.handlers import RankPiece, rebuilder_for
+from tensorsmith.formats.pytorch.rebuild import Rebuilder
 from tensorsmith.formats.sharded.cover import assembled, broken, dtype_problem, refused
 from tensorsmith.formats.sharded.files import Loader, missing_ranks, model_folder, unsupported
 from tensorsmith.formats.sharded.placements import placed
@@ -85,7 +86,7 @@ def read(source: Input) -> Checkpoint:
     metadata, notes = dict[str, str](), dict[str, None]()
     for rank, name in found.items():
         with parsing(source.path / name):
-            rebuilder = Rebuilder(str(source.path / name))
+            rebuilder = rebuilder_for(str(source.path / name))
             content = flatten(loader.load(source.child(name)), rebuilder)
             for key, tensor in source.checkpoint(content.tensors, {}, "dtensor").items():  # which marks clashes
                 _add(entries, key, tensor, rank, rebuilder)

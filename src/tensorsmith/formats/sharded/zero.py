@@ -13,6 +13,7 @@ from tensorsmith.dtype import DTYPES, opaque
 from tensorsmith.errors import some_of
 from tensorsmith.formats.base import Input, parsing
 from tensorsmith.formats.pytorch.flatten import flatten
+from tensorsmith.formats.pytorch.handlers import rebuilder_for
 from tensorsmith.formats.pytorch.rebuild import Rebuilder
 from tensorsmith.formats.sharded.cover import broken
 from tensorsmith.formats.sharded.files import Loader, attributes, missing_ranks, model_folder, unsupported
@@ -50,7 +51,7 @@ class _Masters:
             with parsing(path := step.path / match[0]):
                 state = attributes(attributes(loader.load(step.child(match[0])))["optimizer_state_dict"])
                 self.is_stage_3 = _STAGE_3_KEY in state
-                rebuilder = Rebuilder(str(path))
+                rebuilder = rebuilder_for(str(path))
                 self.buffers[rank] = list(
                     map(rebuilder.tensor, state[_STAGE_3_KEY if self.is_stage_3 else _EARLIER_KEY])
                 )
@@ -82,7 +83,7 @@ def read(source: Input) -> Checkpoint:
     if not file.exists:
         raise step.error(f"{missing_ranks({0: file.path.name})}, and only it has the parameters' names and ties")
     with parsing(file.path):
-        model, rebuilder = attributes(loader.load(file)), Rebuilder(str(file.path))
+        model, rebuilder = attributes(loader.load(file)), rebuilder_for(str(file.path))
         if model.get("mp_world_size", 1) > 1 or model["module"] is None:
             raise unsupported(
                 step, "it was saved with tensor or pipeline parallelism, which only the model's code can merge"
@@ -147,7 +148,7 @@ def _frozen_in_stage_3(
         fragments, absent = {}, missing_ranks({rank: file.path.name})
         if file.exists:
             with parsing(file.path):
-                fragments = _fragments(attributes(loader.load(file)), Rebuilder(str(file.path)))
+                fragments = _fragments(attributes(loader.load(file)), rebuilder_for(str(file.path)))
             absent = f"its piece is missing from {file.path.name}"
         for name in shapes:
             parts[name].append(fragments.get(name, absent))
