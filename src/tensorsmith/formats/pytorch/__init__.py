@@ -4,19 +4,21 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from tensorsmith.base.units import counted, format_size
 from tensorsmith.core.checkpoint import Checkpoint
-from tensorsmith.core.tensor import Tensor
 from tensorsmith.formats.base import Input, bytes_of
 from tensorsmith.formats.pytorch.appended import PICKLE_START, Objects, is_tar
-from tensorsmith.formats.pytorch.containers import Saved, pickle_member
+from tensorsmith.formats.pytorch.containers import pickle_member
 from tensorsmith.formats.pytorch.embedded import Embedder
-from tensorsmith.formats.pytorch.flatten import flatten
+from tensorsmith.formats.pytorch.flatten import Flattened, flatten
 from tensorsmith.formats.pytorch.handlers import is_foreign, rebuilder_for
+from tensorsmith.formats.pytorch.records import Global
+from tensorsmith.formats.pytorch.storages import TorchStorage
 from tensorsmith.formats.pytorch.unpickle import SharedBudget
 from tensorsmith.formats.unlisted import Unlisted
-from tensorsmith.sources.stored import stored_under
+from tensorsmith.sources.stored import Stored, stored_under
 
 _DCP_INDEX = re.compile(rb"\x80.{2,12}torch\.distributed\.checkpoint\.metadata.{1,3}Metadata", re.DOTALL)
 _FRAMEWORKS = ("pt", "tf", "flax", "mlx")
@@ -35,22 +37,36 @@ def sniff(source: Input) -> bool:
     return bool(PICKLE_START.match(source.head)) or is_tar(source)
 
 
+class _Contents(NamedTuple):
+    """What is needed of a file's pickles, which are freed before the Checkpoint takes its own memory."""
+
+    flattened: Flattened
+    storages: list[TorchStorage]
+    globals: set[Global]
+    notes: list[str]
+
+
 def read(source: Input) -> Checkpoint:
-    objects, rebuilder = Objects(source, SharedBudget(source.path)), rebuilder_for(str(source.path))
-    embedder = Embedder(rebuilder, source.scope)
-    tensors, metadata, notes = flatten(objects.root(rebuilder), rebuilder, embedder)
-    named = embedder.globals.union(*(saved.pickle.globals for saved in objects.saved))
-    found = [tensor for _, tensor in tensors]
-    found += [tensor for note in notes if isinstance(note, Unlisted) for tensor in note.tensors.values()]
+    flattened, storages, named, file_notes = _contents(source)
+    notes = (*flattened.notes, *_unaccounted(storages, flattened), *file_notes)
     return source.checkpoint(
-        tensors,
-        portable(metadata),
+        flattened.named_tensors(),
+        portable(flattened.metadata),
         "pytorch",
         framework="pt",
         metadata_in_tree=True,
         foreign_classes=tuple(sorted(map(str, filter(is_foreign, named)))),
-        notes=(*notes, *_unaccounted(objects.saved, found), *objects.notes),
+        notes=notes,
     )
+
+
+def _contents(source: Input) -> _Contents:
+    objects, rebuilder = Objects(source, SharedBudget(source.path)), rebuilder_for(str(source.path))
+    embedder = Embedder(rebuilder, source.scope)
+    flattened = flatten(objects.root(rebuilder), rebuilder, embedder)
+    storages = [storage for saved in objects.saved for storage in saved.storages]
+    named = embedder.globals.union(*(saved.pickle.globals for saved in objects.saved))
+    return _Contents(flattened, storages, named, objects.notes)
 
 
 def portable(metadata: dict[str, str]) -> dict[str, str]:
@@ -60,10 +76,14 @@ def portable(metadata: dict[str, str]) -> dict[str, str]:
     return {"format.original" if key == "format" else key: value for key, value in metadata.items()}
 
 
-def _unaccounted(objects: list[Saved], tensors: list[Tensor]) -> Iterator[str]:
+def _unaccounted(storages: list[TorchStorage], flattened: Flattened) -> Iterator[str]:
     """A last guard against losing data unnoticed, wherever in the object graph it was hidden."""
-    named = {stored.storage for tensor in tensors for stored in stored_under(tensor.source)}
-    unnamed = [each for saved in objects for each in saved.storages if each.size and each.data not in named]
+    unlisted = [note for note in flattened.notes if isinstance(note, Unlisted)]
+    tensors = flattened.tensors + [tensor for note in unlisted for tensor in note.tensors.values()]
+    named = {tensor.source.storage for tensor in tensors if type(tensor.source) is Stored}
+    derived = (tensor.source for tensor in tensors if type(tensor.source) is not Stored)
+    named.update(stored.storage for source in derived for stored in stored_under(source))
+    unnamed = [each for each in storages if each.size and each.data not in named]
     if unnamed and not any(tensor.source.problem for tensor in tensors):
         size = format_size(sum(storage.nbytes for storage in unnamed))
         data = {f"(storage {number})": bytes_of(each.data) for number, each in enumerate(unnamed) if each.data}

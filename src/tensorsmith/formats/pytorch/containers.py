@@ -14,6 +14,7 @@ from tensorsmith.base import limits
 from tensorsmith.base.units import MIB
 from tensorsmith.errors import FormatError
 from tensorsmith.formats.pytorch.storages import StorageTable, TorchStorage
+from tensorsmith.formats.pytorch.tensor_shortcut import tensor_shortcuts
 from tensorsmith.formats.pytorch.unpickle import Pickle, unpickle
 from tensorsmith.storage.base import Storage
 from tensorsmith.storage.checked import checked_under
@@ -46,7 +47,8 @@ class Saved(NamedTuple):
 
 def pickle_member(archive: Archive) -> str | None:
     """The shallowest `data.pkl`, leaving aside the shadow files that macOS adds when it zips."""
-    found = [name for name in archive.names if name.rpartition("/")[2] == "data.pkl" and "__MACOSX" not in name]
+    found = [name for name in archive.names if name.endswith("data.pkl")]
+    found = [name for name in found if name.rpartition("/")[2] == "data.pkl" and "__MACOSX" not in name]
     found.sort(key=lambda name: name.count("/"))
     if len(found) > 1 and found[0].count("/") == found[1].count("/"):
         raise FormatError(f"{archive.storage.path}: the zip holds several checkpoints: {found[0]!r} and {found[1]!r}")
@@ -90,11 +92,13 @@ def _load_member(
     table, content = StorageTable(archive.storage.path), archive.open(f"{stem}.pkl")
     if content.size <= _CHECKED_AT_OPEN and (checked := checked_under(content)):
         checked.check()
-    pickle = unpickle(content, 0, steps, table.resolve)
-    for key, storage in table.by_key.items():
-        storage.big_endian = big_endian
-        if (name := f"{stem}/{key}") in archive.names:
+    pickle = unpickle(content, 0, steps, table.resolve, shortcuts=tensor_shortcuts(table))
+    # By the archive's own names, so that a member shares its name and doesn't keep a copy.
+    folder = f"{stem}/"
+    for name in archive.names:
+        if name.startswith(folder) and (storage := table.by_key.get(name.removeprefix(folder))):
             storage.data = archive.open(name)
+            storage.big_endian = big_endian
     return pickle, list(table.by_key.values())
 
 
@@ -106,7 +110,7 @@ def load_stream(file: Storage, steps: limits.Budget | None = None, memo: dict[in
         return Saved(first, [], file.size - first.end)
     system_info = unpickle(file, unpickle(file, first.end, steps).end, steps)
     table = StorageTable(file.path)
-    pickle = unpickle(file, system_info.end, steps, table.resolve)
+    pickle = unpickle(file, system_info.end, steps, table.resolve, shortcuts=tensor_shortcuts(table))
     keys = unpickle(file, pickle.end, steps)
     offset = keys.end
     for key in keys.root:

@@ -17,8 +17,8 @@ from tensorsmith.base.scope import Scope
 from tensorsmith.base.units import counted
 from tensorsmith.core.tensor import Tensor
 from tensorsmith.formats.pytorch.embedded import Binary, Embedded, Embedder
-from tensorsmith.formats.pytorch.graph import Edge, Graph, Node, fields
-from tensorsmith.formats.pytorch.metadata import Metadata
+from tensorsmith.formats.pytorch.graph import STEPS_OF_A_PLAIN_VALUE, Edge, Graph, Node, fields
+from tensorsmith.formats.pytorch.metadata import PLAIN, Metadata
 from tensorsmith.formats.pytorch.rebuild import Rebuilder
 from tensorsmith.formats.pytorch.records import Record
 from tensorsmith.formats.unlisted import Unlisted, binary_values
@@ -33,15 +33,20 @@ _DIGEST_NAME = r"(?i)(hash|digest|checksum|sha\d*|md5|uuid|fingerprint)$"
 
 
 class Flattened(NamedTuple):
-    tensors: list[tuple[str, Tensor]]
+    names: list[str]  # of the tensors. Two may be the same
+    tensors: list[Tensor]
     metadata: dict[str, str]
     notes: tuple[str, ...]
+
+    def named_tensors(self) -> Iterator[tuple[str, Tensor]]:
+        return zip(self.names, self.tensors, strict=True)
 
 
 class _Walk:
     def __init__(self, rebuilder: Rebuilder, embedder: Embedder) -> None:
         self._rebuilder = rebuilder
-        self._tensors: list[tuple[str, Tensor]] = []
+        self._names: list[str] = []
+        self._tensors: list[Tensor] = []
         self._metadata = Metadata()
         self._undecoded: dict[str, Storage] = {}
         self._graph = Graph(rebuilder, embedder, self._metadata)
@@ -65,8 +70,8 @@ class _Walk:
             return []
         known = len(self._graph.nodes)
         self._graph.explore({str(number): key for number, key in enumerate(self._graph.object_keys)})
-        named = {tie_key(tensor) for _, tensor in self._tensors}
-        children = (edge.child for node in list(self._graph.nodes.values())[known:] for edge in node.edges)
+        named = set(map(tie_key, self._tensors))
+        children = (child for node in list(self._graph.nodes.values())[known:] for child in node.children)
         found = {tie_key(child): child for child in children if isinstance(child, Tensor)}
         unnamed = [tensor for key, tensor in found.items() if key not in named]
         if not unnamed:
@@ -77,16 +82,21 @@ class _Walk:
     def run(self, root: Any) -> Flattened:
         top = self._graph.explore(root)
         self._graph.classify()
-        spend, deepest = self._graph.counter(), limits.NESTING.value
-        path: list[tuple[Node, Iterator[Edge], str | None, bool]] = [(top, iter(top.edges), None, False)]
+        entries, steps = self._graph.budgets()
+        name_bytes, deepest = self._graph.name_bytes, limits.NESTING.value
+        path: list[tuple[Node, Iterator[Edge], str | None, bool]] = [(top, top.edges(), None, False)]
         while path:
             node, edges, prefix, has_detoured = path[-1]
             for label, child, is_submodule in edges:
-                spend(child)
+                if type(child) is not Tensor and isinstance(child, PLAIN):
+                    steps.spend(STEPS_OF_A_PLAIN_VALUE)
+                else:
+                    entries.spend()
                 name = prefix if label is None else label if prefix is None else f"{prefix}.{label}"
-                self._graph.name_bytes.spend(len(name or ""))
+                name_bytes.spend(len(name or ""))
                 if isinstance(child, Tensor):
-                    self._tensors.append(("tensor" if name is None else name, child))
+                    self._names.append("tensor" if name is None else name)
+                    self._tensors.append(child)
                 elif not isinstance(child, Node):
                     self._add_value("value" if name is None else name, child, node)
                 elif isinstance(child.value, Embedded) and not child.holds_tensors:
@@ -96,19 +106,20 @@ class _Walk:
                     if is_detour and (has_detoured or not child.holds_tensors):
                         continue
                     if not child.holds_tensors and (child.visits >= _MOST_REPEATS or len(path) > deepest):
-                        self._metadata.too_large += [name or "value"] if child.edges else []
+                        self._metadata.too_large += [name or "value"] if child.children else []
                         continue
                     if len(path) > deepest:
                         raise limits.NESTING.refusal(self._rebuilder.path)
                     if isinstance(child.value, Embedded) and child.value.is_partial:
                         self._add_undecoded(name or "value", child.value.binary)
                     child.on_path, child.visits = True, child.visits + 1
-                    path.append((child, iter(child.edges), name, has_detoured or is_detour))
+                    path.append((child, child.edges(), name, has_detoured or is_detour))
                     break
             else:
                 path.pop()[0].on_path = False
         notes = (*self._metadata.notes, *binary_values(self._undecoded), *self._tensors_in_keys())
-        return Flattened(self._tensors, self._metadata.values, notes)
+        self._graph.release()
+        return Flattened(self._names, self._tensors, self._metadata.values, notes)
 
 
 def flatten(root: Any, rebuilder: Rebuilder, embedder: Embedder | None = None) -> Flattened:

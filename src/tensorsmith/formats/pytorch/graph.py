@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections import Counter, deque
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import Any, TypeAlias
 
 from tensorsmith.base import limits
 from tensorsmith.core.tensor import Tensor
@@ -16,23 +16,25 @@ from tensorsmith.formats.pytorch.records import Annotated, Blob, OldString, Reco
 
 _BYTES = (bytes, Blob, OldString)
 _STEPS_OF_A_BINARY = 5
+# Plain values are cheap, and a vocabulary has millions, so they count as steps and not as entries.
+STEPS_OF_A_PLAIN_VALUE = 3
 _MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 
 
-class Edge(NamedTuple):
-    label: str | None  # None where the child takes its parent's name
-    child: Any  # a Node, a Tensor, a Binary or a plain value
-    is_submodule: bool
+# A label is None where the child takes its parent's name. A child is a Node, a Tensor, a Binary or a plain value.
+Edge: TypeAlias = tuple[str | None, Any, bool]  # label, child, whether it is a submodule
 
 
 class Node:
     """A container, with what the walk needs to know about the graph around it."""
 
     __slots__ = (
+        "are_submodules",
+        "children",
         "depth",
-        "edges",
         "files_around",
         "holds_tensors",
+        "labels",
         "leads_to_cycle",
         "on_path",
         "parents",
@@ -44,11 +46,20 @@ class Node:
         self.value = value
         self.depth = depth
         self.files_around = files_around  # how many bytes values it lies inside
-        self.edges: list[Edge] = []
+        # The edges, as columns, which take a quarter of the memory of a tuple for each.
+        self.labels: list[str | None] = []
+        self.children: list[Any] = []
+        self.are_submodules: list[bool] = []
         self.parents: list[Node] = []
         self.holds_tensors = self.on_path = False
         self.leads_to_cycle = True
         self.visits = 0
+
+    def edges(self) -> Iterator[Edge]:
+        return zip(self.labels, self.children, self.are_submodules, strict=True)
+
+    def remove_edge(self, position: int) -> None:
+        del self.labels[position], self.children[position], self.are_submodules[position]
 
 
 def fields(state: Any) -> dict[Any, Any] | None:
@@ -88,7 +99,8 @@ def _children(value: Any) -> Iterator[tuple[Any, Any, bool]]:
     elif isinstance(value, Embedded):
         yield None, value.content, False
     elif isinstance(value, dict):
-        yield from (("None" if key is None else key, child, False) for key, child in value.items())
+        for key, child in value.items():
+            yield "None" if key is None else key, child, False
     elif isinstance(value, list | tuple):
         yield from ((index, child, False) for index, child in enumerate(value))
     else:
@@ -121,8 +133,8 @@ class Graph:
         self._binaries: dict[int, Binary | None] = {}  # by id(), of values that the pickle keeps alive
 
     def _label(self, key: Any, position: int) -> str | None:
-        if key is None or type(key) is str:
-            return key
+        if key is None:
+            return None
         key = self._rebuilder.meaning(key)
         if not isinstance(key, (*PLAIN, bytes)):
             self.object_keys.append(key)
@@ -136,23 +148,26 @@ class Graph:
         # An object has no text that is the same in every run, so its position stands for it.
         return str(key if isinstance(key, (*PLAIN, bytes)) else position)
 
-    def counter(self) -> Callable[[Any], None]:
-        """Plain values are cheap, and a vocabulary has millions, so they count as steps and not as entries."""
-        entries, steps = (limits.Budget(limit, self._rebuilder.path) for limit in (limits.ENTRIES, limits.STEPS))
-        return lambda child: steps.spend(3) if isinstance(child, PLAIN) else entries.spend()
+    def budgets(self) -> tuple[limits.Budget, limits.Budget]:
+        """Entries and steps, for one pass over the graph."""
+        path = self._rebuilder.path
+        return limits.Budget(limits.ENTRIES, path), limits.Budget(limits.STEPS, path)
 
     def explore(self, root: Any) -> Node:
         """Breadth first, so that each node's depth is its least."""
         top = Node(Annotated(None, None), 0, 0)
         self._queue.append(top)
-        spend = self.counter()
+        entries, steps = self.budgets()
         while self._queue:
             node = self._queue.popleft()
             children = [(None, root, False)] if node is top else _children(node.value)
             has_binary = False
             for position, (key, child, is_submodule) in enumerate(children):
                 child = self._rebuilder.meaning(child)
-                spend(child)
+                if type(child) is not Tensor and isinstance(child, PLAIN):
+                    steps.spend(STEPS_OF_A_PLAIN_VALUE)
+                else:
+                    entries.spend()
                 if isinstance(child, Tensor):
                     node.holds_tensors = True
                 elif isinstance(child, _BYTES):
@@ -160,7 +175,9 @@ class Graph:
                     has_binary |= isinstance(child, Binary)
                 elif isinstance(child, dict | list | tuple | Record) and not self._metadata.is_one_value(child):
                     child = self._node_under(node, child)
-                node.edges.append(Edge(self._label(key, position), child, is_submodule))
+                node.labels.append(key if type(key) is str else self._label(key, position))
+                node.children.append(child)
+                node.are_submodules.append(is_submodule)
             if has_binary:
                 self._find_raw_arrays(node)
                 self._find_files(node)
@@ -182,23 +199,33 @@ class Graph:
         return self._binaries[id(value)]
 
     def _find_raw_arrays(self, node: Node) -> None:
-        if len(node.edges) > raw_arrays.MOST_FIELDS:
+        if len(node.children) > raw_arrays.MOST_FIELDS:
             return
-        self._rebuilder.steps.spend(len(node.edges) ** 2)
-        values = [edge.child.value if isinstance(edge.child, Node) else edge.child for edge in node.edges]
-        redundant: list[int] = []
-        for tensor, data, description in raw_arrays.find([edge.label for edge in node.edges], values):
+        self._rebuilder.steps.spend(len(node.children) ** 2)
+        values = [child.value if isinstance(child, Node) else child for child in node.children]
+        redundant: set[int] = set()
+        for tensor, data, description in raw_arrays.find(node.labels, values):
             if tensor.source.problem and isinstance(node.value, dict):  # more likely an image than a weight
                 continue
-            node.edges[data] = Edge(None if description else node.edges[data].label, tensor, False)
+            node.children[data] = tensor
+            node.are_submodules[data] = False
+            if description:
+                node.labels[data] = None
             node.holds_tensors = True
-            redundant += description
-        node.edges = [edge for position, edge in enumerate(node.edges) if position not in redundant]
+            redundant.update(description)
+        for position in sorted(redundant, reverse=True):
+            node.remove_edge(position)
 
     def _find_files(self, node: Node) -> None:
-        for position, edge in enumerate(node.edges):
-            if isinstance(edge.child, Binary) and (file := self._embedder.open(edge.child, node.files_around)):
-                node.edges[position] = edge._replace(child=self._node_under(node, file))
+        for position, child in enumerate(node.children):
+            if isinstance(child, Binary) and (file := self._embedder.open(child, node.files_around)):
+                node.children[position] = self._node_under(node, file)
+
+    def release(self) -> None:
+        """Parents and children refer to each other, which would keep the whole pickle until the next collection."""
+        for node in self.nodes.values():
+            node.parents.clear()
+            node.children.clear()
 
     def classify(self) -> None:
         """Marks the nodes that lead to a tensor, and those that lead to a cycle."""

@@ -12,10 +12,12 @@ from tensorsmith.core.tensor import Tensor, as_tensor
 from tensorsmith.dtype import DType
 from tensorsmith.formats.pytorch.containers import load_stream
 from tensorsmith.formats.pytorch.records import Annotated, Blob, OldString, Record
+from tensorsmith.formats.pytorch.tensor_shortcut import Form, TensorRecord
 from tensorsmith.formats.pytorch.unpickle import SharedBudget
 from tensorsmith.formats.pytorch.wrapped_bytes import latin1_bytes, unwrapped_bytes
 from tensorsmith.sources.deferred import unpaired
 from tensorsmith.sources.source import Absent, Broken, Source
+from tensorsmith.sources.stored import Stored
 from tensorsmith.storage.base import InMemory, Storage
 from tensorsmith.storage.decoded import Decoded, Latin1Decoder
 
@@ -28,6 +30,7 @@ class Rebuilder:
         self._handler_for = handler_for
         self._known: dict[int, tuple[Any, Any]] = {}  # by id(): the value, which that keeps alive, and its meaning
         self._layouts: dict[tuple[Any, ...], tuple[Layout, range]] = {}
+        self._sound_forms: dict[Form, tuple[DType, Layout, int]] = {}  # with the steps that each tensor costs
         # A pickle can hand one large value to any number of calls, each of which would work through it.
         self.steps = SharedBudget(path)
         self._depth = 0
@@ -35,18 +38,44 @@ class Rebuilder:
 
     def meaning(self, value: Any) -> Any:
         """A Tensor, an Annotated, a plain value or container, or the same Record if it is none of those."""
+        if type(value) is not TensorRecord:
+            return self._from_handler(value)
+        if value.tensor is None:
+            value.tensor = self._ordinary_tensor(value)
+        return value.tensor
+
+    def _from_handler(self, value: Any) -> Any:
         handler = self._handler_for(value)
         if handler is None:
             return value
         known = self._known.get(id(value))
         if known is None:
-            self.steps.spend(len(value.arguments) if type(value) is Record else 1)
-            self._depth += 1
-            if self._depth > self._deepest:
-                raise limits.NESTING.refusal(self.path)
-            known = self._known[id(value)] = value, handler(self, value)
-            self._depth -= 1
+            known = self._known[id(value)] = value, self._call(handler, value)
         return known[1]
+
+    def _call(self, handler: Handler, value: Any) -> Any:
+        self.steps.spend(len(value.arguments) if isinstance(value, Record) else 1)
+        self._depth += 1
+        if self._depth > self._deepest:
+            raise limits.NESTING.refusal(self.path)
+        meaning = handler(self, value)
+        self._depth -= 1
+        return meaning
+
+    def _ordinary_tensor(self, record: TensorRecord) -> Any:
+        """Only the first of each form goes through the handler's checks. The others differ from it in storage alone."""
+        form, storage = record.form, record.storage
+        is_usual = record.offset == 0 and storage.problem is None and self._depth < self._deepest
+        if is_usual and (known := self._sound_forms.get(form)):
+            dtype, layout, steps = known
+            self.steps.spend(steps)
+            return Tensor(storage.source(dtype), layout)
+        handler = self._handler_for(record)
+        assert handler is not None
+        tensor = self._call(handler, record)
+        if is_usual and type(tensor.source) is Stored:
+            self._sound_forms[form] = tensor.dtype, tensor.layout, len(record.arguments)
+        return tensor
 
     def tensor(self, value: Any) -> Tensor:
         meaning = self.meaning(value)

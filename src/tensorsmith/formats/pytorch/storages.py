@@ -36,6 +36,7 @@ _RAW_PREFIXES = {
     "QUInt2x4": "uint8",
 }
 _STORAGE_DTYPES = {f"{prefix}Storage": DTYPES[name] for prefix, name in (CLASS_PREFIXES | _RAW_PREFIXES).items()}
+_DTYPES_BY_GLOBAL = {f"torch.{name}": dtype for name, dtype in _STORAGE_DTYPES.items()}
 
 
 def torch_dtype(name: Any) -> DType:
@@ -98,6 +99,14 @@ class StorageTable:
         self._path = path
         self.by_key: dict[str, TorchStorage] = {}
 
+    def storage(self, key: str, class_name: str, size: int) -> TorchStorage:
+        """The first reference to a key decides its class and size."""
+        storage = self.by_key.get(key)
+        if storage is None:
+            dtype = _DTYPES_BY_GLOBAL.get(class_name) or storage_dtype(class_name, self._path)
+            storage = self.by_key[key] = TorchStorage(key, class_name, dtype, size)
+        return storage
+
     def resolve(self, identifier: Any) -> Any:
         if isinstance(identifier, tuple) and identifier[0] == "module":
             return identifier[1]  # a class, followed by its source code, which is of no use to us
@@ -109,9 +118,7 @@ class StorageTable:
         dtype = storage_dtype(class_name, self._path)
         if type(size) is not int or not 0 <= size <= 1 << 62:
             raise ValueError("a storage whose size is not a count")
-        storage = self.by_key.get(key := str(key))
-        if storage is None:
-            storage = self.by_key[key] = TorchStorage(key, class_name, dtype, size)
+        storage = self.storage(str(key), class_name, size)
         offset = 0
         if view and view[0] is not None:
             (offset,), (size,) = as_shape(view[0][1:2]), as_shape(view[0][2:])

@@ -8,14 +8,15 @@ from __future__ import annotations
 
 import codecs
 import struct
-from collections.abc import Callable, Iterator
-from itertools import chain, count
+from collections.abc import Callable, Iterator, Mapping
+from itertools import chain, count, islice
 from typing import Any, NamedTuple
 
 from tensorsmith.base import limits
 from tensorsmith.base.units import KIB
-from tensorsmith.errors import FormatError
+from tensorsmith.errors import ArgumentError, FormatError
 from tensorsmith.formats.pytorch.records import Blob, Global, Record, decode_value
+from tensorsmith.formats.pytorch.shortcuts import Shortcut
 from tensorsmith.storage.base import Storage
 
 _WINDOW_BYTES = 256 * KIB
@@ -23,6 +24,8 @@ _BLOB_BYTES = 1 * KIB
 _STEPS_AT_ONCE = 16
 _STEPS_OF_AN_OBJECT = 5  # for one that takes several times the memory of a list
 _LONGEST_KEY = 1000  # values inside one dict key
+_FIRST_LONG_INDEX = 256  # of the memo. Shortcuts start here, so a small pickle doesn't pay for compiling their patterns
+_MISSES_AT_FIRST, _MISSES_FOR_A_HIT = 1000, 4  # tries of a shortcut that may fail, since no step pays for them
 
 
 class Pickle(NamedTuple):
@@ -47,9 +50,30 @@ def unpickle(
     steps: limits.Budget,
     persistent: Callable[[Any], Any] | None = None,
     memo: dict[int, Any] | None = None,
+    shortcuts: Mapping[str, Shortcut] | None = None,
 ) -> Pickle:
-    """A file's pickles share `steps`. `persistent` gives the object for a reference to something outside the pickle."""
-    return _Machine(storage, offset, steps, persistent, {} if memo is None else memo).run()
+    """A file's pickles share `steps`. `persistent` gives the object for a reference to something outside the pickle.
+
+    A shortcut is tried wherever the global that it is listed under is fetched. It needs a memo of its own, and
+    `persistent` may then be asked twice for the same object.
+    """
+    if isinstance(steps, SharedBudget):
+        header_bytes = steps.header_bytes
+    else:
+        header_bytes = limits.Budget(limits.HEADER_BYTES, storage.path, steps.scale)
+    if shortcuts and memo is None:
+        left = steps.left, header_bytes.left
+        machine = _Machine(storage, offset, steps, header_bytes, persistent, {}, shortcuts)
+        try:
+            return machine.run()
+        except limits.LimitError:
+            raise
+        except (FormatError, ArgumentError, LookupError, TypeError, ValueError, AttributeError):
+            if not machine.forgotten:
+                raise
+        del machine
+        steps.left, header_bytes.left = left
+    return _Machine(storage, offset, steps, header_bytes, persistent, {} if memo is None else memo, {}).run()
 
 
 def _code(character: str) -> int:
@@ -76,19 +100,22 @@ class _Machine:
         storage: Storage,
         offset: int,
         steps: limits.Budget,
+        header_bytes: limits.Budget,
         persistent: Callable[[Any], Any] | None,
         memo: dict[int, Any],
+        shortcuts: Mapping[str, Shortcut],
     ) -> None:
         self._storage = storage
         self._persistent = persistent
         self._window, self._window_start, self._at = b"", offset, 0
-        self._steps, self._bytes = steps, limits.Budget(limits.HEADER_BYTES, storage.path, steps.scale)
-        if isinstance(steps, SharedBudget):
-            self._bytes = steps.header_bytes
+        self._steps, self._bytes = steps, header_bytes
         self._stack: list[Any] = []
         self._marks: list[int] = []
         self._memo = memo
         self._globals: set[Global] = set()
+        self._shortcuts = shortcuts
+        self._misses_left = _MISSES_AT_FIRST
+        self.forgotten = 0  # entries that shortcuts left out of the memo
 
     def _slide(self) -> None:
         """Start the window at the current position."""
@@ -133,7 +160,8 @@ class _Machine:
         """The instructions that make up nearly all of a state dict are handled here, without a call."""
         stack, memo, marks = self._stack, self._memo, self._marks
         push, window, at, safe_end = stack.append, self._window, 0, -1
-        for _ in self._counted():
+        counter = self._counted()
+        for _ in counter:
             if at >= safe_end:  # too near the window's end for an opcode and four more bytes
                 self._at = at
                 if not self._step(self._take(1)[0]):
@@ -142,11 +170,19 @@ class _Machine:
                 continue
             opcode = window[at]
             if opcode == 0x72:  # LONG_BINPUT
-                memo[_read_u32(window, at + 1)[0]] = stack[-1]
+                index = _read_u32(window, at + 1)[0]
+                if self._shortcuts and index != len(memo) + self.forgotten:
+                    self._leave_shortcuts()
+                memo[index] = stack[-1]
                 at += 5
-            elif opcode == 0x68:  # BINGET
-                push(memo[window[at + 1]])
-                at += 2
+            elif opcode == 0x68 or opcode == 0x6A:  # BINGET, LONG_BINGET
+                is_long = opcode == 0x6A
+                value = memo[_read_u32(window, at + 1)[0] if is_long else window[at + 1]]
+                if type(value) is Global and value in self._shortcuts and (after := self._skip(value, at, counter)):
+                    at = after
+                else:
+                    push(value)
+                    at += 5 if is_long else 2
             elif opcode == 0x4B:  # BININT1
                 push(window[at + 1])
                 at += 2
@@ -154,7 +190,7 @@ class _Machine:
                 marks.append(len(stack))
                 at += 1
             elif opcode == 0x94:  # MEMOIZE
-                memo[len(memo)] = stack[-1]
+                memo[len(memo) + self.forgotten] = stack[-1]
                 at += 1
             elif opcode == 0x74:  # TUPLE
                 mark = marks.pop()
@@ -190,6 +226,28 @@ class _Machine:
             return range(_STEPS_AT_ONCE)
 
         return chain.from_iterable(map(batch, count()))
+
+    def _skip(self, start: Global, at: int, counter: Iterator[int]) -> int | None:
+        """Try the shortcut that starts with this fetch. Gives the position after what it read, if it read anything."""
+        index = len(self._memo) + self.forgotten
+        if index < _FIRST_LONG_INDEX or self._misses_left < 0:
+            return None
+        skipped = self._shortcuts[start](self._window, at, index, self._stack, self._memo)
+        if skipped.end == at:
+            self._misses_left -= 1
+            return None
+        self._misses_left += _MISSES_FOR_A_HIT
+        self.forgotten = skipped.next_index - len(self._memo)
+        batches, rest = divmod(skipped.steps - 1, _STEPS_AT_ONCE)  # the fetch is counted already
+        self._steps.spend(batches * _STEPS_AT_ONCE)
+        next(islice(counter, rest, rest), None)
+        return skipped.end
+
+    def _leave_shortcuts(self) -> None:
+        """They rely on a memo whose entries are numbered in order, and never replaced."""
+        if self.forgotten:
+            raise ValueError("a memo that is out of order")
+        self._shortcuts = {}
 
     def _step(self, opcode: int) -> bool:
         """Carry out one instruction. False means that it was the last."""
@@ -306,6 +364,8 @@ class _Machine:
         self._set_items(self._stack[-1], values)
 
     def _put(self, index: int) -> None:
+        if self._shortcuts and index != len(self._memo) + self.forgotten:
+            self._leave_shortcuts()
         self._memo[index] = self._stack[-1]
 
     def _pop(self) -> None:
@@ -374,7 +434,7 @@ _BY_CHARACTER: dict[str, Callable[[_Machine], object]] = {
     "p": lambda m: m._put(int(m._line())),
     "q": lambda m: m._put(m._integer(1)),
     "r": lambda m: m._put(m._integer(4)),
-    "\x94": lambda m: m._put(len(m._memo)),
+    "\x94": lambda m: m._put(len(m._memo) + m.forgotten),
     "g": _pushing(lambda m: m._memo[int(m._line())]),
     "h": _pushing(lambda m: m._memo[m._integer(1)]),
     "j": _pushing(lambda m: m._memo[m._integer(4)]),

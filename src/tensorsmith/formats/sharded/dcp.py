@@ -64,17 +64,17 @@ def read(source: Input) -> Checkpoint:
     why_short = missing_ranks(missing) if missing else "a piece is missing from the metadata"
     if not missing and _RANK_INDEX.fullmatch(indexes[0]):
         why_short = f"rank {len(indexes)} or a later one seems to be missing"
-    hidden, metadata, notes = flatten(reader.values, rebuilder_for(str(folder.path)))
+    values = flatten(reader.values, rebuilder_for(str(folder.path)))
     return source.checkpoint(
-        [*((name, _tensor(entry, why_short)) for name, entry in reader.entries.items()), *hidden],
-        portable(metadata),
+        [*((name, _tensor(entry, why_short)) for name, entry in reader.entries.items()), *values.named_tensors()],
+        portable(values.metadata),
         "dcp",
         framework="pt",
         folder=model_folder(folder),
         shards=tuple(folder.path / name for name in (*indexes, *reader.files)),
         metadata_in_tree=True,
         foreign_classes=reader.loader.foreign_classes,
-        notes=(*notes, *reader.notes, *([f"whatever only a missing rank has: {why_short}"] if missing else [])),
+        notes=(*values.notes, *reader.notes, *([f"whatever only a missing rank has: {why_short}"] if missing else [])),
     )
 
 

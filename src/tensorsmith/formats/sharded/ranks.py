@@ -88,7 +88,8 @@ def read(source: Input) -> Checkpoint:
         with parsing(source.path / name):
             rebuilder = rebuilder_for(str(source.path / name))
             content = flatten(loader.load(source.child(name)), rebuilder)
-            for key, tensor in source.checkpoint(content.tensors, {}, "dtensor").items():  # which marks clashes
+            # By way of a Checkpoint, which marks clashes.
+            for key, tensor in source.checkpoint(content.named_tensors(), {}, "dtensor").items():
                 _add(entries, key, tensor, rank, rebuilder)
         metadata = content.metadata | metadata
         notes |= dict.fromkeys(content.notes)

@@ -88,21 +88,22 @@ def read(source: Input) -> Checkpoint:
             raise unsupported(
                 step, "it was saved with tensor or pipeline parallelism, which only the model's code can merge"
             )
-        module, metadata, notes = flatten(model["module"], rebuilder)
+        module = flatten(model["module"], rebuilder)
         frozen_shapes = _shapes(model.get("frozen_param_shapes") or {}, rebuilder)
         if masters.is_stage_3:
             frozen = dict(_frozen_in_stage_3(step, frozen_shapes, masters.world, loader))
         else:
             frozen = _fragments(model, rebuilder)
         parameters = frozen | dict(_trained(step, model["param_shapes"], masters, rebuilder))
-        saved = dict(source.checkpoint(module, {}, "deepspeed"))
+        saved = dict(source.checkpoint(module.named_tensors(), {}, "deepspeed"))
         parameters = {_state_dict_name(name, saved): tensor for name, tensor in parameters.items()}
         tensors = _named(saved, parameters, model, masters.is_stage_3)
+    notes = module.notes
     if strays := [name for name in parameters if saved and name not in saved]:
         notes += (f"the model's own names for {some_of(strays)}: under those, the weights may have only 16 bits",)
     return source.checkpoint(
         ((name, _as_float32(tensor)) for name, tensor in tensors.items()),
-        metadata | {key: str(model[key]) for key in _COUNTERS if isinstance(model.get(key), str | int)},
+        module.metadata | {key: str(model[key]) for key in _COUNTERS if isinstance(model.get(key), str | int)},
         "deepspeed",
         framework="pt",
         folder=model_folder(source),
