@@ -1,4 +1,4 @@
-"""`convert` on a distributed checkpoint, as a whole process. Run as a script, this is one rank that writes it."""
+"""Commands on distributed checkpoints, as whole processes. Run as a script, this is one rank that writes one."""
 
 import os
 import subprocess
@@ -7,7 +7,11 @@ import tempfile
 from pathlib import Path
 
 import models
+import torch
 from harness import Row, script, tensorsmith
+
+sys.path.append(str(Path(__file__).parent.parent / "tests/support"))
+from sharded_files import write_dcp
 
 RANKS = 2
 TORCH_CONSOLIDATE = """
@@ -51,6 +55,18 @@ def dcp_folder(folder, layers=5, width=2048):
     return models.made(folder / f"dcp-{layers}x{width}", make)
 
 
+def many_ranks_folder(folder, ranks):
+    """Little data, under an index as large as a real model's."""
+
+    def make(path):
+        generator = torch.Generator().manual_seed(0)
+        names = (f"model.layers.{n // 10}.mlp.experts.{n % 10}.down_proj.weight" for n in range(1000))
+        state = {name: torch.randn(256, 16 << n % 3, generator=generator) for n, name in enumerate(names)}
+        write_dcp(path, state, ranks)
+
+    return models.made(folder / f"dcp-1000-on-{ranks}", make)
+
+
 def rows(folder):
     source, out = dcp_folder(folder), folder / "out.safetensors"
     yield Row(
@@ -59,6 +75,10 @@ def rows(folder):
         {"dcp_to_torch_save + safetensors": script(TORCH_CONSOLIDATE, source, out, output=out)},
         5,
     )
+    for ranks in (64, 256):
+        source, work = many_ranks_folder(folder, ranks), f"a distributed checkpoint of 1,000 tensors on {ranks} ranks"
+        yield Row(f"Inspect {work}", tensorsmith("inspect", source), {})
+        yield Row(f"Convert {work}", tensorsmith("convert", source, out, output=out), {}, is_long=True)
 
 
 if __name__ == "__main__":

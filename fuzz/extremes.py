@@ -54,6 +54,42 @@ def repeated_entry(count, member):
     return data[:start] + directory + struct.pack("<4s6xH2IH", b"PK\5\6", count % 2**16, len(directory), start, 0)
 
 
+def text_of(name):
+    return b"\x8c" + bytes([len(name)]) + name
+
+
+def memoized(*names):
+    """As entries 0, 1 and so on of a memo that is long enough for shortcuts. A name with a space is a global."""
+    codes = [b"c%s\n" % name.replace(b" ", b"\n") if b" " in name else text_of(name) for name in names]
+    return b"".join(code + b"\x94" for code in codes) + b"N" + b"\x94" * 300
+
+
+def tensors_of_many_forms(count):
+    start = memoized(b"torch._utils _rebuild_tensor_v2", b"storage", b"torch FloatStorage", b"collections OrderedDict")
+    tensor = b"h\0((h\1h\2h\1h\1J%st\x94QK\0))\x89h\3)R\x94t\x94R\x94"
+    return pickled(start, *(tensor % n.to_bytes(4, "little") for n in range(count)))
+
+
+def dcp_index(body):
+    module = b"torch.distributed.checkpoint.metadata "
+    classes = [module + name for name in (b"Metadata", b"ChunkStorageMetadata", b"MetadataIndex")]
+    classes += [b"torch Size", b"torch.distributed.checkpoint.filesystem _StorageInfo"]
+    fields = [b"offsets", b"sizes", b"fqn", b"index", b"offset", b"relative_path", b"length"]
+    start = b"\x80\4" + text_of(module.strip()) + text_of(b"Metadata")
+    return start + memoized(*classes, *fields) + body + b"."
+
+
+def dcp_of_boxes(count):
+    box = b"h\1)\x81\x94}\x94(h\5h\3J%s\x85\x94\x85\x94R\x94h\6h\3)\x85\x94R\x94ub"
+    return dcp_index(b"".join(box % n.to_bytes(4, "little") for n in range(count)))
+
+
+def dcp_of_places(count):
+    key = b"h\2)\x81\x94}\x94(h\7h\7h\x08Nh\x09h\3)\x85\x94R\x94ub"
+    place = b"h\4)\x81\x94}\x94(h\x0ah\7h\x09J\0\0\0\1h\x0bJ\0\0\0\1ub"
+    return dcp_index((key + place) * count)
+
+
 def safetensors(header):
     return struct.pack("<Q", len(header)) + header
 
@@ -130,6 +166,9 @@ CASES = {
         "HEADER_BYTES",
         lambda n: pickled(b"(", as_bytes(safetensors(b"{}" + b" " * 10 * n)) * 20, b"l"),
     ),
+    "pickle of tensors of many forms": ("STEPS", lambda n: tensors_of_many_forms(n // 2)),
+    "dcp of boxes": ("STEPS", lambda n: dcp_of_boxes(n)),
+    "dcp of places": ("STEPS", lambda n: dcp_of_places(n + n // 10)),
     "zip of members": ("ENTRIES", lambda n: repeated_entry(n + 1, b"")),
     "zip whose members overlap": ("EXPANSION", lambda n: repeated_entry(2000, bytes(10**7))),
     "safetensors header": ("HEADER_BYTES", lambda n: safetensors(b"{" + b" " * 110 * n)),

@@ -1,4 +1,7 @@
-"""Imitations of what DeepSpeed saves."""
+"""Imitations of what DeepSpeed saves, and of a distributed checkpoint of more ranks than can be run."""
+
+import io
+import pickle
 
 import pytest
 import torch
@@ -50,3 +53,38 @@ def write_zero(folder, stage, world=3):
         if stage == 3 or rank == 0:
             torch.save(model, step / f"{f'zero_pp_rank_{rank}_' if stage == 3 else ''}mp_rank_00_model_states.pt")
     return masters | buffers | {"tied": masters["b"], "frozen": frozen.float(), "mean": buffers["mean"].float()}
+
+
+def write_dcp(folder, state, world):
+    """As FileSystemWriter saves tensors that are cut along their first axis, whose length `world` must divide."""
+    from torch.distributed.checkpoint import default_planner, filesystem, metadata, planner
+
+    def sent(value):
+        """Ranks pickle what they send to the coordinator, which decides what objects the index shares."""
+        return pickle.loads(pickle.dumps(value))
+
+    def write_item(name, tensor, rank):
+        piece = tensor[: len(tensor) // world]
+        corner = torch.Size([rank * len(piece), *[0] * (tensor.ndim - 1)])
+        box, properties = metadata.ChunkStorageMetadata(corner, piece.shape), metadata.TensorProperties(tensor.dtype)
+        described = planner.TensorWriteData(box, properties, tensor.shape)
+        return planner.WriteItem(
+            metadata.MetadataIndex(name, corner), planner.WriteItemType.SHARD, tensor_data=described
+        )
+
+    def write_rank(rank, plan):
+        results, file_name = [], f"__{rank}_0.distcp"
+        with (folder / file_name).open("wb") as file:
+            for item in plan.items:
+                piece = state[item.index.fqn].narrow(0, item.index.offset[0], item.tensor_data.chunk.sizes[0])
+                torch.save(piece.clone(), saved := io.BytesIO())
+                place = filesystem._StorageInfo(file_name, file.tell(), saved.tell())
+                results.append(filesystem.WriteResult(item.index, file.write(saved.getvalue()), place))
+        return results
+
+    folder.mkdir()
+    plans = [sent(planner.SavePlan([write_item(*named, rank) for named in state.items()])) for rank in range(world)]
+    plans, index = default_planner.create_default_global_save_plan(plans)
+    results = [sent(write_rank(rank, plan)) for rank, plan in enumerate(plans)]
+    filesystem.FileSystemWriter(folder).finish(index, results)
+    return folder

@@ -8,11 +8,13 @@ element count and the data, which is little-endian whatever the writing machine 
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tensorsmith.base import limits
 from tensorsmith.base.units import MIB
 from tensorsmith.errors import FormatError
+from tensorsmith.formats.pytorch.shortcuts import Shortcut
 from tensorsmith.formats.pytorch.storages import StorageTable, TorchStorage
 from tensorsmith.formats.pytorch.tensor_shortcut import tensor_shortcuts
 from tensorsmith.formats.pytorch.unpickle import Pickle, unpickle
@@ -102,10 +104,18 @@ def _load_member(
     return pickle, list(table.by_key.values())
 
 
-def load_stream(file: Storage, steps: limits.Budget | None = None, memo: dict[int, Any] | None = None) -> Saved:
-    """A legacy file, or else a plain pickle. One that is nested in another spends that one's `steps`."""
+def load_stream(
+    file: Storage,
+    steps: limits.Budget | None = None,
+    memo: dict[int, Any] | None = None,
+    shortcuts: Mapping[str, Shortcut] | None = None,
+) -> Saved:
+    """A legacy file, or else a plain pickle, which `memo` and `shortcuts` are for.
+
+    One that is nested in another spends that one's `steps`.
+    """
     steps = steps or limits.Budget(limits.STEPS, file.path)
-    first = unpickle(file, 0, steps, memo=memo)
+    first = unpickle(file, 0, steps, memo=memo, shortcuts=shortcuts)
     if not (isinstance(first.root, int) and first.root == _LEGACY_MAGIC):
         return Saved(first, [], file.size - first.end)
     system_info = unpickle(file, unpickle(file, first.end, steps).end, steps)

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Sequence
+from functools import lru_cache
 from itertools import product
 from math import prod
+from typing import TypeAlias
 
 from tensorsmith.base.layout import Layout, Shape
 from tensorsmith.core.tensor import Tensor, as_tensor
@@ -14,6 +16,7 @@ from tensorsmith.sources.mosaic import Mosaic, Piece
 from tensorsmith.sources.source import Absent, Broken
 
 _MOST_CUT_AXES = 8  # a piece has 2^n corners
+_Boxes: TypeAlias = tuple[tuple[Shape, Shape], ...]  # the corner and the extent of each piece
 
 
 def broken(dtype: DType, shape: Shape, problem: str) -> Tensor:
@@ -32,45 +35,52 @@ def dtype_problem(dtype: DType) -> str | None:
     return None
 
 
-def _is_exact(shape: Shape, pieces: Sequence[Piece]) -> bool:
+def _is_exact(shape: Shape, boxes: _Boxes) -> bool:
     """Differencing a box along every axis leaves +1 or -1 at its corners, and can be undone by summing.
 
     So boxes add up to one everywhere just if their corners cancel, but for the origin. Unlike a
     comparison of pairs, this is linear in the number of pieces.
     """
     corners = Counter[Shape]()
-    for corner, tensor in pieces:
+    for corner, extent in boxes:
         edges = [
             (start, start + length) if start + length < whole else (start,)
-            for start, length, whole in zip(corner, tensor.shape, shape, strict=True)
+            for start, length, whole in zip(corner, extent, shape, strict=True)
         ]
         for point in product(*edges):
             corners[point] += (-1) ** sum(at != start for at, start in zip(point, corner, strict=True))
     return {point: count for point, count in corners.items() if count} == {(0,) * len(shape): 1}
 
 
-def _cover_problem(dtype: DType, shape: Shape, pieces: Sequence[Piece], why_short: str) -> str | None:
+@lru_cache(maxsize=32)  # a model has few shapes, and tensors of one shape are cut alike
+def _cover_problem(shape: Shape, boxes: _Boxes, why_short: str) -> str | None:
+    for corner, extent in boxes:
+        if not len(corner) == len(extent) == len(shape) or any(
+            start + length > whole for start, length, whole in zip(corner, extent, shape, strict=True)
+        ):
+            return f"its piece of shape {extent} at {corner} lies outside its shape {shape}"
+        if sum(length < whole for length, whole in zip(extent, shape, strict=True)) > _MOST_CUT_AXES:
+            return f"it is cut along more than {_MOST_CUT_AXES} axes"
+    if (held := sum(prod(extent) for _, extent in boxes)) < prod(shape):
+        return f"{why_short}, and its pieces hold only {held:,} of {prod(shape):,} elements"
+    if boxes and not _is_exact(shape, boxes):
+        return "its pieces overlap. The folder may mix the files of different saves"
+    return None
+
+
+def _piece_problem(dtype: DType, pieces: Sequence[Piece]) -> str | None:
     for corner, tensor in pieces:
         if problem := tensor.source.problem:
             return problem
         if tensor.dtype != dtype:
             return f"it is {dtype}, but its piece at {corner} is {tensor.dtype}"
-        if not len(corner) == tensor.ndim == len(shape) or any(
-            start + length > whole for start, length, whole in zip(corner, tensor.shape, shape, strict=True)
-        ):
-            return f"its piece of shape {tensor.shape} at {corner} lies outside its shape {shape}"
-        if sum(length < whole for length, whole in zip(tensor.shape, shape, strict=True)) > _MOST_CUT_AXES:
-            return f"it is cut along more than {_MOST_CUT_AXES} axes"
-    if (held := sum(tensor.size for _, tensor in pieces)) < prod(shape):
-        return f"{why_short}, and its pieces hold only {held:,} of {prod(shape):,} elements"
-    if pieces and not _is_exact(shape, pieces):
-        return "its pieces overlap. The folder may mix the files of different saves"
     return None
 
 
 def assembled(dtype: DType, shape: Shape, pieces: Sequence[Piece], why_short: str = "a piece is missing") -> Tensor:
     """The whole tensor, or a Broken one that says what is wrong with the pieces."""
     pieces = [piece for piece in pieces if piece.tensor.size]
-    if problem := _cover_problem(dtype, shape, pieces, why_short):
+    boxes = tuple((corner, tensor.shape) for corner, tensor in pieces)
+    if problem := _piece_problem(dtype, pieces) or _cover_problem(shape, boxes, why_short):
         return broken(dtype, shape, problem)
     return as_tensor(pieces[0].tensor if len(pieces) == 1 else Mosaic(dtype, shape, pieces).view())

@@ -7,10 +7,11 @@ from __future__ import annotations
 
 import re
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any
 
 from tensorsmith.base import limits
-from tensorsmith.base.layout import Layout, Shape, as_shape
+from tensorsmith.base.layout import Layout, Shape
 from tensorsmith.base.units import GIB, MIB
 from tensorsmith.core.checkpoint import Checkpoint
 from tensorsmith.core.tensor import Tensor
@@ -21,12 +22,14 @@ from tensorsmith.formats.pytorch import is_dcp_file, portable
 from tensorsmith.formats.pytorch.containers import load_stream, load_zip, pickle_member
 from tensorsmith.formats.pytorch.flatten import flatten
 from tensorsmith.formats.pytorch.handlers import rebuilder_for
-from tensorsmith.formats.pytorch.records import Blob
 from tensorsmith.formats.pytorch.storages import torch_dtype
+from tensorsmith.formats.sharded import dcp_index
 from tensorsmith.formats.sharded.chunks import Chunk, DataFile, Item
 from tensorsmith.formats.sharded.cover import assembled, broken, dtype_problem, refused
+from tensorsmith.formats.sharded.dcp_index import Box
 from tensorsmith.formats.sharded.files import Loader, attributes, class_name, missing_ranks, model_folder, unsupported
 from tensorsmith.sources.mosaic import Piece
+from tensorsmith.sources.view import View
 from tensorsmith.storage.archive import Archive
 
 _INDEX = ".metadata"
@@ -34,13 +37,15 @@ _RANK_INDEX = re.compile(r"__(\d{1,6})\.metadata")
 _DATA = re.compile(r"__(\d{1,6})_\d+\.distcp")
 _LARGEST_PICKLE = 1 * MIB  # of a value that is not a tensor, all of which are parsed on opening
 _DATA_FOR_EACH_LIMIT = 4 * GIB
+_STEPS_OF_A_CHUNK = 16  # charged apart from parsing, since any number of tensors can share one list of them
+_row_major = lru_cache(maxsize=1024)(Layout.row_major)  # so that chunks of one extent share their Layout
 
 
 @dataclass
 class _Entry:
     dtype: DType
     shape: Shape
-    pieces: dict[tuple[Shape, Shape], Piece] = field(default_factory=dict)
+    chunks: dict[Box, Chunk] = field(default_factory=dict)
     problem: str | None = None
 
 
@@ -100,16 +105,8 @@ def _tensor(entry: _Entry, why_short: str) -> Tensor:
         return broken(entry.dtype, entry.shape, entry.problem)
     if problem := dtype_problem(entry.dtype):
         return refused(entry.dtype, entry.shape, problem)
-    return assembled(entry.dtype, entry.shape, list(entry.pieces.values()), why_short)
-
-
-def _text(value: Any) -> str:
-    return str(value.load() if isinstance(value, Blob) else value)
-
-
-def _shape(value: Any) -> Shape:
-    """From a torch.Size or a sequence. A Rebuilder would remember each of the very many."""
-    return as_shape(value if isinstance(value, tuple | list) else value.arguments[0])
+    pieces = [Piece(box.corner, View(chunk, _row_major(box.extent))) for box, chunk in entry.chunks.items()]
+    return assembled(entry.dtype, entry.shape, pieces, why_short)
 
 
 class _Reader:
@@ -127,17 +124,17 @@ class _Reader:
 
     def add(self, index: Input) -> None:
         steps = limits.Budget(limits.STEPS, index.path, self._scale)
-        root = attributes(self.loader.root(load_stream(index.storage, steps).pickle))
-        places = {}
-        for key, place in attributes(root["storage_data"]).items():
-            corner = (key := attributes(key)).get("offset")
-            places[_text(key["fqn"]), None if corner is None else _shape(corner)] = place
+        pickle = load_stream(index.storage, steps, shortcuts=dcp_index.index_shortcuts()).pickle
+        root = attributes(self.loader.root(pickle))
+        places = dcp_index.entries_by_name(root["storage_data"])
+        chunk_steps = limits.Budget(limits.STEPS, index.path, self._scale)
         for name, entry in attributes(root["state_dict_metadata"]).items():
+            own_places = places.get(name, {})
             if class_name(entry) != "BytesStorageMetadata":
-                self._add_tensor(name, attributes(entry), places)
+                self._add_tensor(name, attributes(entry), own_places, chunk_steps)
             elif name not in self._seen_values:
                 self._seen_values.add(name)
-                self._add_value(name, self._item(places.get((name, None))))
+                self._add_value(name, self._item(own_places.get(None)))
 
     def _file(self, name: str) -> DataFile | None:
         if name not in self.files:
@@ -145,22 +142,21 @@ class _Reader:
             self.files[name] = DataFile(child) if child.exists else None
         return self.files[name]
 
-    def _item(self, place: Any) -> Item | str:
+    def _item(self, described: Any) -> Item | str:
         """The range, or why it can't be read."""
-        if place is None:
+        if described is None:
             return "the metadata doesn't say where its data is"
-        place = attributes(place)
-        if transforms := place.get("transform_descriptors"):
+        if transforms := dcp_index.transforms_of(described):
             raise unsupported(
                 self._folder,
                 f"the data is encoded with {', '.join(transforms)}, which tensorsmith doesn't read. "
                 f"Save the checkpoint without that extension.",
             )
-        name = _text(place["relative_path"])
+        place = dcp_index.place_of(described)
+        name, offset, length = place.file, place.offset, place.length
         if (file := self._file(name)) is None:
             match = _DATA.fullmatch(name)
             return missing_ranks({int(match[1]): name}) if match else f"the file {name!r} is missing"
-        offset, length = as_shape((place["offset"],)) + as_shape((place["length"],))
         if offset + length > file.storage.size:
             return (
                 f"{name} is truncated: the data should end at byte {offset + length:,}, "
@@ -168,23 +164,25 @@ class _Reader:
             )
         return Item(file, offset, length)
 
-    def _add_tensor(self, name: str, described: dict[str, Any], places: dict[tuple[str, Shape | None], Any]) -> None:
+    def _add_tensor(
+        self, name: str, described: dict[str, Any], places: dict[Shape | None, Any], steps: limits.Budget
+    ) -> None:
         properties = described["properties"].state
         dtype = torch_dtype(properties["dtype"] if isinstance(properties, dict) else properties[0])
-        shape = _shape(described["size"])
+        shape = dcp_index.shape_of(described["size"])
         entry = self.entries.setdefault(name, _Entry(dtype, shape))
         if (entry.dtype, entry.shape) != (dtype, shape):
             entry.problem = f"the ranks disagree on it: {entry.dtype} {entry.shape} and {dtype} {shape}"
-        for chunk in map(attributes, described["chunks"]):
-            corner, extent = box = _shape(chunk["offsets"]), _shape(chunk["sizes"])
-            if 0 in extent or box in entry.pieces:
+        is_merged = not dtype_problem(dtype)
+        for box in map(dcp_index.box_of, described["chunks"]):
+            steps.spend(_STEPS_OF_A_CHUNK)
+            if 0 in box.extent or box in entry.chunks:
                 continue
-            item = self._item(places.get((name, corner)))
+            item = self._item(places.get(box.corner))
             if isinstance(item, str):
                 entry.problem = entry.problem or item
-            elif not dtype_problem(dtype):
-                source = Chunk(item, name, dtype, corner, extent)
-                entry.pieces[box] = Piece(corner, Tensor(source, Layout.row_major(extent)))
+            elif is_merged:
+                entry.chunks[box] = Chunk(item, name, dtype, box.corner, box.extent)
 
     def _add_value(self, name: str, item: Item | str) -> None:
         if isinstance(item, str):
