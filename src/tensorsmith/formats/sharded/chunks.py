@@ -63,20 +63,23 @@ class Item(NamedTuple):
 class Chunk(Source):
     """One box of a tensor, in row-major order. Damage inside it shows when it is read."""
 
-    __slots__ = ("_corner", "_item", "_name", "_opened", "_shape")
+    __slots__ = ("_corner", "_file", "_length", "_name", "_offset", "_shape", "_source", "_start")
 
     def __init__(self, item: Item, name: str, dtype: DType, corner: Shape, shape: Shape) -> None:
         super().__init__(dtype)
-        self._item, self._name, self._corner, self._shape = item, name, corner, shape
-        self._opened: tuple[Source, int] | None = None
+        # No tuple is kept, since there may be hundreds of thousands of chunks.
+        self._file, self._offset, self._length = item
+        self._name, self._corner, self._shape = name, corner, shape
+        self._source: Source | None = None
+        self._start = 0
 
     def _load(self) -> Tensor:
-        path = self._item.file.storage.path
+        item, path = Item(self._file, self._offset, self._length), self._file.storage.path
         with parsing(path):
-            if self._item.is_archive:
-                tensor = rebuilder_for(path).tensor(load_zip(Archive(self._item.storage)).pickle.root)
+            if item.is_archive:
+                tensor = rebuilder_for(path).tensor(load_zip(Archive(item.storage)).pickle.root)
             else:
-                tensor = self._item.file.from_blob(self._item.offset, self._name, self._corner)
+                tensor = item.file.from_blob(item.offset, self._name, self._corner)
         if problem := tensor.source.problem:
             raise FormatError(f"{path}: {problem}")
         if (tensor.dtype, tensor.shape) != (self.dtype, self._shape):
@@ -88,10 +91,12 @@ class Chunk(Source):
 
     def _open(self) -> tuple[Source, int]:
         """A source that has the elements in order, and where they start in it."""
-        if self._opened is None:
+        if self._source is None:
             with _opening:
-                self._opened = self._opened or self._in_order()
-        return self._opened
+                if self._source is None:
+                    source, self._start = self._in_order()
+                    self._source = source  # last, since it is read without the lock
+        return self._source, self._start
 
     def _in_order(self) -> tuple[Source, int]:
         try:
