@@ -92,12 +92,17 @@ class Layout(NamedTuple):
     strides: Shape
     offset: int = 0
 
-    @classmethod
-    def row_major(cls, shape: Shape, offset: int = 0) -> Layout:
+    @staticmethod
+    @lru_cache(maxsize=1024)
+    def row_major(shape: Shape, offset: int = 0) -> Layout:
+        """Tensors of one shape share the result, since a model has very many tensors and few shapes."""
+        if offset:
+            return Layout(*Layout.row_major(shape)[:2], operator.index(offset))
+        shape = tuple(map(operator.index, shape))  # NumPy's integers equal Python's, and must not be handed to others
         strides = [1] * len(shape)
         for axis in range(len(shape) - 1, 0, -1):
             strides[axis - 1] = strides[axis] * (shape[axis] or 1)
-        return cls(shape, tuple(strides), offset)
+        return Layout(shape, tuple(strides))
 
     @classmethod
     def column_major(cls, shape: Shape) -> Layout:
