@@ -7,8 +7,8 @@ memory for each, and loads a directory of any size, so we read the directory our
 from __future__ import annotations
 
 import struct
-from collections.abc import Iterator, KeysView
-from typing import NamedTuple
+from collections.abc import Hashable, KeysView, Sequence
+from typing import Self
 
 from tensorsmith.base import limits
 from tensorsmith.errors import FormatError
@@ -22,17 +22,9 @@ _LOCAL_HEADER = struct.Struct("<4s22xHH")  # signature, name length, extra lengt
 # Signature, flags, method, CRC, stored size, size, lengths of name, extra and comment, offset of the local header.
 _DIRECTORY_ENTRY = struct.Struct("<4s4x2H4x3I3H8xI")
 _LONGEST_COMMENT = 0xFFFF
+_USUAL_HEADER_BYTES = 256  # enough for most local headers, with their names and torch's padding
 _ENCRYPTED = 1
 _STORED, _DEFLATED = 0, 8
-
-
-class _Member(NamedTuple):
-    flags: int
-    method: int
-    crc: int
-    size: int
-    stored_size: int
-    header_offset: int
 
 
 def _end_offset(storage: Storage) -> int:
@@ -59,34 +51,22 @@ def _directory(storage: Storage) -> tuple[bytes, int, int]:
     return storage.read(start, size), count, start - offset
 
 
-def _widened(values: tuple[int, ...], extra: bytes) -> list[int]:
-    """The zip64 field has, in order, the values that didn't fit their own."""
-    at = 0
+def _widened(values: tuple[int, int, int], directory: bytes, entry: int) -> list[int]:
+    """The zip64 field of a directory entry has, in order, the values that didn't fit their own."""
+    *_, name_length, extra_length, _, _ = _DIRECTORY_ENTRY.unpack_from(directory, entry)
+    extra_start = entry + _DIRECTORY_ENTRY.size + name_length
+    extra, at = directory[extra_start : extra_start + extra_length], 0
     while (field := zip_layout.FIELD.unpack_from(extra, at))[0] != zip_layout.ZIP64_FIELD:
         at += zip_layout.FIELD.size + field[1]
     wide = list(struct.unpack_from(f"<{field[1] // 8}Q", extra, at + zip_layout.FIELD.size))
     return [wide.pop(0) if value == zip_layout.SEE_ZIP64 else value for value in values]
 
 
-def _members(storage: Storage) -> Iterator[tuple[str, _Member]]:
-    (directory, count, shift), at, entries = _directory(storage), 0, limits.Budget(limits.ENTRIES, storage.path)
-    while at < len(directory):
-        entries.spend()
-        count -= 1
-        signature, flags, method, crc, stored_size, size, name_length, extra_length, comment_length, offset = (
-            _DIRECTORY_ENTRY.unpack_from(directory, at)
-        )
-        if signature != b"PK\1\2":
-            raise ValueError("no entry")
-        at += _DIRECTORY_ENTRY.size + name_length
-        raw = directory[at - name_length : at].partition(b"\0")[0]
-        name = raw.decode("utf-8" if flags & zip_layout.UTF8_NAMES or raw.isascii() else "cp437")
-        if zip_layout.SEE_ZIP64 in (size, stored_size, offset):
-            size, stored_size, offset = _widened((size, stored_size, offset), directory[at : at + extra_length])
-        at += extra_length + comment_length
-        yield name.replace("\\", "/"), _Member(flags, method, crc, size, stored_size, offset + shift)
-    if at != len(directory) or count % 0x10000:  # without zip64, some writers let the count wrap
-        raise ValueError("entries that don't match the end record")
+def _name(raw: bytes, flags: int) -> str:
+    if 0 in raw:
+        raw = raw.partition(b"\0")[0]
+    name = raw.decode() if flags & zip_layout.UTF8_NAMES or raw.isascii() else raw.decode("cp437")
+    return name.replace("\\", "/")
 
 
 class _MemberBytes(Window):
@@ -94,34 +74,62 @@ class _MemberBytes(Window):
 
     __slots__ = ("_header_offset",)
 
-    def __init__(self, archive: Storage, member: _Member) -> None:
-        archive.require(member.header_offset, _LOCAL_HEADER.size + member.stored_size)
-        super().__init__(archive, -1, member.stored_size)
-        self._header_offset = member.header_offset
+    def __init__(self, archive: Storage, header_offset: int, size: int) -> None:
+        archive.require(header_offset, _LOCAL_HEADER.size + size)
+        Window.__init__(self, archive, -1, size)
+        self._header_offset = header_offset
 
     @property
     def start(self) -> int:
         if self._start < 0:
             header = self._parent.read(self._header_offset, _LOCAL_HEADER.size)
-            signature, name_length, extra_length = _LOCAL_HEADER.unpack(header)
-            if signature != SIGNATURE:
-                raise FormatError(f"{self.path}: the zip is damaged: no member starts at byte {self._header_offset:,}")
-            start = self._header_offset + len(header) + name_length + extra_length
+            start = self._header_offset + self._header_length(header)
             self._parent.require(start, self.size)
             self._start = start
         return self._start
 
+    def _header_length(self, header: bytes | memoryview) -> int:
+        signature, name_length, extra_length = _LOCAL_HEADER.unpack_from(header)
+        if signature != SIGNATURE:
+            raise FormatError(f"{self.path}: the zip is damaged: no member starts at byte {self._header_offset:,}")
+        length: int = _LOCAL_HEADER.size + name_length + extra_length
+        return length
+
+    @property
+    def batch_key(self) -> Hashable | None:
+        return self._parent.batch_key and (_MemberBytes, self._parent)
+
+    def read_batch(self, batch: Sequence[Self], offsets: Sequence[int], sizes: Sequence[int]) -> list[memoryview]:
+        """A member that is wanted whole is read with its header, which saves asking for that first."""
+        archive = self._parent
+        archives = [archive] * len(batch)
+        if any(offsets) or [member.size for member in batch] != list(sizes):
+            starts = [member.start + offset for member, offset in zip(batch, offsets, strict=True)]
+            return archive.read_batch(archives, starts, sizes)
+        starts = [member._header_offset for member in batch]
+        lengths = [_USUAL_HEADER_BYTES + size for size in sizes]
+        if max(starts) + max(lengths) > archive.size:
+            lengths = [min(length, archive.size - start) for start, length in zip(starts, lengths, strict=True)]
+        return list(map(_MemberBytes._content, batch, archive.read_batch(archives, starts, lengths)))
+
+    def _content(self, record: memoryview) -> memoryview:
+        """From bytes that begin with the local header. They fall short if that is unusually long."""
+        start = self._header_length(record)
+        end = start + self.size
+        return record[start:end] if end <= len(record) else memoryview(self.read(0, self.size))
+
 
 class Archive:
+    """Keeps the directory as it is stored, and unpacks a member's entry again when that is opened."""
+
     def __init__(self, storage: Storage) -> None:
         self.storage = storage
         self.shadowed: list[str] = []  # appending to a zip can repeat a name, and the last one counts, as in NumPy
-        self._members: dict[str, _Member] = {}
+        self._entries: dict[str, int] = {}  # to offsets in the directory
+        self._sizes: dict[int, int] = {}  # so that members of one size share the number
         try:
-            for name, member in _members(storage):
-                if name in self._members:
-                    self.shadowed.append(name)
-                self._members[name] = member
+            self._directory, count, self._shift = _directory(storage)
+            sizes, header_offsets = self._index(count)
         except FormatError:
             raise
         except (ValueError, IndexError, struct.error) as error:
@@ -129,17 +137,51 @@ class Archive:
                 f"{storage.path}: the zip is truncated or damaged: its directory, at the end of the file, "
                 f"is missing or unreadable. If it was downloaded, fetch it again."
             ) from error
+        self.start = min(header_offsets) + self._shift if header_offsets else 0  # the offset of the first member
         # Members may share their bytes, which takes a zip far past the thousandfold of deflate alone.
-        limits.check_expansion(sum(member.size for member in self._members.values()), storage.size, storage.path)
+        limits.check_expansion(sum(sizes), storage.size, storage.path)
+
+    def _index(self, count: int) -> tuple[list[int], list[int]]:
+        """Check and record every entry. Gives the sizes and header offsets of the members that aren't shadowed."""
+        directory, entries, most = self._directory, self._entries, limits.ENTRIES.value
+        sizes: list[int] = []
+        header_offsets: list[int] = []
+        at = 0
+        while at < len(directory):
+            if len(sizes) == most:
+                raise limits.ENTRIES.refusal(self.storage.path)
+            signature, flags, _, _, stored_size, size, name_length, extra_length, comment_length, offset = (
+                _DIRECTORY_ENTRY.unpack_from(directory, at)
+            )
+            if signature != b"PK\1\2":
+                raise ValueError("no entry")
+            if zip_layout.SEE_ZIP64 in (size, stored_size, offset):
+                size, _, offset = _widened((size, stored_size, offset), directory, at)
+            sizes.append(size)
+            header_offsets.append(offset)
+            name_start = at + _DIRECTORY_ENTRY.size
+            name = _name(directory[name_start : name_start + name_length], flags)
+            if name in entries:
+                self.shadowed.append(name)
+            entries[name] = at
+            at = name_start + name_length + extra_length + comment_length
+        if at != len(directory) or (count - len(sizes)) % 0x10000:  # without zip64, some writers let the count wrap
+            raise ValueError("entries that don't match the end record")
+        if self.shadowed:
+            kept = list(map(self._entry, entries.values()))
+            return [size for *_, size, _, _ in kept], [offset for *_, offset in kept]
+        return sizes, header_offsets
+
+    def _entry(self, at: int) -> tuple[int, int, int, int, int, int]:
+        """Flags, method, CRC, size, stored size, and the offset of the local header before it is shifted."""
+        _, flags, method, crc, stored_size, size, _, _, _, offset = _DIRECTORY_ENTRY.unpack_from(self._directory, at)
+        if zip_layout.SEE_ZIP64 in (size, stored_size, offset):
+            size, stored_size, offset = _widened((size, stored_size, offset), self._directory, at)
+        return flags, method, crc, size, stored_size, offset
 
     @property
     def names(self) -> KeysView[str]:
-        return self._members.keys()
-
-    @property
-    def start(self) -> int:
-        """The offset of the first member."""
-        return min((member.header_offset for member in self._members.values()), default=0)
+        return self._entries.keys()
 
     @property
     def end(self) -> int:
@@ -149,17 +191,19 @@ class Archive:
         return min(self.storage.size, at + zip_layout.END.size + comment_length)
 
     def open(self, name: str) -> Storage:
-        member = self._members.get(name)
-        if member is None:
+        at = self._entries.get(name)
+        if at is None:
             raise FormatError(f"{self.storage.path}: the zip member {name!r} is missing")
-        if member.flags & _ENCRYPTED:
+        flags, method, crc, size, stored_size, offset = self._entry(at)
+        if flags & _ENCRYPTED:
             raise FormatError(f"{self.storage.path}: the zip member {name!r} is encrypted")
-        if member.method not in (_STORED, _DEFLATED):
+        if method not in (_STORED, _DEFLATED):
             raise FormatError(
-                f"{self.storage.path}: the zip member {name!r} is compressed with method {member.method}. "
+                f"{self.storage.path}: the zip member {name!r} is compressed with method {method}. "
                 f"Only deflate is read, so unpack the archive and zip it again."
             )
-        content: Storage = _MemberBytes(self.storage, member)
-        if member.method == _DEFLATED:
-            content = Decoded(content, member.size)
-        return Checked(content, name, member.crc) if member.crc else content  # torch writes 0 with checksums off
+        stored_size = self._sizes.setdefault(stored_size, stored_size)
+        content: Storage = _MemberBytes(self.storage, offset + self._shift, stored_size)
+        if method == _DEFLATED:
+            content = Decoded(content, size)
+        return Checked(content, name, crc) if crc else content  # torch writes 0 with checksums off

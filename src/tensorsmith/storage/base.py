@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import io
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Hashable, Sequence
+from typing import TYPE_CHECKING, NamedTuple, Self
 
 from tensorsmith.errors import FormatError
+from tensorsmith.storage.spans import read_in_spans
+from tensorsmith.storage.waiting import wait
 
 if TYPE_CHECKING:
     from _typeshed import WriteableBuffer
@@ -32,6 +34,23 @@ class Storage(ABC):
     @abstractmethod
     def read_runs(self, offsets: Sequence[int], sizes: Sequence[int], out: memoryview) -> None:
         """Fill `out` with these runs, end to end. The caller has checked that they are inside."""
+
+    @property
+    def batch_key(self) -> Hashable | None:
+        """Equal for storages that `read_batch` can read together. None for a stream, and where nothing is gained."""
+        return None
+
+    def read_batch(self, batch: Sequence[Self], offsets: Sequence[int], sizes: Sequence[int]) -> list[memoryview]:
+        """One short run from each of some storages that have this one's `batch_key`.
+
+        This default serves a storage that is its own key. One that wraps another passes the batch on.
+        """
+        return read_in_spans(self._read_span, offsets, sizes)
+
+    def _read_span(self, offset: int, out: memoryview) -> None:
+        if self.network:
+            wait(0)  # raises after Ctrl-C, since a scattered batch may take many requests
+        self.read_runs((offset,), (len(out),), out)
 
     @property
     def file_offset(self) -> int | None:
@@ -88,6 +107,10 @@ class File(Storage):
     def file_offset(self) -> int:
         return 0
 
+    @property
+    def batch_key(self) -> Hashable:
+        return self
+
     def require_unchanged(self) -> None:
         """Raise if it was written to since it was opened. A remote file finds that out only by reading."""
 
@@ -101,7 +124,8 @@ class Window(Storage):
     __slots__ = ("_parent", "_start")
 
     def __init__(self, parent: Storage, start: int, size: int) -> None:
-        super().__init__(parent.path, size)
+        self.path = parent.path
+        self.size = size
         self._parent = parent
         self._start = start
 
@@ -112,6 +136,16 @@ class Window(Storage):
     def read_runs(self, offsets: Sequence[int], sizes: Sequence[int], out: memoryview) -> None:
         start = self.start
         self._parent.read_runs([start + offset for offset in offsets], sizes, out)
+
+    @property
+    def batch_key(self) -> Hashable | None:
+        key = self._parent.batch_key
+        return key and (Window, key)
+
+    def read_batch(self, batch: Sequence[Self], offsets: Sequence[int], sizes: Sequence[int]) -> list[memoryview]:
+        parents = [window._parent for window in batch]
+        shifted = [window._start + offset for window, offset in zip(batch, offsets, strict=True)]
+        return self._parent.read_batch(parents, shifted, sizes)
 
     @property
     def file_offset(self) -> int | None:
@@ -144,6 +178,10 @@ class InMemory(Storage):
     def read_runs(self, offsets: Sequence[int], sizes: Sequence[int], out: memoryview) -> None:
         data = memoryview(self._data)
         out[:] = b"".join(data[offset : offset + size] for offset, size in zip(offsets, sizes, strict=True))
+
+    @property
+    def batch_key(self) -> Hashable:
+        return self
 
 
 class _Cursor(io.RawIOBase):

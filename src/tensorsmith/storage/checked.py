@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Sequence
-from typing import Literal
+from collections.abc import Hashable, Sequence
+from typing import Literal, Self, final
 
 from zlib_ng import zlib_ng
 
@@ -40,13 +40,15 @@ class _Tally:
             self.by_start[start], self.by_end[end] = (end, crc), start
 
 
+@final
 class Checked(Storage):
     """Reads cost nothing extra until `watch()` is called."""
 
     __slots__ = ("_found", "_inner", "_on_failure", "_tally", "crc", "name")
 
     def __init__(self, inner: Storage, name: str, crc: int) -> None:
-        super().__init__(inner.path, inner.size)
+        self.path = inner.path
+        self.size = inner.size
         self.name = name
         self._inner = inner
         self.crc = crc
@@ -74,8 +76,8 @@ class Checked(Storage):
         return self._inner.mapped(offset, size)
 
     def watch(self, *, stop_on_failure: bool) -> None:
-        """With `stop_on_failure`, the read that completes a wrong CRC raises."""
-        self.unwatch()
+        """With `stop_on_failure`, the read that completes a wrong CRC raises, and so does each later one."""
+        self._tally = self._found = None
         self._on_failure = "stop" if stop_on_failure else "go on"
 
     def unwatch(self) -> None:
@@ -97,24 +99,42 @@ class Checked(Storage):
 
     def read_runs(self, offsets: Sequence[int], sizes: Sequence[int], out: memoryview) -> None:
         self._inner.read_runs(offsets, sizes, out)
-        if self._on_failure is None or self._found is not None or not out:
-            return
-        if len(offsets) == 1 and len(out) == self.size:
-            self._finish(zlib_ng.crc32(out))
-            return
+        if self._on_failure and out:
+            self._record(offsets[0] if len(offsets) == 1 else None, out)
+
+    @property
+    def batch_key(self) -> Hashable | None:
+        key = self._inner.batch_key
+        return key and (Checked, key)
+
+    def read_batch(self, batch: Sequence[Self], offsets: Sequence[int], sizes: Sequence[int]) -> list[memoryview]:
+        runs = self._inner.read_batch([checked._inner for checked in batch], offsets, sizes)
+        for checked, offset, run in zip(batch, offsets, runs, strict=True):
+            if checked._on_failure and run:
+                checked._record(offset, run)
+        return runs
+
+    def _record(self, offset: int | None, data: memoryview) -> None:
+        """Take account of a watched read. `offset` is None for one of several runs."""
+        if self._found is None:
+            is_whole = offset == 0 and len(data) == self.size
+            crc = zlib_ng.crc32(data) if is_whole else self._add_to_tally(offset, data)
+            if crc is None:
+                return
+            self._found, self._tally = crc, None
+        if self._found != self.crc and self._on_failure == "stop":
+            raise ChecksumError(self)
+
+    def _add_to_tally(self, offset: int | None, data: memoryview) -> int | None:
+        """Gives the CRC of the whole, if this read completes it."""
         with _lock:
             tally = self._tally = self._tally or _Tally()
-            tally.bytes_read += len(out)
-        if len(offsets) == 1:
-            tally.add(offsets[0], out)
-            end, crc = tally.by_start.get(0, (0, 0))
-            if end == self.size:
-                self._finish(crc)
-
-    def _finish(self, crc: int) -> None:
-        self._found, self._tally = crc, None
-        if crc != self.crc and self._on_failure == "stop":
-            raise ChecksumError(self)
+            tally.bytes_read += len(data)
+        if offset is None:
+            return None
+        tally.add(offset, data)
+        end, crc = tally.by_start.get(0, (0, 0))
+        return crc if end == self.size else None
 
     def _complete_crc(self) -> int:
         known, position, crc = dict(self._tally.by_start) if self._tally else {}, 0, 0
@@ -135,7 +155,7 @@ class Checked(Storage):
 
 def checked_under(storage: Storage | None) -> Checked | None:
     """The storage whose checksum covers these bytes."""
-    while storage is not None and not isinstance(storage, Checked):
+    while storage is not None and type(storage) is not Checked:
         storage = storage.inner
     return storage
 
