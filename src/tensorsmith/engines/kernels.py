@@ -1,6 +1,7 @@
 """The native kernels, on host memory. Each checks its extents and runs with the GIL released."""
 
 import os
+from functools import cache
 
 from tensorsmith import _native
 from tensorsmith.base.extras import require
@@ -30,12 +31,17 @@ def _obey_environment() -> None:
 _obey_environment()
 
 
+# Each cast asks these, and the native core answers by searching its table.
+_has_decoder = cache(_native.can_decode)
+_has_encoder = cache(_native.can_encode)
+
+
 def can_decode(dtype: DType) -> bool:
-    return dtype.kind != "opaque" and (_native.can_decode(dtype.name) or dtype.name in _DECODED_BY_GGUF)
+    return dtype.kind != "opaque" and (_has_decoder(dtype.name) or dtype.name in _DECODED_BY_GGUF)
 
 
 def can_encode(dtype: DType) -> bool:
-    return dtype.kind != "opaque" and _native.can_encode(dtype.name)
+    return dtype.kind != "opaque" and _has_encoder(dtype.name)
 
 
 def _native_form(data: memoryview, dtype: DType) -> tuple[memoryview, str]:

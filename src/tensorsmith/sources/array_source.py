@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from collections.abc import Sequence
+from math import prod
 
 from tensorsmith.base.layout import Layout, Shape, boxes_of_range, unravel
 from tensorsmith.dtype import DType
@@ -19,7 +20,7 @@ class ArraySource(Source):
     __slots__ = ("shape",)
 
     def __init__(self, dtype: DType, shape: Shape) -> None:
-        super().__init__(dtype)
+        Source.__init__(self, dtype)
         self.shape = shape
 
     def view(self) -> View:
@@ -32,7 +33,7 @@ class ArraySource(Source):
     def read_runs(self, starts: Sequence[int], counts: Sequence[int], out: memoryview) -> None:
         for start, count in zip(starts, counts, strict=True):
             for corner, extent in boxes_of_range(self.shape, start, start + count):
-                nbytes = self.dtype.nbytes(Layout.row_major(extent).size)
+                nbytes = self.dtype.nbytes(prod(extent))
                 self.read_box(corner, extent, out[:nbytes])
                 out = out[nbytes:]
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
-from typing import Literal, get_args
+from typing import Literal, Self, get_args
 
 from tensorsmith.base.layout import Layout
 from tensorsmith.dtype import DTYPES, DType
@@ -14,6 +14,7 @@ from tensorsmith.engines.scratch import Scratch
 from tensorsmith.errors import ArgumentError, CastOverflowError
 from tensorsmith.sources.memory import Memory
 from tensorsmith.sources.source import Derived, Source
+from tensorsmith.sources.view import label_for
 
 Overflow = Literal["error", "saturate", "ieee"]
 
@@ -43,16 +44,21 @@ def values_of(data: memoryview, dtype: DType) -> list[bool | int | float | compl
     return list(out.cast("d"))
 
 
-class Cast(Derived):
-    __slots__ = ("_label", "_overflow")
+def require_castable(source: Source, dtype: DType, name: str | None) -> None:
+    """A source that can't be read passes, and fails for that reason if it is selected."""
+    if not (kernels.can_encode(dtype) and (kernels.can_decode(source.dtype) or source.problem)):
+        raise ArgumentError(f"{label_for(name)} can't be cast from {source.dtype} to {dtype}")
 
-    def __init__(self, inner: Source, dtype: DType, overflow: Overflow, label: str) -> None:
-        """`label` names the tensor in errors."""
-        if not (kernels.can_encode(dtype) and (inner.problem or kernels.can_decode(inner.dtype))):
-            raise ArgumentError(f"{label} can't be cast from {inner.dtype} to {dtype}")
-        super().__init__(inner, dtype)
+
+class Cast(Derived):
+    __slots__ = ("_name", "_overflow")
+
+    def __init__(self, inner: Source, dtype: DType, overflow: Overflow, name: str | None) -> None:
+        """`name` is the tensor's, for errors."""
+        require_castable(inner, dtype, name)
+        Derived.__init__(self, inner, dtype)
         self._overflow = overflow
-        self._label = label
+        self._name = name
 
     def read_runs(self, starts: Sequence[int], counts: Sequence[int], out: memoryview) -> None:
         inner, block = self.inner.dtype, self.inner.dtype.block_size
@@ -75,7 +81,7 @@ class Cast(Derived):
             offsets.append(4 * (position + start % block))
             position += length
         with Scratch(4 * position) as decoded, Scratch(4 * sum(counts)) as wanted:
-            Cast(self.inner, float32, "ieee", self._label).read_runs(firsts, lengths, decoded)
+            Cast(self.inner, float32, "ieee", self._name).read_runs(firsts, lengths, decoded)
             kernels.copy_runs(decoded, offsets, [4 * count for count in counts], wanted)
             self._cast(wanted, out, float32)
 
@@ -86,6 +92,25 @@ class Cast(Derived):
         # Gathering first means that elements outside the view can't overflow.
         with Scratch(self.inner.dtype.nbytes(layout.size)) as raw:
             self.inner.gather(layout, raw)
+            self._cast(raw, out)
+
+    @property
+    def batch_key(self) -> Hashable | None:
+        inner = self.inner
+        key = inner.batch_key
+        if key is None or inner.dtype.block_size > 1:  # a run may split a block
+            return None
+        return Cast, key, inner.dtype.name, self.dtype.name, self._overflow
+
+    def read_batch(self, batch: Sequence[Self], starts: Sequence[int], counts: Sequence[int], out: memoryview) -> None:
+        self.cast_batch([cast.inner for cast in batch], starts, counts, out)
+
+    def cast_batch(
+        self, sources: Sequence[Source], starts: Sequence[int], counts: Sequence[int], out: memoryview
+    ) -> None:
+        """Apply this cast to a run of each source. They have the dtype and the `batch_key` of its own."""
+        with Scratch(self.inner.dtype.nbytes(sum(counts))) as raw:
+            self.inner.read_batch(sources, starts, counts, raw)
             self._cast(raw, out)
 
     def _is_done_by(self, engine: Engine) -> bool:
@@ -118,7 +143,7 @@ class Cast(Derived):
             value = values_of(block, raw_dtype)[position % raw_dtype.block_size]
             shown = f"{value:.9g}" if isinstance(value, float) else value
             raise CastOverflowError(
-                f"{self._label} holds {shown}, which overflows {self.dtype}. Leave it wider (--keep-dtype), "
+                f"{label_for(self._name)} holds {shown}, which overflows {self.dtype}. Leave it wider (--keep-dtype), "
                 f"clamp such values (--overflow saturate), or allow infinity or NaN (--overflow ieee)."
             )
 

@@ -36,15 +36,16 @@ def unpaired(source: Source, blocks: Layout) -> View:
 
 def deferred_cast(tensor: AnyView, dtype: DType, overflow: Overflow = "error") -> AnyView:
     """A cast that happens as the result is read, even in memory."""
-    if dtype.name == tensor.dtype.name:
+    if dtype.name == tensor.source.dtype.name:
         return type(tensor)(tensor.source, tensor.layout, tensor.name)
-    if tensor.size % dtype.block_size:
-        raise ArgumentError(
-            f"{label(tensor)} has {tensor.size:,} elements, but {dtype} packs them {dtype.block_size} to a block"
-        )
-    if dtype.block_size > 1:  # blocks are made of neighbours in the result, and count from its start
+    if dtype.block_size > 1:
+        if tensor.size % dtype.block_size:
+            raise ArgumentError(
+                f"{label(tensor)} has {tensor.size:,} elements, but {dtype} packs them {dtype.block_size} to a block"
+            )
+        # Blocks are made of neighbours in the result, and count from its start.
         tensor = type(tensor)(_in_order(tensor), Layout.row_major(tensor.shape), tensor.name, tensor.history)
-    source = Cast(tensor.source, dtype, overflow, label(tensor))
+    source = Cast(tensor.source, dtype, overflow, tensor.name)
     return type(tensor)(source, tensor.layout, tensor.name, tensor.history)
 
 

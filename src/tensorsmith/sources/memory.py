@@ -88,6 +88,11 @@ class Memory(Source):
         with self.buffer.engine.downloading(out) as block:
             self._copy(layout, block)
 
+    @property
+    def batch_key(self) -> Hashable:
+        """Its reads gain nothing, but those of a cast around it do, and so do the writes that follow."""
+        return Memory
+
     def copy_runs(self, starts: Sequence[int], counts: Sequence[int], out: Block) -> None:
         """Into a block of this memory's own engine."""
         self.buffer.engine.copy_runs(

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
 from itertools import accumulate
+from operator import attrgetter
 from typing import NamedTuple
 
 from tensorsmith.base.layout import Layout, Shape, as_axis
@@ -23,49 +25,71 @@ class Piece(NamedTuple):
     tensor: View
 
 
+class _Arrangement(NamedTuple):
+    """Where the pieces go, in the order of their corners. Tensors that were cut alike share one."""
+
+    corners: tuple[Shape, ...]
+    layouts: tuple[Layout, ...]
+    # An index along the first axis, so that a read looks only at the pieces near it.
+    firsts: list[int]
+    reaches: list[int]
+
+    def near(self, corner: Shape, extent: Shape) -> range:
+        """The numbers of the pieces that may overlap a box."""
+        if not corner:
+            return range(len(self.corners))
+        return range(bisect_right(self.reaches, corner[0]), bisect_left(self.firsts, corner[0] + extent[0]))
+
+
+@lru_cache(maxsize=64)
+def _arrangement(corners: tuple[Shape, ...], layouts: tuple[Layout, ...]) -> _Arrangement:
+    firsts = [corner[0] for corner in corners if corner]
+    ends = (first + layout.shape[0] for first, layout in zip(firsts, layouts, strict=False))
+    return _Arrangement(corners, layouts, firsts, list(accumulate(ends, max)))
+
+
 class Mosaic(ArraySource):
     """Pieces of one dtype and rank, which the caller knows to cover the shape exactly once."""
 
-    __slots__ = ("_firsts", "_pieces", "_reaches")
+    __slots__ = ("_arrangement", "_sources")
 
     def __init__(self, dtype: DType, shape: Shape, pieces: Iterable[Piece]) -> None:
         super().__init__(dtype, shape)
-        self._pieces = sorted((piece for piece in pieces if piece.tensor.size), key=lambda piece: piece.corner)
-        # An index along the first axis, so that a read looks only at the pieces near it.
-        self._firsts = [corner[0] for corner, _ in self._pieces if shape]
-        self._reaches = list(accumulate((corner[0] + tensor.shape[0] for corner, tensor in self._pieces if shape), max))
+        kept = sorted((piece for piece in pieces if 0 not in piece.tensor.layout.shape), key=attrgetter("corner"))
+        self._sources = tuple([piece.tensor.source for piece in kept])
+        corners = tuple([piece.corner for piece in kept])
+        self._arrangement = _arrangement(corners, tuple([piece.tensor.layout for piece in kept]))
 
     def read_box(self, corner: Shape, extent: Shape, out: memoryview) -> None:
-        pieces, width = self._pieces, self.dtype.block_bytes
-        if self.shape:
-            pieces = pieces[bisect_right(self._reaches, corner[0]) : bisect_left(self._firsts, corner[0] + extent[0])]
+        arrangement, width = self._arrangement, self.dtype.block_bytes
         whole = Layout.row_major(extent)
-        for origin, tensor in pieces:
+        for number in arrangement.near(corner, extent):
+            source, origin, layout = self._sources[number], arrangement.corners[number], arrangement.layouts[number]
             low = list(map(max, corner, origin))
-            high = [min(c + e, o + n) for c, e, o, n in zip(corner, extent, origin, tensor.shape, strict=True)]
+            high = [min(c + e, o + n) for c, e, o, n in zip(corner, extent, origin, layout.shape, strict=True)]
             shared = [end - start for start, end in zip(low, high, strict=True)]
             if min(shared, default=1) <= 0:
                 continue
-            view = tensor.layout.box([at - o for at, o in zip(low, origin, strict=True)], shared)
+            view = layout.box([at - o for at, o in zip(low, origin, strict=True)], shared)
             target = whole.box([at - c for at, c in zip(low, corner, strict=True)], shared)
             if target.is_contiguous:
-                tensor.source.gather(view, out[target.offset * width :][: view.size * width])
+                source.gather(view, out[target.offset * width :][: view.size * width])
                 continue
             with Scratch(view.size * width) as part:
-                tensor.source.gather(view, part)
+                source.gather(view, part)
                 kernels.copy(part, Layout.row_major(view.shape), out, target, width)
 
     @property
     def inputs(self) -> Sequence[Source]:
-        return [tensor.source for _, tensor in self._pieces]
+        return self._sources
 
     @property
     def footprint(self) -> float:
-        return self.dtype.itemsize + max((tensor.source.footprint for _, tensor in self._pieces), default=0)
+        return self.dtype.itemsize + max([source.footprint for source in self._sources], default=0)
 
     def chunk_bytes(self, layout: Layout) -> int:
-        budgets = (tensor.source.chunk_bytes(tensor.layout) for _, tensor in self._pieces)
-        return max([super().chunk_bytes(layout), *budgets])
+        pieces = zip(self._sources, self._arrangement.layouts, strict=True)
+        return max([super().chunk_bytes(layout), *(source.chunk_bytes(view) for source, view in pieces)])
 
 
 def joined(tensors: Sequence[View], axis: int = 0) -> View:

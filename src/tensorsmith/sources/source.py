@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterator, Sequence
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, Self
 
 from tensorsmith.base.layout import Layout, boxes_of_range
 from tensorsmith.base.units import MIB
@@ -71,6 +71,22 @@ class Source(ABC):
             yield box, out[:nbytes]
             out = out[nbytes:]
 
+    @property
+    def batch_key(self) -> Hashable | None:
+        """Equal for sources that `read_batch` can read together. None for one that is read alone, as a stream is."""
+        return None
+
+    def read_batch(self, batch: Sequence[Self], starts: Sequence[int], counts: Sequence[int], out: memoryview) -> None:
+        """Fill `out` with one short run from each of some sources that have this one's `batch_key`, end to end.
+
+        An error may name the wrong one of them. To learn which is at fault, read them one at a time.
+        """
+        at = 0
+        for source, start, count in zip(batch, starts, counts, strict=True):
+            end = at + source.dtype.nbytes(count)
+            source.read_runs((start,), (count,), out[at:end])
+            at = end
+
     def send(self, layout: Layout, start: int, stop: int, engine: Engine, out: Block) -> None:
         """As `read_range`, into an engine's memory. A source that can do better than the host's detour does."""
         with engine.uploading(out) as host:
@@ -99,7 +115,10 @@ class Source(ABC):
     @property
     def problem(self) -> str | None:
         """Why the elements can't be read, if they can't."""
-        return next(filter(None, (source.problem for source in self.inputs)), None)
+        for source in self.inputs:
+            if problem := source.problem:
+                return problem
+        return None
 
     @property
     def inputs(self) -> Sequence[Source]:
@@ -109,7 +128,10 @@ class Source(ABC):
     @property
     def sequential(self) -> Storage | None:
         """What it reads that can only be decoded from the start, such as a deflated member. The first, of several."""
-        return next(filter(None, (source.sequential for source in self.inputs)), None)
+        for source in self.inputs:
+            if stream := source.sequential:
+                return stream
+        return None
 
     @property
     def footprint(self) -> float:
@@ -127,7 +149,7 @@ class Derived(Source):
     __slots__ = ("inner",)
 
     def __init__(self, inner: Source, dtype: DType) -> None:
-        super().__init__(dtype)
+        Source.__init__(self, dtype)
         self.inner = inner
 
     @property

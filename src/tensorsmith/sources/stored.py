@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterator, Sequence
+from typing import Self, final
 
 from tensorsmith.base.layout import Layout
 from tensorsmith.dtype import DType
@@ -12,11 +13,13 @@ from tensorsmith.storage.base import Network, Storage
 from tensorsmith.storage.spool import spooled
 
 
+@final
 class Stored(Source):
     __slots__ = ("_big_endian", "key", "storage")
 
     def __init__(self, storage: Storage, dtype: DType, *, key: str | None = None, big_endian: bool = False) -> None:
-        super().__init__(dtype)
+        self.dtype = dtype
+        self.tag = None
         self.storage = storage
         self.key = key
         self._big_endian = big_endian and dtype.block_bytes > 1
@@ -29,6 +32,19 @@ class Stored(Source):
         self.storage.read_runs(self.dtype.each_nbytes(starts), self.dtype.each_nbytes(counts), out)
         if self._big_endian:
             kernels.swap_bytes(out, self.dtype)
+
+    @property
+    def batch_key(self) -> Hashable | None:
+        return None if self._big_endian else self.storage.batch_key
+
+    def read_batch(self, batch: Sequence[Self], starts: Sequence[int], counts: Sequence[int], out: memoryview) -> None:
+        dtypes = [stored.dtype for stored in batch]
+        offsets = list(map(DType.nbytes, dtypes, starts)) if any(starts) else starts
+        sizes = list(map(DType.nbytes, dtypes, counts))
+        end = 0
+        for run in self.storage.read_batch([stored.storage for stored in batch], offsets, sizes):
+            start, end = end, end + len(run)
+            out[start:end] = run
 
     def gather(self, layout: Layout, out: memoryview) -> None:
         """Each chunk of a transposed tensor has runs from all over its storage, and would decode all of a stream."""
@@ -66,10 +82,13 @@ class Stored(Source):
 
 def stored_under(source: Source) -> Iterator[Stored]:
     """The file ranges that a source reads in the end."""
-    if isinstance(source, Stored):
-        yield source
-    for inner in source.inputs:
-        yield from stored_under(inner)
+    pending = [source]
+    while pending:
+        source = pending.pop()
+        if type(source) is Stored:
+            yield source
+        else:
+            pending += source.inputs[::-1]
 
 
 def network_under(source: Source) -> Network | None:

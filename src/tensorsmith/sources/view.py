@@ -136,7 +136,11 @@ def spread(arguments: tuple[ShapeLike | None, ...]) -> Any:
 
 def label(tensor: View) -> str:
     """What messages call it."""
-    return "the tensor" if tensor.name is None else f"the tensor {tensor.name!r}"
+    return label_for(tensor.name)
+
+
+def label_for(name: str | None) -> str:
+    return "the tensor" if name is None else f"the tensor {name!r}"
 
 
 def require_readable(tensor: View) -> None:
