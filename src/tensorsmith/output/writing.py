@@ -2,17 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
+from itertools import pairwise
+from operator import itemgetter
+from typing import TypeAlias
 
 from zlib_ng import zlib_ng
 
+from tensorsmith.base.units import KIB
 from tensorsmith.core.tensor import Tensor
 from tensorsmith.formats.base import FilePlan
 from tensorsmith.publishing.base import Draft, WriteAt
+from tensorsmith.streaming.batches import contents_of
 from tensorsmith.streaming.checksums import checking_sums, shared_among, users_of
+from tensorsmith.streaming.chunking import Singly
 from tensorsmith.streaming.executor import Executor
 from tensorsmith.streaming.reading import chunk_of
+
+_Sum: TypeAlias = tuple[int, int]  # the CRC-32 of some bytes, and how many they are
+_GAP_BYTES = 2 * KIB  # writing fewer zeros than this is cheaper than another call
 
 
 def _named(file: FilePlan) -> Iterator[tuple[str, Tensor]]:
@@ -34,18 +43,10 @@ def write_file(draft: Draft, name: str, file: FilePlan, executor: Executor) -> N
 
 def fill(file: FilePlan, write_at: WriteAt, executor: Executor) -> None:
     """Carry out a plan, through a function that writes at any offset from any thread."""
-
-    def write(number: int, start: int, stop: int) -> tuple[int, int]:
-        offset, tensor = file.payloads[number]
-        with chunk_of(tensor, start, stop) as chunk:
-            write_at(offset + tensor.dtype.nbytes(start), chunk)
-            return zlib_ng.crc32(chunk) if file.seal else 0, len(chunk)
-
-    def join(first: tuple[int, int], second: tuple[int, int]) -> tuple[int, int]:
-        return zlib_ng.crc32_combine(first[0], *second), first[1] + second[1]
-
-    sums = executor.run([(tensor,) for _, tensor in file.payloads], write, join if file.seal else None)
-    for offset, data in (*file.literals, *(file.seal([each[0] if each else 0 for each in sums]) if file.seal else ())):
+    crcs = _write_payloads(file.payloads, write_at, executor, with_crcs=file.seal is not None)
+    for offset, data in file.literals:  # after the payloads, which may put zeros in the gaps between them
+        write_at(offset, data)
+    for offset, data in file.seal(crcs) if file.seal else ():
         write_at(offset, data)
 
 
@@ -53,6 +54,57 @@ def _fill_in_order(file: FilePlan, write_at: WriteAt, executor: Executor) -> Non
     """For a plan whose literals all come before its payloads."""
     for offset, data in file.literals:
         write_at(offset, data)
-    for offset, tensor in sorted(file.payloads, key=lambda payload: (payload[0], payload[1].size)):
-        fill(FilePlan(file.size, [], [(offset, tensor)]), write_at, Executor(threads=1))
-        executor.advance(tensor.nbytes)
+    _write_payloads(sorted(file.payloads, key=itemgetter(0)), write_at, executor, on_one_thread=True)
+
+
+def _write_payloads(
+    payloads: Sequence[tuple[int, Tensor]],
+    write_at: WriteAt,
+    executor: Executor,
+    *,
+    with_crcs: bool = False,
+    on_one_thread: bool = False,
+) -> list[int]:
+    """Gives the CRC-32 of each payload if asked to, and otherwise nothing."""
+    tensors = [tensor for _, tensor in payloads]
+    # Unless the offsets rise, a gap between two payloads of a batch may belong to another.
+    is_rising = all(earlier <= later for earlier, later in pairwise(map(itemgetter(0), payloads)))
+    longest_gap = _GAP_BYTES if is_rising else 0
+
+    def write_chunk(number: int, start: int, stop: int) -> _Sum:
+        offset, tensor = payloads[number]
+        with chunk_of(tensor, start, stop) as chunk:
+            write_at(offset + tensor.dtype.nbytes(start), chunk)
+            return zlib_ng.crc32(chunk) if with_crcs else 0, len(chunk)
+
+    def write_batch(numbers: list[int]) -> list[_Sum] | None:
+        with contents_of([tensors[number] for number in numbers]) as contents:
+            if contents is None:
+                return None
+            offsets = [payloads[number][0] for number in numbers]
+            for offset, data in _coalesced(offsets, contents, longest_gap):
+                write_at(offset, data)
+            return [(zlib_ng.crc32(content), len(content)) for content in contents] if with_crcs else []
+
+    merge = _joined if with_crcs else None
+    sums = executor.run(Singly(tensors), write_chunk, merge, on_one_thread=on_one_thread, batch_work=write_batch)
+    return [found[0] if found else 0 for found in sums] if with_crcs else []
+
+
+def _joined(first: _Sum, second: _Sum) -> _Sum:
+    return zlib_ng.crc32_combine(first[0], *second), first[1] + second[1]
+
+
+def _coalesced(offsets: list[int], contents: list[memoryview], longest_gap: int) -> Iterator[tuple[int, bytes]]:
+    """The same writes as fewer, by rising offset. Short gaps are bridged with zeros."""
+    start = end = min(offsets)
+    parts: list[bytes | memoryview] = []
+    for offset, content in sorted(zip(offsets, contents, strict=True), key=itemgetter(0)):
+        if offset > end + longest_gap:
+            yield start, b"".join(parts)
+            start, parts = offset, []
+        elif offset > end:
+            parts.append(bytes(offset - end))
+        parts.append(content)
+        end = offset + len(content)
+    yield start, b"".join(parts)

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import TypeAlias
 
 from tensorsmith.base.layout import Layout
 from tensorsmith.base.units import MIB
@@ -17,26 +15,58 @@ from tensorsmith.storage.checked import Checked, ChecksumError, checked_under
 from tensorsmith.streaming.executor import Executor
 from tensorsmith.streaming.reading import chunk_of
 
-Users: TypeAlias = dict[Checked, list[str]]  # the names of the tensors that read each storage
+_READ_ON_THREADS = 16 * MIB  # fewer bytes than this are checked by one thread
+
+
+class Users(Mapping[Checked, list[str]]):
+    """The names of the tensors that read each storage. Most storages have one, which is kept without a list."""
+
+    def __init__(self) -> None:
+        self._first: dict[Checked, str] = {}
+        self._others: dict[Checked, list[str]] = {}
+
+    def add(self, checked: Checked, name: str) -> None:
+        """A name that is added twice in a row counts once."""
+        if checked not in self._first:
+            self._first[checked] = name
+        elif checked not in self._others:
+            if name != self._first[checked]:
+                self._others[checked] = [name]
+        elif name != self._others[checked][-1]:
+            self._others[checked].append(name)
+
+    def __getitem__(self, checked: Checked) -> list[str]:
+        return [self._first[checked], *self._others.get(checked, ())]
+
+    def __contains__(self, checked: object) -> bool:
+        return checked in self._first
+
+    def __iter__(self) -> Iterator[Checked]:
+        return iter(self._first)
+
+    def __len__(self) -> int:
+        return len(self._first)
 
 
 def users_of(tensors: Iterable[tuple[str, View]]) -> Users:
-    users: Users = {}
+    users = Users()
     for name, tensor in tensors:
         for stored in stored_under(tensor.source):
-            if (checked := checked_under(stored.storage)) is not None and users.setdefault(checked, [name])[-1] != name:
-                users[checked].append(name)
+            if (checked := checked_under(stored.storage)) is not None:
+                users.add(checked, name)
     return users
 
 
-def shared_among(groups: Sequence[Iterable[tuple[str, View]]]) -> Users:
+def shared_among(groups: Sequence[Iterable[tuple[str, View]]]) -> Mapping[Checked, list[str]]:
     """The storages that several groups read, as the shards of a model do when it was one flat buffer."""
-    users, groups_of = dict[Checked, list[str]](), Counter[Checked]()
+    users, shared = Users(), set[Checked]()
     for group in groups if len(groups) > 1 else ():
         for checked, names in users_of(group).items():
-            users.setdefault(checked, []).extend(names)
-            groups_of[checked] += 1
-    return {checked: names for checked, names in users.items() if groups_of[checked] > 1}
+            if checked in users:
+                shared.add(checked)
+            for name in names:
+                users.add(checked, name)
+    return {checked: users[checked] for checked in users if checked in shared}
 
 
 @contextmanager
@@ -53,7 +83,7 @@ def watching(storages: Collection[Checked], *, stop_on_failure: bool) -> Iterato
 
 def check(checked: Checked, threads: int) -> None:
     """A transposed tensor is read in scraps, which tally nothing. Its storage is then read again, on all threads."""
-    if checked.uncovered_bytes > max(checked.size // 2, 16 * MIB):
+    if checked.size > _READ_ON_THREADS and checked.uncovered_bytes > max(checked.size // 2, _READ_ON_THREADS):
         content = View(Stored(checked, DTYPES["uint8"]), Layout.row_major((checked.size,)))
 
         def read(_: int, start: int, stop: int) -> None:
@@ -66,17 +96,17 @@ def check(checked: Checked, threads: int) -> None:
 
 
 @contextmanager
-def checking_sums(users: Users, threads: int, *, even_unread: bool = False) -> Iterator[None]:
+def checking_sums(users: Mapping[Checked, list[str]], threads: int, *, even_unread: bool = False) -> Iterator[None]:
     """Raise if a storage that the block reads whole, or mostly, is damaged. An outer block keeps its own."""
-    users = {checked: names for checked, names in users.items() if not checked.is_watched}
-    with watching(users, stop_on_failure=True):
+    storages = [checked for checked in users if not checked.is_watched]
+    with watching(storages, stop_on_failure=True):
         try:
             yield
-            for checked in users:
+            for checked in storages:
                 if even_unread or checked.is_mostly_read:
                     check(checked, threads)
         except ChecksumError as error:
-            if error.storage not in users:
+            if error.storage not in storages:
                 raise
             names = some_of(users[error.storage])
             raise FormatError(f"{error} That member holds {names}. If it was downloaded, fetch it again.") from None

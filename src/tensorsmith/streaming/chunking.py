@@ -1,9 +1,12 @@
-"""Cutting tensors into chunks, and grouping those into tasks. The cuts depend on the tensors alone."""
+"""Cutting large tensors into chunks, batching small ones, and grouping both into tasks.
+
+The cuts depend on the tensors alone.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from math import lcm
+from math import lcm, prod
 from typing import NamedTuple, TypeAlias
 
 from tensorsmith.base.units import KIB, MIB
@@ -14,9 +17,28 @@ from tensorsmith.storage.base import Storage
 # An item of work: tensors of one shape that are read in step.
 Operands: TypeAlias = Sequence[View]
 
-_TASK_BYTES = 4 * MIB  # small tensors are batched up to this
+_TASK_BYTES = 4 * MIB  # a task is filled up to this
 _CHUNKS_IN_A_TASK = 8  # a thread reads these in a row, which keeps read-ahead working
-_OVERHEAD_BYTES = 32 * KIB  # what a tensor costs beyond its data, when small ones are batched
+_OVERHEAD_BYTES = 32 * KIB  # what a tensor costs beyond its data, when a task is filled
+_SMALL_BYTES = 32 * KIB  # of buffers for an item. Beyond this, a batch's copying costs more than its calls save
+_BATCH_BYTES = 512 * KIB  # of buffers. Reading and writing one take about as much again, each
+_ITEMS_IN_A_BATCH = 256
+
+
+class Singly(Sequence[Operands]):
+    """Tensors as items of one operand each, without keeping a tuple for every one."""
+
+    def __init__(self, tensors: Sequence[View]) -> None:
+        self._tensors = tensors
+
+    def __len__(self) -> int:
+        return len(self._tensors)
+
+    def __getitem__(self, number: int) -> Operands:  # type: ignore[override]  # nothing slices it
+        return (self._tensors[number],)
+
+    def __iter__(self) -> Iterator[Operands]:
+        return zip(self._tensors)
 
 
 class Stretch(NamedTuple):
@@ -29,10 +51,24 @@ class Stretch(NamedTuple):
     is_wide: bool
 
 
+class Batch(NamedTuple):
+    """Neighbouring small items, whose tensors are contiguous and have a `batch_key`. Each is one chunk."""
+
+    items: list[int]
+    sizes: list[int]  # in elements
+
+
 class Task(NamedTuple):
-    stretches: list[Stretch]
+    parts: list[Stretch | Batch]
     # Whether it is mostly Python. Two such tasks at once are slower than one, as they pass the GIL to and fro.
     holds_gil: bool
+
+
+class _Planned(NamedTuple):
+    part: Stretch | Batch
+    tensors: int
+    nbytes: int  # of buffers, over all its chunks
+    streams: frozenset[Storage] = frozenset()  # that it reads
 
 
 def _chunk_length(item: Operands, budget: int) -> int:
@@ -49,33 +85,70 @@ def _chunk_length(item: Operands, budget: int) -> int:
     return max(unit, most - most % unit)
 
 
+def _stretches(number: int, item: Operands, nbytes: int, in_order: bool) -> Iterator[_Planned]:
+    streams = frozenset([stream for tensor in item if (stream := tensor.source.sequential)])
+    step = length = size = item[0].size
+    is_wide = False
+    if nbytes > CHUNK_BYTES:
+        budget = max(tensor.source.chunk_bytes(tensor.layout) for tensor in item)
+        step = _chunk_length(item, budget)
+        is_wide = budget >= WIDE_CHUNK_BYTES and nbytes > WIDE_CHUNK_BYTES // 8
+        if not (in_order or streams):
+            length = step * min(_CHUNKS_IN_A_TASK, max(1, WIDE_CHUNK_BYTES // budget))
+    for start in range(0, size, length):
+        stop = min(size, start + length)
+        yield _Planned(Stretch(number, start, stop, step, is_wide), 1, nbytes * (stop - start) // size, streams)
+
+
+def _parts(items: Sequence[Operands], in_order: bool) -> Iterator[_Planned]:
+    batch, batch_bytes = Batch([], []), 0
+    for number, item in enumerate(items):
+        size = prod(item[0].layout.shape)
+        if not size:
+            continue
+        footprint = 0.0
+        for tensor in item:
+            footprint += tensor.source.footprint
+        nbytes = int(size * footprint)
+        joins_batch = nbytes <= _SMALL_BYTES and _can_be_batched(item)
+        if joins_batch:
+            batch.items.append(number)
+            batch.sizes.append(size)
+            batch_bytes += nbytes
+            if batch_bytes < _BATCH_BYTES and len(batch.items) < _ITEMS_IN_A_BATCH:
+                continue
+        if batch.items:
+            yield _Planned(batch, len(batch.items), batch_bytes)
+            batch, batch_bytes = Batch([], []), 0
+        if not joins_batch:
+            yield from _stretches(number, item, nbytes, in_order)
+    if batch.items:
+        yield _Planned(batch, len(batch.items), batch_bytes)
+
+
+def _can_be_batched(item: Operands) -> bool:
+    for tensor in item:  # noqa: SIM110  (a generator would double the cost)
+        if tensor.source.batch_key is None or not tensor.layout.is_contiguous:
+            return False
+    return True
+
+
 def tasks_of(items: Sequence[Operands], in_order: bool, is_waiting: bool) -> Iterator[Task]:
-    stretches: list[Stretch] = []
-    task_bytes = 0
+    parts: list[Stretch | Batch] = []
+    data_bytes = overhead_bytes = 0
+    earlier_streams: frozenset[Storage] = frozenset()
 
     def task() -> Task:
-        return Task(stretches, not is_waiting and task_bytes < 2 * _OVERHEAD_BYTES * len(stretches))
+        return Task(parts, holds_gil=not is_waiting and data_bytes < overhead_bytes)
 
-    streams: set[Storage] = set()  # that the last stretch reads
-    for number, item in enumerate(items):
-        if not (size := item[0].size):
-            continue
-        earlier_streams, streams = streams, {stream for tensor in item if (stream := tensor.source.sequential)}
-        nbytes = int(size * sum([tensor.source.footprint for tensor in item]))
-        step = length = size
-        is_wide = False
-        if nbytes > CHUNK_BYTES:
-            budget = max(tensor.source.chunk_bytes(tensor.layout) for tensor in item)
-            step, is_wide = _chunk_length(item, budget), budget >= WIDE_CHUNK_BYTES and nbytes > WIDE_CHUNK_BYTES // 8
-            if not (in_order or streams):
-                length = step * min(_CHUNKS_IN_A_TASK, max(1, WIDE_CHUNK_BYTES // budget))
-        for start in range(0, size, length):
-            # One thread reads a stream, from its start to its end. Another would have to decode it all again.
-            if task_bytes >= _TASK_BYTES and streams.isdisjoint(earlier_streams):
-                yield task()
-                stretches, task_bytes = [], 0
-            stop = min(size, start + length)
-            stretches.append(Stretch(number, start, stop, step, is_wide))
-            task_bytes += nbytes * (stop - start) // size + _OVERHEAD_BYTES
-    if stretches:
+    for part, tensors, nbytes, streams in _parts(items, in_order):
+        # One thread reads a stream, from its start to its end. Another would have to decode it all again.
+        if data_bytes + overhead_bytes >= _TASK_BYTES and streams.isdisjoint(earlier_streams):
+            yield task()
+            parts, data_bytes, overhead_bytes = [], 0, 0
+        parts.append(part)
+        data_bytes += nbytes
+        overhead_bytes += tensors * _OVERHEAD_BYTES
+        earlier_streams = streams
+    if parts:
         yield task()

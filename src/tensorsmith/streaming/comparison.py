@@ -13,6 +13,7 @@ from tensorsmith.errors import ArgumentError
 from tensorsmith.sources.view import View, label, require_readable
 from tensorsmith.streaming.executor import Executor
 from tensorsmith.streaming.reading import chunk_of
+from tensorsmith.streaming.scanning import scan
 
 
 @dataclass(frozen=True)
@@ -77,9 +78,10 @@ def compare_chunks(
     a: memoryview, dtype_a: DType, b: memoryview, dtype_b: DType, start: int, tolerance: Tolerance
 ) -> Difference:
     """`start` is the position of their first elements."""
-    mismatches, first, finite, max_abs, max_abs_at, max_rel, max_rel_at, *sums = kernels.compare(
-        a, dtype_a, b, dtype_b, tolerance.rtol, tolerance.atol, tolerance.equal_nan
-    )
+    found = kernels.compare(a, dtype_a, b, dtype_b, tolerance.rtol, tolerance.atol, tolerance.equal_nan)
+    if not start:
+        return Difference._make(found)
+    mismatches, first, finite, max_abs, max_abs_at, max_rel, max_rel_at, *sums = found
     return Difference(
         mismatches, start + first, finite, max_abs, start + max_abs_at, max_rel, start + max_rel_at, *sums
     )
@@ -96,7 +98,10 @@ def compare(
     for pair in pairs:
         for tensor in pair:
             require_decodable(tensor)
-    results = (executor or Executor()).run(
-        pairs, lambda number, start, stop: compare_range(*pairs[number], start, stop, tolerance), Difference.then
-    )
+
+    def measure(number: int, start: int, chunks: Sequence[memoryview]) -> Difference:
+        a, b = pairs[number]
+        return compare_chunks(chunks[0], a.dtype, chunks[1], b.dtype, start, tolerance)
+
+    results = scan(pairs, measure, Difference.then, executor or Executor())
     return [result or Difference() for result in results]

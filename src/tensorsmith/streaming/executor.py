@@ -9,7 +9,8 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
-from typing import Generic, NamedTuple, TypeAlias, TypeVar
+from math import prod
+from typing import Generic, TypeAlias, TypeVar
 
 from tensorsmith.engines.scratch import keeping_large_buffers
 from tensorsmith.errors import ArgumentError, TensorsmithError
@@ -17,11 +18,13 @@ from tensorsmith.sources.stored import network_under
 from tensorsmith.storage import system
 from tensorsmith.storage.spool import spooling
 from tensorsmith.storage.waiting import Crew
-from tensorsmith.streaming.chunking import Operands, Stretch, Task, tasks_of
+from tensorsmith.streaming.chunking import Batch, Operands, Stretch, Task, tasks_of
 
 Result = TypeVar("Result")
 # Called with the bytes done and the bytes in all, from any thread but never from two at once.
 Progress: TypeAlias = Callable[[int, int], None]
+# Given the numbers of some small items, does the work for each whole item and gives the results. None declines.
+BatchWork: TypeAlias = Callable[[list[int]], Sequence[Result] | None]
 _DEFAULT_THREADS = 8  # more than saturates a disk
 _MOST_THREADS = 16  # each has a few MiB of buffers
 _MOST_WIDE_CHUNKS = 2
@@ -29,11 +32,12 @@ _NO_SLOT = nullcontext()
 _BEFORE_ALL = -1  # as the number of a task
 
 
-class _Outcome(NamedTuple, Generic[Result]):
+class _Outcome(Generic[Result]):
     """Of one task."""
 
-    elements: int
-    results: list[tuple[int, Result]]  # each with its item
+    def __init__(self) -> None:
+        self.elements = 0
+        self.results: list[tuple[int, Result]] = []  # each with its item
 
 
 class Executor:
@@ -57,20 +61,26 @@ class Executor:
         merge: Callable[[Result, Result], Result] | None = None,
         *,
         in_order: bool = False,
+        on_one_thread: bool = False,
+        batch_work: BatchWork[Result] | None = None,
     ) -> list[Result | None]:
         """Call `work(item number, start, stop)` for each chunk, given by its row-major positions.
 
         With `merge`, returns each item's results folded from first to last, and None for an empty item.
-        With `in_order`, one item's chunks run one after another. Of several errors, the earliest is raised.
+        With `in_order`, one item's chunks run one after another, and with `on_one_thread` all chunks do.
+        `batch_work` is a shortcut for small items, and `work` does those that it declines.
+        Of several errors, the earliest is raised.
         """
         if self._progress:
             self._total = max(self._total, self._done + sum(item[0].nbytes for item in items))
-        ends = (network_under(tensor.source) for item in (*items[:1], *items[-1:]) for tensor in item)
-        requests = min((network.requests for network in ends if network), default=0)
+        ends = (*items[0], *items[-1]) if items else ()
+        networks = [network_under(tensor.source) for tensor in ends]
+        requests = min((network.requests for network in networks if network), default=0)
+        threads = requests if requests and self._is_default else self.threads  # more than the cores help only to wait
         tasks = tasks_of(items, in_order, is_waiting=bool(requests))
-        run = _Run(items, tasks, work, merge, self.advance if self._progress else None)
-        with keeping_large_buffers():  # threads beyond the cores help only while they wait for a network
-            return run.finish(requests if requests and self._is_default else self.threads)
+        run = _Run(items, tasks, work, batch_work, merge, self.advance if self._progress else None)
+        with keeping_large_buffers():
+            return run.finish(1 if on_one_thread else threads)
 
     def advance(self, nbytes: int) -> None:
         """Count bytes as done, here or elsewhere."""
@@ -86,10 +96,12 @@ class _Run(Generic[Result]):
         items: Sequence[Operands],
         tasks: Iterator[Task],
         work: Callable[[int, int, int], Result],
+        batch_work: BatchWork[Result] | None,
         merge: Callable[[Result, Result], Result] | None,
         advance: Callable[[int], None] | None,
     ) -> None:
         self._items, self._work, self._merge, self._advance = items, work, merge, advance
+        self._batch_work = batch_work
         self._tasks = tasks
         self._next_to_plan = 0
         self._crew = Crew()
@@ -127,7 +139,7 @@ class _Run(Generic[Result]):
 
     def _require_complete(self) -> None:
         """Callers read a missing result as an empty tensor, and an unwritten range holds zeros."""
-        expected = sum(item[0].size for item in self._items)
+        expected = sum(prod(item[0].layout.shape) for item in self._items)
         if self._elements_merged != expected:
             raise TensorsmithError(
                 f"only {self._elements_merged:,} of {expected:,} elements were processed. This is a bug in tensorsmith."
@@ -157,32 +169,57 @@ class _Run(Generic[Result]):
 
     def _drain(self, task: tuple[int, Task] | None) -> None:
         while task:
-            number, (stretches, holds_gil) = task
-            try:
-                with self._gil_slot if holds_gil else _NO_SLOT:
-                    outcome = self._perform(number, stretches)
-                self._collect(number, outcome)
-            except BaseException as error:
-                self._fail(number, error)
-            task = self._take()
+            number, (parts, holds_gil) = task
+            # Planning is Python too, so the next task is taken before another thread gets the slot.
+            with self._gil_slot if holds_gil else _NO_SLOT:
+                try:
+                    self._collect(number, self._perform(number, parts))
+                except BaseException as error:
+                    self._fail(number, error)
+                task = self._take()
 
-    def _perform(self, number: int, stretches: list[Stretch]) -> _Outcome[Result]:
-        elements, results = 0, list[tuple[int, Result]]()
-        for item, first, end, step, is_wide in stretches:
-            # Only a stream, or a item that asks for order, has several wide chunks in one stretch.
-            with spooling() if is_wide and end - first > step else _NO_SLOT:
-                for start in range(first, end, step):
-                    stop = min(end, start + step)
-                    with self._wide_slots if is_wide else _NO_SLOT:
-                        if number >= self._give_up_from:
-                            return _Outcome(elements, results)
-                        result = self._work(item, start, stop)
-                    elements += stop - start
-                    if self._advance:
-                        self._advance(self._items[item][0].dtype.nbytes(stop - start))
-                    if self._merge:
-                        results.append((item, result))
-        return _Outcome(elements, results)
+    def _perform(self, number: int, parts: list[Stretch | Batch]) -> _Outcome[Result]:
+        outcome = _Outcome[Result]()
+        for part in parts:
+            if number >= self._give_up_from:
+                break
+            if isinstance(part, Batch):
+                self._perform_batch(number, part, outcome)
+            else:
+                self._perform_stretch(number, part, outcome)
+        return outcome
+
+    def _perform_stretch(self, number: int, stretch: Stretch, outcome: _Outcome[Result]) -> None:
+        item, first, end, step, is_wide = stretch
+        # Only a stream, or an item that asks for order, has several wide chunks in one stretch.
+        with spooling() if is_wide and end - first > step else _NO_SLOT:
+            for start in range(first, end, step):
+                with self._wide_slots if is_wide else _NO_SLOT:
+                    if number >= self._give_up_from:
+                        return
+                    self._perform_chunk(item, start, min(end, start + step), outcome)
+
+    def _perform_batch(self, number: int, batch: Batch, outcome: _Outcome[Result]) -> None:
+        results = self._batch_work(batch.items) if self._batch_work and len(batch.items) > 1 else None
+        if results is None:
+            for item, size in zip(*batch, strict=True):
+                if number >= self._give_up_from:
+                    return
+                self._perform_chunk(item, 0, size, outcome)
+            return
+        outcome.elements += sum(batch.sizes)
+        if self._advance:
+            self._advance(sum(self._items[item][0].nbytes for item in batch.items))
+        if self._merge:
+            outcome.results += zip(batch.items, results, strict=True)
+
+    def _perform_chunk(self, item: int, start: int, stop: int, outcome: _Outcome[Result]) -> None:
+        result = self._work(item, start, stop)
+        outcome.elements += stop - start
+        if self._advance:
+            self._advance(self._items[item][0].dtype.nbytes(stop - start))
+        if self._merge:
+            outcome.results.append((item, result))
 
     def _collect(self, number: int, outcome: _Outcome[Result]) -> None:
         """Whoever finishes the task that is due merges it, and those that were waiting for it."""

@@ -21,14 +21,14 @@ class chunk_of(Scratch):
     __slots__ = ("_start", "_stop", "_tensor")
 
     def __init__(self, tensor: View, start: int, stop: int) -> None:
-        super().__init__(tensor.source.dtype.nbytes(stop - start))
+        Scratch.__init__(self, tensor.source.dtype.nbytes(stop - start))
         self._tensor, self._start, self._stop = tensor, start, stop
 
     def __enter__(self) -> memoryview:
         source, layout = self._tensor.source, self._tensor.layout
         if (memory := source.resident()) is not None and layout.is_contiguous:
             return memory[source.dtype.nbytes(layout.offset + self._start) :][: self._nbytes]
-        chunk = super().__enter__()
+        chunk = Scratch.__enter__(self)
         source.read_range(layout, self._start, self._stop, chunk)  # if this fails, the buffer is just not reused
         return chunk
 

@@ -7,11 +7,14 @@ import operator
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from tensorsmith.dtype import DType
 from tensorsmith.engines import kernels
 from tensorsmith.sources.view import View
+from tensorsmith.streaming.chunking import Singly
 from tensorsmith.streaming.comparison import require_decodable
 from tensorsmith.streaming.executor import Executor
 from tensorsmith.streaming.reading import chunk_of
+from tensorsmith.streaming.scanning import scan
 
 _FLOAT16_OVERFLOW = 65520  # the least magnitude that rounds to infinity
 
@@ -60,22 +63,27 @@ class Summary(NamedTuple):
         }
 
 
+def summarize_chunk(chunk: memoryview, dtype: DType) -> Summary:
+    finite, zeros, nans, infinities, low, high, mean, deviations = kernels.summarize(chunk, dtype)
+    if dtype.kind in ("bool", "int", "uint"):
+        return Summary(finite, zeros, nans, infinities, sum(map(int, low)), sum(map(int, high)), mean, deviations)
+    # Adding the parts as floats also turns -0.0 into 0.0, where builds could differ on which came first.
+    return Summary(finite, zeros, nans, infinities, sum(low), sum(high), mean, deviations)
+
+
 def summarize_range(tensor: View, start: int, stop: int) -> Summary:
     with chunk_of(tensor, start, stop) as chunk:
-        finite, zeros, nans, infinities, low, high, mean, deviations = kernels.summarize(chunk, tensor.dtype)
-    is_integer = tensor.dtype.kind in ("bool", "int", "uint")
-    # Adding the parts as floats also turns -0.0 into 0.0, where builds could differ on which came first.
-    least, most = (sum(map(int, parts)) if is_integer else sum(parts) for parts in (low, high))
-    return Summary(finite, zeros, nans, infinities, least, most, mean, deviations)
+        return summarize_chunk(chunk, tensor.dtype)
 
 
 def summarize(tensors: Sequence[View], executor: Executor) -> list[Summary]:
     for tensor in tensors:
         require_decodable(tensor)
-    items = [(tensor,) for tensor in tensors]
-    results = executor.run(
-        items, lambda number, start, stop: summarize_range(tensors[number], start, stop), Summary.then
-    )
+
+    def measure(number: int, _: int, chunks: Sequence[memoryview]) -> Summary:
+        return summarize_chunk(chunks[0], tensors[number].dtype)
+
+    results = scan(Singly(tensors), measure, Summary.then, executor)
     return [result or Summary() for result in results]
 
 
