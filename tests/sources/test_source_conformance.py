@@ -1,0 +1,429 @@
+"""What every Source promises, against NumPy. A new subclass needs a case here."""
+
+import importlib
+import itertools
+import pkgutil
+import zipfile
+from collections.abc import Callable
+from contextlib import suppress
+from inspect import isabstract
+from typing import NamedTuple
+
+import gguf
+import h5py
+import ml_dtypes
+import numpy as np
+import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+
+import tensorsmith as ts
+from tensorsmith.arrays import fills
+from tensorsmith.base.layout import Layout
+from tensorsmith.commands.generate import _Generated
+from tensorsmith.dtype import DTYPES, as_dtype
+from tensorsmith.engines.cpu import CPU
+from tensorsmith.engines.scratch import Scratch
+from tensorsmith.sources import array_source, gather
+from tensorsmith.sources.deferred import deferred_cast, deferred_reshape
+from tensorsmith.sources.mosaic import Mosaic, Piece, joined
+from tensorsmith.sources.rearranged import Rearranged
+from tensorsmith.sources.scaled import reinterpreted, scaled
+from tensorsmith.sources.source import Absent, Closed, Source
+from tensorsmith.sources.stored import ByteSwapped, SignFlipped, Stored
+from tensorsmith.sources.view import View, tie_key
+from tensorsmith.storage.archive import Archive
+from tensorsmith.storage.local import LocalFile
+
+pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is", "ignore:Sparse")
+SHAPE = ROWS, COLUMNS = 96, 128
+SIZE = ROWS * COLUMNS
+STAGING_BYTES = 512
+VIEWS = {
+    "whole": lambda x: x,
+    "rows": lambda x: x[5:70],
+    "box": lambda x: x[3:90, 8:104],
+    "transposed": lambda x: x.T,
+    "transposed box": lambda x: x[3:90, 8:104].T,
+    "stepped": lambda x: x[1::3, ::2],
+    "reversed": lambda x: x[::-1, ::-5],
+    "column": lambda x: x[:, 7],
+    "element": lambda x: x[4:5, 9],
+    "empty": lambda x: x[:0],
+}
+
+
+class Stock:
+    """Seeded arrays, and files that hold them. Asking twice gives the same file, so that identities can meet."""
+
+    def __init__(self, folder, seed):
+        self.folder, self.seed, self._opened = folder, seed, {}
+
+    def normal(self, shape=SHAPE, dtype=np.float32):
+        return np.random.default_rng([self.seed, *shape]).normal(size=shape).astype(dtype)
+
+    def opened(self, key, write, open=ts.open):
+        if key not in self._opened:
+            write(path := self.folder / str(len(self._opened)))
+            self._opened[key] = open(path)
+        return self._opened[key]
+
+    def file(self, array):
+        return self.opened(array.tobytes(), lambda path: path.write_bytes(array.tobytes()), LocalFile)
+
+    def stored(self, array, **options):
+        return View(Stored(self.file(array), as_dtype(array.dtype), **options), Layout.row_major(array.shape))
+
+    def member(self, array, method):
+        def write(path):
+            with zipfile.ZipFile(path, "w", method) as archive:
+                archive.writestr("data", array.tobytes())
+
+        storage = self.opened((array.tobytes(), method), write, lambda path: Archive(LocalFile(path)).open("data"))
+        return dense(Stored(storage, as_dtype(array.dtype)))
+
+
+class Case(NamedTuple):
+    make: Callable  # from a Stock, a view of SHAPE over the whole source, and the array that it must equal
+    kind: str  # the name of the source's class
+    reads: float  # the most bytes from files for each byte asked, when it is read from start to end in chunks
+    has_identity: bool  # whether making it twice gives an equal identity
+
+
+CASES = {}
+UNREADABLE = {"Absent", "Broken", "RankPiece", "Closed"}
+
+
+def case(kind, reads, *, has_identity=False):
+    def register(make):
+        CASES[make.__name__] = Case(make, kind, reads, has_identity)
+
+    return register
+
+
+def dense(source):
+    return View(source, Layout.row_major(SHAPE))
+
+
+def spread(factors, blocks):
+    """One factor for each element."""
+    return factors.astype(np.float64).repeat(blocks[0], 0).repeat(blocks[1], 1)[:ROWS, :COLUMNS]
+
+
+@case("Stored", 1, has_identity=True)
+def stored(stock):
+    return stock.stored(stock.normal()), stock.normal()
+
+
+@case("Stored", 1, has_identity=True)
+def stored_integers(stock):
+    return stock.stored(values := stock.normal().view(np.int32)), values
+
+
+@case("Stored", 1, has_identity=True)
+def big_endian(stock):
+    return stock.stored(values := stock.normal().view(np.int32), big_endian=True), values.byteswap()
+
+
+@case("Stored", 1, has_identity=True)
+def in_a_window(stock):
+    values = stock.normal((ROWS + 3, COLUMNS))
+    window = stock.opened("window", lambda _: None, lambda _: stock.file(values).window(8 * COLUMNS, 4 * SIZE))
+    return dense(Stored(window, DTYPES["float32"])), values[2:-1]
+
+
+@case("Stored", 1.01, has_identity=True)
+def zip_member(stock):
+    return stock.member(stock.normal(), zipfile.ZIP_STORED), stock.normal()
+
+
+@case("Stored", 1.2, has_identity=True)
+def deflated(stock):
+    return stock.member(stock.normal(), zipfile.ZIP_DEFLATED), stock.normal()
+
+
+@case("Memory", 0, has_identity=True)
+def memory(stock):
+    return stock.opened("memory", lambda _: None, lambda _: ts.asarray(stock.normal())), stock.normal()
+
+
+@case("Cast", 2, has_identity=True)
+def narrowed(stock):
+    return deferred_cast(stock.stored(stock.normal()), DTYPES["bfloat16"]), stock.normal().astype(ml_dtypes.bfloat16)
+
+
+@case("Cast", 2, has_identity=True)
+def narrowed_otherwise(stock):
+    return deferred_cast(stock.stored(stock.normal()), DTYPES["float16"]), stock.normal().astype(np.float16)
+
+
+@case("Cast", 0, has_identity=True)
+def cast_in_memory(stock):
+    view, values = CASES["memory"].make(stock)
+    return deferred_cast(view, DTYPES["float64"]), values.astype(np.float64)
+
+
+@case("Cast", 34 / 128, has_identity=True)
+def decoded_blocks(stock):
+    blocks = gguf.quantize(stock.normal(), gguf.GGMLQuantizationType.Q8_0)
+    view = deferred_cast(dense(Stored(stock.file(blocks), DTYPES["q8_0"])), DTYPES["float32"])
+    return view, gguf.dequantize(blocks, gguf.GGMLQuantizationType.Q8_0)
+
+
+@case("ByteSwapped", 1)
+def byte_swapped(stock):
+    return dense(ByteSwapped(stock.stored(stock.normal()).source, DTYPES["float32"])), stock.normal().byteswap()
+
+
+@case("ByteSwapped", 2)
+def byte_swapped_cast(stock):
+    view, values = CASES["narrowed_otherwise"].make(stock)
+    return dense(ByteSwapped(view.source, view.dtype)), values.byteswap()
+
+
+@case("SignFlipped", 1, has_identity=True)
+def negated(stock):
+    values = stock.normal((ROWS, 2 * COLUMNS)).view(np.complex64)
+    return dense(SignFlipped(stock.stored(values).source, conjugate=False, negate=True)), -values
+
+
+@case("SignFlipped", 1, has_identity=True)
+def conjugated(stock):
+    values = stock.normal((ROWS, 2 * COLUMNS)).view(np.complex64)
+    return dense(SignFlipped(stock.stored(values).source, conjugate=True, negate=False)), values.conj()
+
+
+@case("Rearranged", 1)
+def picked_rows(stock):
+    view, rows = stock.stored(stock.normal()), np.random.default_rng(0).permutation(ROWS)
+    source = Rearranged(view.source, view.layout, (rows * COLUMNS).tolist(), [COLUMNS] * ROWS)
+    return dense(source), stock.normal()[rows]
+
+
+@case("Rearranged", 8)  # each chunk has a short run in every row, and short gaps are read through
+def reshaped_transpose(stock):
+    return deferred_reshape(stock.stored(stock.normal()).T, SHAPE), stock.normal().T.reshape(SHAPE)
+
+
+@case("Mosaic", 1)
+def tiled(stock):
+    values = stock.normal()
+    boxes = itertools.product(itertools.pairwise([0, 30, 31, ROWS]), itertools.pairwise([0, 100, COLUMNS]))
+    pieces = [Piece((top, left), stock.stored(values[top:bottom, left:right])) for (top, bottom), (left, right) in boxes]
+    return Mosaic(DTYPES["float32"], SHAPE, pieces[::-1]).view(), values
+
+
+@case("Mosaic", 2)
+def joined_casts(stock):
+    values = stock.normal()
+    halves = [deferred_cast(stock.stored(half), DTYPES["float16"]) for half in np.split(values, [120], axis=1)]
+    return joined(halves, 1), values.astype(np.float16)
+
+
+@case("_Scaled", 0.3, has_identity=True)
+def scaled_blocks(stock):
+    values, scales = stock.normal(dtype=ml_dtypes.float8_e4m3fn), stock.normal((10, 6))
+    expected = values.astype(np.float64) * spread(scales, (10, 24))
+    return scaled(stock.stored(values), (10, 24), stock.stored(scales)), expected.astype(np.float32)
+
+
+@case("_Scaled", 0.3, has_identity=True)
+def scaled_in_other_blocks(stock):
+    values, scales = stock.normal(dtype=ml_dtypes.float8_e4m3fn), stock.normal((10, 6))
+    expected = values.astype(np.float64) * spread(scales, (10, 22))
+    return scaled(stock.stored(values), (10, 22), stock.stored(scales)), expected.astype(np.float32)
+
+
+@case("_Scaled", 1.8, has_identity=True)
+def scaled_with_zero_points(stock):
+    values, scales = (20 * stock.normal()).astype(np.int8), stock.normal((ROWS, COLUMNS // 2))
+    zeros = (5 * scales).astype(np.int64)
+    expected = (values - spread(zeros, (1, 2))) * spread(scales, (1, 2))
+    return scaled(stock.stored(values), (1, 2), stock.stored(scales), stock.stored(zeros)), expected.astype(np.float32)
+
+
+@case("_Reinterpreted", 1)
+def reinterpreted_pieces(stock):
+    values = stock.normal()
+    halves = [stock.stored(half) for half in np.split(values.view(np.uint8), [500], axis=1)]
+    return reinterpreted(joined(halves, 1), DTYPES["float32"], SHAPE), values
+
+
+@case("Scattered", 8)  # one group has all the entries, with 20 bytes each, and every chunk reads it
+def sparse(stock):
+    values = np.where(stock.normal() > 1, stock.normal(), 0)
+    state = {"w": torch.from_numpy(values).to_sparse()}
+    return stock.opened("sparse", lambda path: torch.save(state, path))["w"], values
+
+
+@case("_Regions", 1.2)
+def hdf5_chunks(stock):
+    def write(path):
+        with h5py.File(path, "w") as file:
+            file.create_dataset("w", data=stock.normal(), chunks=(20, 50), compression="gzip")
+
+    return stock.opened("hdf5", write)["w"], stock.normal()
+
+
+@case("Chunk", 1.2)
+def distributed(stock):
+    state = {"w": torch.from_numpy(stock.normal())}
+    return stock.opened("dcp", lambda path: dcp.save(state, checkpoint_id=path))["w"], stock.normal()
+
+
+@case("_Generated", 0)
+def generated(stock):
+    view = dense(_Generated(fills.ramp(stock.seed, 3), [0], SIZE))
+    return view, (stock.seed + 3 * np.arange(SIZE)).reshape(SHAPE)
+
+
+@pytest.fixture(scope="module")
+def stocks(tmp_path_factory):
+    return [Stock(tmp_path_factory.mktemp("stock"), seed) for seed in range(3)]
+
+
+@pytest.fixture(params=CASES)
+def name(request):
+    return request.param
+
+
+@pytest.fixture
+def made(name, stocks):
+    view, expected = CASES[name].make(stocks[0])
+    assert (type(view.source).__name__, view.layout) == (CASES[name].kind, Layout.row_major(SHAPE))
+    return view, expected
+
+
+@pytest.fixture
+def small_staging(monkeypatch):
+    monkeypatch.setattr(gather, "_STAGING_BYTES", STAGING_BYTES)
+    monkeypatch.setattr(gather, "_GAP_BYTES", 16)
+    monkeypatch.setattr(array_source, "_SLAB_BYTES", STAGING_BYTES, raising=False)
+
+
+def filled(nbytes, read):
+    out = memoryview(bytearray(b"\xa5" * nbytes))
+    read(out)
+    return bytes(out)
+
+
+def subclasses(kind):
+    for subclass in kind.__subclasses__():
+        yield subclass
+        yield from subclasses(subclass)
+
+
+@pytest.fixture(scope="module")
+def kinds():
+    """Every class of Source that the package has, by name."""
+    for module in pkgutil.walk_packages(ts.__path__, "tensorsmith."):
+        if module.name != "tensorsmith.__main__":
+            with suppress(ImportError, ts.TensorsmithError):  # it needs a GPU's library
+                importlib.import_module(module.name)
+    ours = (kind for kind in subclasses(Source) if kind.__module__.startswith("tensorsmith."))
+    return {kind.__name__: kind for kind in ours if not isabstract(kind)}
+
+
+def test_every_source_has_a_case(kinds):
+    assert set(kinds) == {each.kind for each in CASES.values()} | UNREADABLE
+
+
+@pytest.mark.parametrize("kind", sorted(UNREADABLE))
+def test_an_unreadable_source_says_why_on_every_path(kinds, kind):
+    kind, layout = kinds[kind], Layout.row_major((2, 3))
+    source = kind(DTYPES["uint8"]) if kind is Closed else kind(DTYPES["uint8"], "it is missing")
+    assert bool(source.problem) == isinstance(source, Absent)
+    assert source.batch_key is None
+    for read in (
+        lambda out: source.read_runs([0], [6], out),
+        lambda out: source.gather(layout.permuted([1, 0]), out),
+        lambda out: source.read_range(layout, 0, 6, out),
+        lambda out: source.send(layout, 0, 6, CPU, out),
+    ):
+        with pytest.raises(ts.TensorsmithError, match=r"can't be read|is closed"):
+            filled(6, read)
+
+
+def test_runs_in_any_order(made):
+    view, expected = made
+    assert view.source.problem is None
+    random = np.random.default_rng(0)
+    for number in (1, 1, 2, 9):
+        starts = random.integers(SIZE - 300, size=number).tolist()
+        counts = random.choice([0, 1, 31, 300], number).tolist()
+        wanted = b"".join(expected.flat[at : at + count].tobytes() for at, count in zip(starts, counts, strict=True))
+        assert filled(len(wanted), lambda out: view.source.read_runs(starts, counts, out)) == wanted  # noqa: B023
+
+
+@pytest.mark.parametrize("staging", ["usual", "small"])
+def test_views_and_their_ranges(made, staging, request):
+    if staging == "small":
+        request.getfixturevalue("small_staging")
+
+    def check(source, layout, flat, start, stop):
+        assert filled(flat.nbytes, lambda out: source.gather(layout, out)) == flat.tobytes()
+        wanted = flat[start:stop].tobytes()
+        assert filled(len(wanted), lambda out: source.read_range(layout, start, stop, out)) == wanted
+        assert filled(len(wanted), lambda out: source.send(layout, start, stop, CPU, out)) == wanted
+
+    view, expected = made
+    random = np.random.default_rng(0)
+    for select in VIEWS.values():
+        flat = select(expected).ravel()
+        check(view.source, select(view).layout, flat, *sorted(random.integers(flat.size + 1, size=2).tolist()))
+
+
+@pytest.mark.parametrize("is_whole", [True, False])
+def test_sources_with_one_batch_key_are_read_together(stocks, is_whole):
+    groups = {}
+    for stock, each in itertools.product(stocks[:2] * 2, CASES.values()):
+        view, expected = each.make(stock)
+        groups.setdefault(view.source.batch_key, []).append((view.source, expected.ravel()))
+    assert all(source.sequential is None for key in groups if key is not None for source, _ in groups[key])
+    del groups[None]
+    random = np.random.default_rng(0)
+    for group in groups.values():
+        sources, arrays = zip(*group, strict=True)
+        starts = [0 if is_whole else int(random.integers(SIZE - 99)) for _ in group]
+        counts = [SIZE if is_whole else int(random.integers(1, 99)) for _ in group]
+        wanted = b"".join(array[at:][:count].tobytes() for array, at, count in zip(arrays, starts, counts, strict=True))
+        assert filled(len(wanted), lambda out: sources[-1].read_batch(sources, starts, counts, out)) == wanted  # noqa: B023
+
+
+def test_an_identity_holds_where_it_is_promised(name, stocks):
+    first, second = (CASES[name].make(stocks[0])[0].source for _ in range(2))
+    assert first.identity in {first.identity}
+    if CASES[name].has_identity:
+        assert second.identity in {first.identity}
+
+
+def test_different_elements_never_share_an_identity(stocks):
+    seen = {}
+    for stock, (name, each) in itertools.product(stocks, CASES.items()):
+        view, expected = each.make(stock)
+        first, content = seen.setdefault(tie_key(view), (name, expected.tobytes()))
+        is_same = content == expected.tobytes()
+        assert is_same, f"{name} is taken for {first}"
+
+
+@pytest.mark.usefixtures("small_staging")
+@pytest.mark.parametrize("select", ["whole", "box", "transposed", "stepped"])
+def test_scratch_stays_within_the_footprint(made, select, monkeypatch):
+    """Beyond it a read may take only staging buffers, whose size doesn't grow with the read's."""
+    lent, enter, leave = [0], Scratch.__enter__, Scratch.__exit__
+    monkeypatch.setattr(Scratch, "__enter__", lambda self: lent.append(lent[-1] + self._nbytes) or enter(self))
+    monkeypatch.setattr(Scratch, "__exit__", lambda self, *_: lent.append(lent[-1] - self._nbytes) or leave(self))
+    view = VIEWS[select](made[0])
+    count = view.size - 1
+    nbytes = view.dtype.nbytes(count)
+    filled(nbytes, lambda out: view.source.read_range(view.layout, 1, view.size, out))
+    assert nbytes + max(lent) <= count * view.source.footprint + 6 * STAGING_BYTES
+
+
+def test_bytes_read_for_each_byte_asked(name, tmp_path, monkeypatch):
+    view, expected = CASES[name].make(Stock(tmp_path, 0))  # anew, so that nothing is cached
+    sizes, read_runs = [], LocalFile.read_runs
+    monkeypatch.setattr(LocalFile, "read_runs", lambda *given: sizes.append(len(given[3])) or read_runs(*given))
+    for start, stop in itertools.pairwise(range(0, SIZE + 1, SIZE // 8)):
+        view.source.read_range(view.layout, start, stop, memoryview(bytearray(expected.nbytes // 8)))
+    assert sum(sizes) <= CASES[name].reads * expected.nbytes
