@@ -33,11 +33,11 @@ def rows(folder):
             {"cp": Command(["cp", source, out], output=out)},
         )
 
-    def repacking(what, source):
+    def repacking(what, source, target=None):
         """ztensor always syncs its file, and we do when we replace one."""
         ours = tensorsmith("convert", source, out, "--force", output=out, replaces=True)
         peers = {"ztensor": script(ZTENSOR_CONVERT, source, out, output=out)}
-        return Row(f"{what} to each tool's own container, synced", ours, peers)
+        return Row(f"{what} to each tool's own container, synced", ours, peers, target)
 
     model = models.model_pt(folder)
     yield conversion("2 GB float32 `.pt` to bfloat16 safetensors", model, "bfloat16", 5)
@@ -49,5 +49,5 @@ def rows(folder):
         )
     yield conversion("One 1 GB column-major tensor to bfloat16", models.column_major_pt(folder), "bfloat16", None)
     for count in (10_000, 100_000):
-        yield conversion(f"{count:,} tensors of 4 kB to bfloat16", models.many_tensors_pt(folder, count), "bfloat16", 2)
-    yield repacking("10,000 tensors", models.many_tensors_pt(folder, 10_000))
+        yield conversion(f"{count:,} tensors of 4 kB to bfloat16", models.many_tensors_pt(folder, count), "bfloat16", 5)
+    yield repacking("10,000 tensors", models.many_tensors_pt(folder, 10_000), 1 / 1.5)

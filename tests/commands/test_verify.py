@@ -83,7 +83,7 @@ def test_reading_back_catches_a_bad_write(tmp_path, monkeypatch, shard_size):
     state, output = {"a": [1.0], "b": [np.nan]}, tmp_path / ("out" if shard_size else "out.safetensors")
     write_at = system.write_at
     with monkeypatch.context() as patch:
-        patch.setattr(system, "write_at", lambda file, at, data: len(data) == 8 or write_at(file, at, data))
+        patch.setattr(system, "write_at", lambda file, at, data: len(data) in (8, 16) or write_at(file, at, data))
         with pytest.raises(ts.TensorsmithError, match="'a' didn't read back"):
             ts.save(state, output, max_shard_size=shard_size, verify=True)
     assert os.listdir(tmp_path) == []

@@ -209,7 +209,9 @@ def reshaped_transpose(stock):
 def tiled(stock):
     values = stock.normal()
     boxes = itertools.product(itertools.pairwise([0, 30, 31, ROWS]), itertools.pairwise([0, 100, COLUMNS]))
-    pieces = [Piece((top, left), stock.stored(values[top:bottom, left:right])) for (top, bottom), (left, right) in boxes]
+    pieces = [
+        Piece((top, left), stock.stored(values[top:bottom, left:right])) for (top, bottom), (left, right) in boxes
+    ]
     return Mosaic(DTYPES["float32"], SHAPE, pieces[::-1]).view(), values
 
 
@@ -298,7 +300,7 @@ def made(name, stocks):
 def small_staging(monkeypatch):
     monkeypatch.setattr(gather, "_STAGING_BYTES", STAGING_BYTES)
     monkeypatch.setattr(gather, "_GAP_BYTES", 16)
-    monkeypatch.setattr(array_source, "_SLAB_BYTES", STAGING_BYTES, raising=False)
+    monkeypatch.setattr(array_source, "_SLAB_BYTES", STAGING_BYTES)
 
 
 def filled(nbytes, read):

@@ -12,8 +12,9 @@ from tensorsmith.engines import kernels
 from tensorsmith.jobs.keywords import taking
 from tensorsmith.jobs.options import Reading
 from tensorsmith.jobs.spec import Sources
+from tensorsmith.streaming.chunking import Singly
 from tensorsmith.streaming.executor import Executor, Progress
-from tensorsmith.streaming.reading import chunk_of
+from tensorsmith.streaming.scanning import scan
 from tensorsmith.transforms.checks import refuse_expansion
 
 if TYPE_CHECKING:
@@ -27,12 +28,7 @@ def _digests(tensors: Sequence[Tensor], executor: Executor) -> list[bytes]:
     import hashlib
 
     hashes = [hashlib.sha256() for _ in tensors]
-
-    def feed(number: int, start: int, stop: int) -> None:
-        with chunk_of(tensors[number], start, stop) as chunk:
-            hashes[number].update(chunk)
-
-    executor.run([(tensor,) for tensor in tensors], feed, in_order=True)
+    scan(Singly(tensors), lambda number, _, chunks: hashes[number].update(chunks[0]), None, executor, in_order=True)
     return [each.digest() for each in hashes]
 
 

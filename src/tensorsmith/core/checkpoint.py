@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import operator
+from collections import Counter
 from collections.abc import Hashable, ItemsView, Iterable, Iterator, Mapping, Sequence, ValuesView
 from copy import copy
 from dataclasses import dataclass, field, replace
@@ -51,10 +51,9 @@ def _by_name(tensors: Iterable[tuple[str, Tensor]]) -> dict[str, Tensor]:
         if name in named and tie_key(named[name]) != tie_key(tensor):
             clash = Broken(tensor.dtype, "two different tensors have this same name, and one would be lost")
             tensor = Tensor(clash, tensor.layout)
-        if tensor.name is None:
-            tensor = Tensor(tensor.source, tensor.layout, name, tensor.history)
-        elif tensor.name != name:
-            tensor = Tensor(tensor.source, tensor.layout, name, (*tensor.history, f"renamed from {tensor.name}"))
+        if tensor.name != name:
+            history = tensor.history if tensor.name is None else (*tensor.history, f"renamed from {tensor.name}")
+            tensor = Tensor(tensor.source, tensor.layout, name, history)
         named[name] = tensor
     return named
 
@@ -106,8 +105,9 @@ class Checkpoint(Mapping[str, Tensor], Handle):
     def ties(self) -> list[list[str]]:
         """Groups of names that stand for one and the same stored tensor."""
         hashes = [hash(tensor.source.identity) for tensor in self._tensors.values()]  # far smaller than the keys
-        ordered = sorted(hashes)
-        repeated = set(compress(ordered, map(operator.eq, ordered, ordered[1:])))
+        if len(set(hashes)) == len(hashes):
+            return []
+        repeated = {each for each, count in Counter(hashes).items() if count > 1}
         groups: dict[Hashable, list[str]] = {}
         for name, tensor in compress(self._tensors.items(), map(repeated.__contains__, hashes)):
             if tensor.size:

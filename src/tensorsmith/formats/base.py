@@ -101,8 +101,7 @@ class Input:
         return Input(self._folder.joinpath(*relative.parts), self.scope)
 
     def json(self) -> Any:
-        limits.HEADER_BYTES.check(self.storage.size, self.path)
-        return parse_json(self.storage.read(0, self.storage.size), self.path)
+        return read_json(self.storage)
 
     def error(self, cause: str) -> FormatError:
         return FormatError(f"{self.path}: {cause}")
@@ -112,6 +111,22 @@ class Input:
     ) -> Checkpoint:
         """`origin` takes the other fields of Origin."""
         return Checkpoint(tensors, metadata, Origin(format, self.path, **origin), self.scope)
+
+
+class Payloads(Sequence[tuple[int, Tensor]]):
+    """Offsets and their tensors as two columns, which take a sixth of the memory of pairs."""
+
+    def __init__(self, offsets: Sequence[int], tensors: Sequence[Tensor]) -> None:
+        self._offsets, self._tensors = offsets, tensors
+
+    def __len__(self) -> int:
+        return len(self._tensors)
+
+    def __getitem__(self, number: int) -> tuple[int, Tensor]:  # type: ignore[override]  # nothing slices it
+        return self._offsets[number], self._tensors[number]
+
+    def __iter__(self) -> Iterator[tuple[int, Tensor]]:
+        return zip(self._offsets, self._tensors, strict=True)
 
 
 class FilePlan(NamedTuple):
@@ -153,13 +168,37 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return mapping
 
 
-def parse_json(data: bytes, where: object) -> Any:
+def _outer_pairs(content: Any) -> int:
+    """How many an object and the objects directly inside it have."""
+    if not isinstance(content, dict):
+        return 0
+    return len(content) + sum([len(value) for value in content.values() if type(value) is dict])
+
+
+def parse_json(text: str, where: object) -> Any:
     """The parser can't be stopped part-way, so the containers, strings and pairs are counted beforehand."""
-    limits.STEPS.check(data.count(b"{") + data.count(b"[") + data.count(b'"') // 2 + 2 * data.count(b":"), where)
+    colons = text.count(":")
+    limits.STEPS.check(text.count("{") + text.count("[") + text.count('"') // 2 + 2 * colons, where)
     try:
-        return json.loads(data, object_pairs_hook=_without_repeats)
+        content = json.loads(text)
+        if _outer_pairs(content) == colons:  # so no name was repeated. Looking for one takes twice as long
+            return content
+        del content
+        return json.loads(text, object_pairs_hook=_without_repeats)
     except (ValueError, RecursionError) as error:
         raise FormatError(f"{where}: its JSON is damaged: {error}") from error
+
+
+def read_json(storage: Storage) -> Any:
+    """The bytes are freed before the text is parsed, since an index may have tens of megabytes."""
+    limits.HEADER_BYTES.check(storage.size, storage.path)
+    data = storage.read(0, storage.size)
+    try:
+        text = data.decode(json.detect_encoding(data), "surrogatepass")
+    except UnicodeError as error:
+        raise FormatError(f"{storage.path}: its JSON is damaged: {error}") from error
+    del data
+    return parse_json(text, storage.path)
 
 
 def json_text(value: object) -> str:

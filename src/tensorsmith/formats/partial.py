@@ -89,7 +89,7 @@ def saved_offsets(file: Input, checkpoint: Checkpoint) -> dict[str, Shape]:
     """Where each piece starts in its whole tensor, if the header says."""
     if not has_offsets(checkpoint):
         return {}
-    entries: dict[str, Any] = parse_json(checkpoint.metadata[_OFFSETS_KEY].encode(), file.path)
+    entries: dict[str, Any] = parse_json(checkpoint.metadata[_OFFSETS_KEY], file.path)
     return {name: as_shape(entry["saved_offsets"]) for name, entry in entries.items()}
 
 

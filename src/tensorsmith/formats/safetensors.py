@@ -8,19 +8,31 @@ although the format allows no padding between them.
 from __future__ import annotations
 
 import json
+from array import array
+from collections.abc import Iterator
 from itertools import pairwise
+from operator import itemgetter, lt
 from typing import Any
 
 from tensorsmith.base import limits
-from tensorsmith.base.layout import Layout, as_shape
+from tensorsmith.base.layout import Layout, Shape, as_shape
 from tensorsmith.base.units import format_size
 from tensorsmith.core.checkpoint import Checkpoint
 from tensorsmith.core.tensor import Tensor
-from tensorsmith.dtype import DTYPES, opaque
+from tensorsmith.dtype import DTYPES, DType, opaque
 from tensorsmith.errors import ArgumentError
-from tensorsmith.formats.base import FilePlan, Input, json_text, parse_json, require_dtypes, stored_tensor
+from tensorsmith.formats.base import (
+    FilePlan,
+    Input,
+    Payloads,
+    json_text,
+    read_json,
+    require_dtypes,
+    stored_tensor,
+)
 from tensorsmith.sources.source import Absent, Broken
-from tensorsmith.storage.base import Storage
+from tensorsmith.sources.stored import Stored
+from tensorsmith.storage.base import Storage, Window
 
 _DTYPE_NAMES = {
     "BOOL": "bool",
@@ -50,20 +62,35 @@ def sniff(source: Input) -> bool:
 
 def read(source: Input) -> Checkpoint:
     length = int.from_bytes(source.head[:8], "little")
-    source.storage.require(8, length)
-    limits.HEADER_BYTES.check(length, source.path)
-    header = parse_json(source.storage.read(8, length), source.path)
+    header = read_json(source.storage.window(8, length))
     limits.ENTRIES.check(len(header), source.path)
     metadata = {key: json_text(value) for key, value in (header.pop(_METADATA, None) or {}).items()}
-    tensors = {name: _tensor(source.storage, 8 + length, entry) for name, entry in header.items()}
-    ranges = sorted((*entry["data_offsets"], name) for name, entry in header.items() if tensors[name].size)
-    for (_, end, first), (begin, _, second) in pairwise(ranges):
-        if begin < end:
-            overlap = Broken(tensors[second].dtype, f"its data overlaps that of {first!r}")
-            tensors[second] = Tensor(overlap, tensors[second].layout)
-    unused = source.storage.size - 8 - length - sum(end - begin for begin, end, _ in ranges)
+    tensors = _tensors(source.storage, 8 + length, header)
+    ranges = [entry["data_offsets"] for entry in header.values()]
+    begins, ends = sorted(map(itemgetter(0), ranges)), sorted(map(itemgetter(1), ranges))
+    if any(map(lt, begins[1:], ends)):
+        _break_overlapping(tensors, header)
+    unused = source.storage.size - 8 - length - (sum(ends) - sum(begins))
     notes = (f"{format_size(unused)} of {source.path.name} that belongs to no tensor",) if unused > 0 else ()
     return source.checkpoint(tensors.items(), metadata, "safetensors", notes=notes)
+
+
+def _tensors(storage: Storage, data_start: int, header: dict[str, Any]) -> dict[str, Tensor]:
+    """A model has very many tensors and few forms, so only the first of each form is checked in full."""
+    tensors: dict[str, Tensor] = {}
+    forms: dict[tuple[Any, ...], tuple[DType, Layout, int]] = {}
+    room = storage.size - data_start
+    for name, entry in header.items():
+        begin, end = entry["data_offsets"]
+        key = end - begin, entry["dtype"], *entry["shape"]
+        if key in forms and type(begin) is int and begin >= 0 and end <= room:
+            dtype, layout, nbytes = forms[key]
+            tensors[name] = Tensor(Stored(Window(storage, data_start + begin, nbytes), dtype), layout, name)
+            continue
+        tensor = tensors[name] = _tensor(storage, data_start, entry)
+        if not tensor.source.problem:
+            forms[key] = tensor.dtype, tensor.layout, tensor.nbytes
+    return tensors
 
 
 def _tensor(storage: Storage, data_start: int, entry: dict[str, Any]) -> Tensor:
@@ -78,29 +105,52 @@ def _tensor(storage: Storage, data_start: int, entry: dict[str, Any]) -> Tensor:
     return tensor
 
 
+def _break_overlapping(tensors: dict[str, Tensor], header: dict[str, Any]) -> None:
+    ranges = sorted((*entry["data_offsets"], name) for name, entry in header.items() if tensors[name].size)
+    for (_, end, first), (begin, _, second) in pairwise(ranges):
+        if begin < end:
+            overlap = Broken(tensors[second].dtype, f"its data overlaps that of {first!r}")
+            tensors[second] = Tensor(overlap, tensors[second].layout)
+
+
 def _metadata(checkpoint: Checkpoint) -> dict[str, str]:
     """transformers reads `format` to tell which framework's conventions the tensors follow."""
     framework = checkpoint.origin.framework
     return {"format": framework, **checkpoint.metadata} if framework else checkpoint.metadata
 
 
+def _offsets(checkpoint: Checkpoint) -> tuple[list[int], int]:
+    """Of each tensor in the data, and the size of the data."""
+    tensors = list(checkpoint.values())
+    widths = [tensor.source.dtype.block_bytes // tensor.source.dtype.block_size for tensor in tensors]
+    offsets, size = [0] * len(tensors), 0
+    for number in sorted(range(len(tensors)), key=widths.__getitem__, reverse=True):
+        offsets[number] = size
+        size += tensors[number].nbytes
+    return offsets, size
+
+
+def _header_entries(checkpoint: Checkpoint, offsets: list[int]) -> Iterator[str]:
+    """As text, which takes a fraction of the time and memory of a dict for each tensor."""
+    as_json = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
+    if metadata := _metadata(checkpoint):
+        yield f'"{_METADATA}":{as_json(metadata)}'
+    forms: dict[tuple[str, Shape], tuple[str, int]] = {}
+    for (name, tensor), begin in zip(checkpoint.items(), offsets, strict=True):
+        key = dtype, shape = tensor.source.dtype.name, tensor.layout.shape
+        if key not in forms:
+            forms[key] = f'"dtype":"{_SPELLINGS[dtype]}","shape":{as_json(shape)}', tensor.nbytes
+        form, nbytes = forms[key]
+        yield f'{as_json(name)}:{{{form},"data_offsets":[{begin},{begin + nbytes}]}}'
+
+
 def plan(checkpoint: Checkpoint) -> FilePlan:
     require_dtypes(checkpoint, "safetensors", _SPELLINGS)
     if _METADATA in checkpoint:
         raise ArgumentError(f"safetensors reserves the name {_METADATA!r}. Rename that tensor, or exclude it.")
-    offsets, size = {}, 0
-    for name, tensor in sorted(checkpoint.items(), key=lambda item: -int(item[1].dtype.itemsize)):
-        offsets[name] = (size, size := size + tensor.nbytes)
-
-    header: dict[str, object] = {_METADATA: metadata} if (metadata := _metadata(checkpoint)) else {}
-    for name, tensor in checkpoint.items():
-        header[name] = {
-            "dtype": _SPELLINGS[tensor.dtype.name],
-            "shape": tensor.shape,
-            "data_offsets": offsets[name],
-        }
+    offsets, size = _offsets(checkpoint)
     try:
-        encoded = json.dumps(header, ensure_ascii=False, separators=(",", ":")).encode()
+        encoded = ("{" + ",".join(_header_entries(checkpoint, offsets)) + "}").encode()
     except UnicodeEncodeError as error:
         nearby = error.object[max(0, error.start - 30) : error.end + 30]
         raise ArgumentError(f"safetensors holds only valid Unicode, and this is not: {nearby!r}") from error
@@ -111,5 +161,5 @@ def plan(checkpoint: Checkpoint) -> FilePlan:
             f"{_LARGEST_HEADER:,}. Write a folder with a smaller --max-shard-size."
         )
     start = 8 + len(encoded)
-    payloads = [(start + offsets[name][0], tensor) for name, tensor in checkpoint.items()]
+    payloads = Payloads(array("Q", [start + offset for offset in offsets]), list(checkpoint.values()))
     return FilePlan(start + size, [(0, len(encoded).to_bytes(8, "little") + encoded)], payloads)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import json
 import re
+from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
@@ -33,13 +34,78 @@ def is_index(source: Input) -> bool:
     return bool(_INDEX_KEYS.match(text) or (INDEX.search(source.path.name) and text.lstrip().startswith("{")))
 
 
-def _refuse_overwritten(index: Input, content: dict[str, Any], shards: list[Checkpoint], *, has_all: bool) -> None:
+class _Shards:
+    """What is kept of the shards once their tensors are taken."""
+
+    def __init__(self, index: Input) -> None:
+        self._index = index
+        self.origins: list[Origin] = []
+        self.metadata: dict[str, str] = {}
+        self.unlisted: list[str] = []
+        self.has_all = True
+        self.has_offsets = self.has_inner_pieces = False
+
+    def tensors(self, file: str, names: list[str]) -> list[Tensor]:
+        """Those that the index puts in one file. What can't be found is Broken."""
+        shard = self._read(file)
+        if isinstance(shard, str):
+            self.has_all = False
+            return [_missing(shard)] * len(names)
+        self.origins.append(shard.origin)
+        self.metadata |= shard.metadata
+        self.has_offsets |= partial.has_offsets(shard)
+        self.has_inner_pieces |= partial.has_inner_pieces(self._index, shard)
+        if unlisted := set(shard).difference(names):
+            self.unlisted += [f"{name} in {file}" for name in shard if name in unlisted]
+        tensors = []
+        for name, tensor in zip(names, map(shard.get, names), strict=True):
+            if tensor is None:
+                tensor = _missing(f"the index puts it in {file}, which lacks it")
+            elif type(tensor.source) is Broken:
+                tensor = Tensor(Broken(tensor.dtype, f"in its shard {file}, {tensor.source.problem}"), tensor.layout)
+            tensor.name = name  # the index's copy of the text, so that the shard's is freed
+            tensors.append(tensor)
+        return tensors
+
+    def _read(self, file: str) -> Checkpoint | str:
+        """Or why it can't be read."""
+        shard = self._index.child(file)
+        try:
+            if not shard.exists:
+                denial = None if isinstance(shard.path, Path) else shard.path.denial()
+                return str(denial or f"its shard {file} is missing")
+            if shard.is_folder or is_index(shard):
+                return f"its shard {file} is a folder or an index, not a file of tensors"
+            return formats.read(shard)
+        except (limits.LimitError, UnreachableError):
+            raise
+        except TensorsmithError as error:
+            return str(error).removesuffix(".")
+
+
+def _missing(problem: str) -> Tensor:
+    return Tensor(Broken(opaque("unknown"), problem), Layout((), ()))
+
+
+def _names_by_file(index: Input, weight_map: Any) -> dict[str, list[str]]:
+    """Also clears the map's values, each of which is a string of its own."""
+    if not isinstance(weight_map, dict) or not set(map(type, weight_map.values())) <= {str}:
+        raise index.error('the index has no "weight_map" of tensor names to file names')
+    limits.ENTRIES.check(len(weight_map), index.path)
+    names = defaultdict[str, list[str]](list)
+    for name, file in weight_map.items():
+        names[file].append(name)
+        weight_map[name] = None
+    return names
+
+
+def _refuse_overwritten(index: Input, content: dict[str, Any], shards: _Shards) -> None:
     """torch's HuggingFaceStorageWriter lets ranks overwrite each other's files, and then indexes the survivors."""
-    if not any(map(partial.has_offsets, shards)):
+    if not shards.has_offsets:
         return
     promised = content.get("metadata", {}).get("total_size", 0)
-    is_short = has_all and sum(shard.nbytes for shard in shards) < promised
-    if is_short or any(partial.has_inner_pieces(index, shard) for shard in shards):
+    is_short = shards.has_all and sum(tensor.nbytes for tensor in content["weight_map"].values()) < promised
+    if is_short or shards.has_inner_pieces:
         raise index.error(
             "its shards hold only one rank's pieces of the tensors. "
             "Ranks overwrite each other's files unless they save with save_distributed=True, so save the model again."
@@ -47,50 +113,27 @@ def _refuse_overwritten(index: Input, content: dict[str, Any], shards: list[Chec
 
 
 def read_index(index: Input) -> Checkpoint:
+    """The weight map's values become the tensors, a shard at a time, since a second map would take megabytes."""
     content = index.json()
-    weight_map = content.get("weight_map")
-    if not isinstance(weight_map, dict) or not all(isinstance(file, str) for file in weight_map.values()):
-        raise index.error('the index has no "weight_map" of tensor names to file names')
-    limits.ENTRIES.check(len(weight_map), index.path)
-    shards: dict[str, Checkpoint] = {}
-    problems: dict[str, str] = {}
-    files = {file: index.child(file) for file in dict.fromkeys(weight_map.values())}
-    for file, shard in files.items():
-        try:
-            if not shard.exists:
-                denial = None if isinstance(shard.path, Path) else shard.path.denial()
-                problems[file] = str(denial or f"its shard {file} is missing")
-            elif shard.is_folder or is_index(shard):
-                problems[file] = f"its shard {file} is a folder or an index, not a file of tensors"
-            else:
-                shards[file] = formats.read(shard)
-        except (limits.LimitError, UnreachableError):
-            raise
-        except TensorsmithError as error:
-            problems[file] = str(error).removesuffix(".")
-    _refuse_overwritten(index, content, list(shards.values()), has_all=not problems)
-
-    def find(name: str, file: str) -> Tensor:
-        if file in shards and name in shards[file]:
-            tensor = shards[file][name]
-            if isinstance(tensor.source, Broken):
-                return Tensor(Broken(tensor.dtype, f"in its shard {file}, {tensor.source.problem}"), tensor.layout)
-            return tensor
-        problem = problems.get(file, f"the index puts it in {file}, which lacks it")
-        return Tensor(Broken(opaque("unknown"), problem), Layout((), ()))
-
-    origins = [shard.origin for shard in shards.values()]
-    unlisted = [f"{name} in {file}" for file, shard in shards.items() for name in shard if weight_map.get(name) != file]
+    tensors = content.get("weight_map")
+    names_by_file = _names_by_file(index, tensors)
+    paths = tuple(index.child(file).path for file in names_by_file)
+    shards = _Shards(index)
+    for file, names in names_by_file.items():
+        tensors.update(zip(names, shards.tensors(file, names), strict=True))
+    _refuse_overwritten(index, content, shards)
+    origins = shards.origins
     notes = [note for origin in origins for note in origin.notes]
+    notes += [f"{some_of(shards.unlisted)}, which the index doesn't list"] if shards.unlisted else []
     return index.checkpoint(
-        ((name, find(name, file)) for name, file in weight_map.items()),
-        {key: value for shard in shards.values() for key, value in shard.metadata.items()},
+        tensors.items(),
+        shards.metadata,
         origins[0].format if origins else "safetensors",
         framework=origins[0].framework if origins else None,
         folder=index.path.parent,
-        shards=tuple(shard.path for shard in files.values()),
+        shards=paths,
         foreign_classes=tuple(sorted({name for origin in origins for name in origin.foreign_classes})),
-        notes=(*notes, *([f"{some_of(unlisted)}, which the index doesn't list"] if unlisted else [])),
+        notes=tuple(notes),
     )
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from tensorsmith import formats
@@ -17,7 +17,7 @@ from tensorsmith.publishing.base import Draft
 from tensorsmith.sources.view import View
 from tensorsmith.storage import system
 from tensorsmith.streaming.executor import Executor
-from tensorsmith.streaming.reading import chunk_of
+from tensorsmith.streaming.scanning import scan
 
 
 def _require_same_bytes(pairs: Iterable[tuple[View, View | None]], where: object, executor: Executor) -> None:
@@ -32,13 +32,11 @@ def _require_same_bytes(pairs: Iterable[tuple[View, View | None]], where: object
             raise refuse(planned)
         items.append((planned, found))
 
-    def compare(number: int, start: int, stop: int) -> None:
-        planned, found = items[number]
-        with chunk_of(planned, start, stop) as expected, chunk_of(found, start, stop) as actual:
-            if not kernels.same_bytes(expected, actual):
-                raise refuse(planned)
+    def compare(number: int, _: int, chunks: Sequence[memoryview]) -> None:
+        if not kernels.same_bytes(*chunks):
+            raise refuse(items[number][0])
 
-    executor.run(items, compare)
+    scan(items, compare, None, executor)
 
 
 def _found(draft: Draft, name: str, plan: Plan, format: formats.Format, scope: Scope) -> Mapping[str, Tensor]:

@@ -29,6 +29,7 @@ _OTHER_SCHEMES = {
     "NVFP4": re.compile(r"weight_(scale_2|global_scale)$"),
     "HQQ": re.compile(r"(^|\.)W_q$"),
 }
+_OTHER_ENDINGS = ("qweight", "qzeros", "g_idx", "absmax", "quant_map", "SCB", "_packed", "_2", "global_scale", "W_q")
 
 
 def _is_fp8(tensor: Tensor) -> bool:
@@ -114,8 +115,9 @@ def _other_scheme(name: str, tensor: Tensor, tensors: Mapping[str, Tensor], meth
     is_integer = tensor.dtype.kind in ("int", "uint")
     if method and method not in _METHODS:
         return method if is_integer or _is_fp8(tensor) else None
-    if scheme := next((scheme for scheme, pattern in _OTHER_SCHEMES.items() if pattern.search(name)), None):
-        return scheme
+    for scheme, pattern in _OTHER_SCHEMES.items() if name.endswith(_OTHER_ENDINGS) or "quant_state" in name else ():
+        if pattern.search(name):
+            return scheme
     if (is_integer or tensor.dtype.block_size > 1) and tensor.dtype.kind != "quantized" and _scale_names(name, tensors):
         return f"{tensor.dtype} weights and separate scales ({method or 'an unknown method'})"
     return None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
+from itertools import pairwise
 from typing import Literal, Self, get_args
 
 from tensorsmith.base.layout import Layout
@@ -63,13 +64,23 @@ class Cast(Derived):
     def read_runs(self, starts: Sequence[int], counts: Sequence[int], out: memoryview) -> None:
         inner, block = self.inner.dtype, self.inner.dtype.block_size
         if block > 1 and any(n % block for n in (*starts, *counts)):
-            self._read_split_blocks(starts, counts, out)
+            if len(starts) == 1 and counts[0] > 2 * block:
+                self._read_around_ends(starts[0], starts[0] + counts[0], out)
+            else:
+                self._read_split_blocks(starts, counts, out)
         elif len(starts) == 1 and (memory := self.inner.resident()) is not None:
             self._cast(memory[inner.nbytes(starts[0]) : inner.nbytes(starts[0] + counts[0])], out)
         else:
             with Scratch(inner.nbytes(sum(counts))) as raw:
                 self.inner.read_runs(starts, counts, raw)
                 self._cast(raw, out)
+
+    def _read_around_ends(self, start: int, stop: int, out: memoryview) -> None:
+        """Only the first and the last block of a long run are split."""
+        block, nbytes = self.inner.dtype.block_size, self.dtype.nbytes
+        for first, end in pairwise((start, start + -start % block, stop - stop % block, stop)):
+            if first < end:
+                self.read_runs((first,), (end - first,), out[nbytes(first - start) : nbytes(end - start)])
 
     def _read_split_blocks(self, starts: Sequence[int], counts: Sequence[int], out: memoryview) -> None:
         """Decode the whole blocks around each run to float32, which holds them exactly, and cast from there."""
@@ -149,7 +160,7 @@ class Cast(Derived):
 
     @property
     def identity(self) -> Hashable:
-        return self.inner.identity, self.dtype, self._overflow
+        return self.inner.identity, self.dtype.name, self._overflow
 
     @property
     def footprint(self) -> float:

@@ -164,6 +164,11 @@ class Derived(Source):
     def sequential(self) -> Storage | None:
         return self.inner.sequential
 
+    @property
+    def footprint(self) -> float:
+        """For one that works in the caller's buffer."""
+        return self.inner.footprint * self.dtype.itemsize / self.inner.dtype.itemsize
+
     def chunk_bytes(self, layout: Layout) -> int:
         return self.inner.chunk_bytes(layout)
 

@@ -77,7 +77,7 @@ class Stored(Source):
 
     @property
     def identity(self) -> Hashable:
-        return self.storage, self.dtype
+        return self.storage, self.dtype.name, self._big_endian
 
 
 def stored_under(source: Source) -> Iterator[Stored]:

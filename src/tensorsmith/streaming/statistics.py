@@ -71,11 +71,6 @@ def summarize_chunk(chunk: memoryview, dtype: DType) -> Summary:
     return Summary(finite, zeros, nans, infinities, sum(low), sum(high), mean, deviations)
 
 
-def summarize_range(tensor: View, start: int, stop: int) -> Summary:
-    with chunk_of(tensor, start, stop) as chunk:
-        return summarize_chunk(chunk, tensor.dtype)
-
-
 def summarize(tensors: Sequence[View], executor: Executor) -> list[Summary]:
     for tensor in tensors:
         require_decodable(tensor)

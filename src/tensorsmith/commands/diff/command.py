@@ -36,6 +36,20 @@ _TASK_BYTES = 256 * MIB  # on a cluster
 _PAIRS_AT_ONCE = 4096
 
 
+class _Pairs:
+    """The tensors that both sides have, in A's order. Two columns take a quarter of the memory of tuples."""
+
+    def __init__(self, a: Model, b: Model) -> None:
+        self._left = deque(tensor for name, tensor in a.items() if name in b)
+        self._right = deque(b[name] for name in a if name in b)
+
+    def __iter__(self) -> Iterator[Pair]:
+        return zip(self._left, self._right, strict=True)
+
+    def take(self, most: int) -> list[Pair]:
+        return [(self._left.popleft(), self._right.popleft()) for _ in range(min(most, len(self._left)))]
+
+
 def _spec(side: Side, shared: Mapping[str, Any], **own: object) -> JobSpec:
     """A side's own root replaces the shared one, and its patterns and rules come after the shared ones."""
     options = dict(shared)
@@ -56,9 +70,7 @@ def _refuse_empty(a: Model, b: Model, specs: Sequence[JobSpec]) -> None:
         )
 
 
-def _paired(
-    specs: Sequence[JobSpec], scope: Scope, tolerance: Tolerance, explainer: Explainer
-) -> tuple[Diff, deque[Pair]]:
+def _paired(specs: Sequence[JobSpec], scope: Scope, tolerance: Tolerance, explainer: Explainer) -> tuple[Diff, _Pairs]:
     """All of the report but its tensors, and the tensors that both sides have."""
     a, b = opened_together(specs, scope)
     _refuse_empty(a, b, specs)
@@ -79,13 +91,12 @@ def _paired(
         tuple(explainer.about_names(a, b)),
         tuple(f"{label}: {note}" for label, side in (("A", a), ("B", b)) for note in side.origin.notes),
     )
-    return outline, deque((tensor, b[name]) for name, tensor in a.items() if name in b)
+    return outline, _Pairs(a, b)
 
 
-def _entries(pairs: deque[Pair], measured: Measure, explainer: Explainer) -> Iterator[TensorDiff]:
+def _entries(pairs: _Pairs, measured: Measure, explainer: Explainer) -> Iterator[TensorDiff]:
     """Empties `pairs` as it goes, so that the report grows into the memory that the indexes leave."""
-    while pairs:
-        batch = [pairs.popleft() for _ in range(min(len(pairs), _PAIRS_AT_ONCE))]
+    while batch := pairs.take(_PAIRS_AT_ONCE):
         results = iter(measured([(a, b) for a, b in batch if a.shape == b.shape]))
         for a, b in batch:
             found, hint = next(results) if a.shape == b.shape else (None, None)

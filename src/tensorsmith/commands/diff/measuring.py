@@ -12,7 +12,7 @@ from tensorsmith.engines import kernels
 from tensorsmith.engines.scratch import Scratch
 from tensorsmith.streaming.comparison import EXACT, Difference, Tolerance, compare_chunks
 from tensorsmith.streaming.executor import Executor
-from tensorsmith.streaming.reading import chunk_of
+from tensorsmith.streaming.scanning import scan
 
 Measured: TypeAlias = tuple[Difference, str | None]  # with a hint
 
@@ -38,18 +38,17 @@ def measure(pairs: Sequence[tuple[Tensor, Tensor]], tolerance: Tolerance, execut
     candidates = [rounded_sides(a.dtype, b.dtype) for a, b in pairs]
     refuted: set[tuple[int, str]] = set()
 
-    def work(number: int, start: int, stop: int) -> Difference:
-        a, b = pairs[number]
-        with chunk_of(a, start, stop) as left, chunk_of(b, start, stop) as right:
-            for side in candidates[number]:
-                chunks = (right, b.dtype, left, a.dtype) if side == "A" else (left, a.dtype, right, b.dtype)
-                if (number, side) not in refuted and not _is_rounding(*chunks):
-                    refuted.add((number, side))
-            return compare_chunks(left, a.dtype, right, b.dtype, start, tolerance)
+    def work(number: int, start: int, chunks: Sequence[memoryview]) -> Difference:
+        (a, b), (left, right) = pairs[number], chunks
+        for side in candidates[number]:
+            operands = (right, b.dtype, left, a.dtype) if side == "A" else (left, a.dtype, right, b.dtype)
+            if (number, side) not in refuted and not _is_rounding(*operands):
+                refuted.add((number, side))
+        return compare_chunks(left, a.dtype, right, b.dtype, start, tolerance)
 
     def hint(number: int) -> str | None:
         confirmed = (side for side in candidates[number] if (number, side) not in refuted)
         return next((rounding_hint(side, pairs[number]["AB".index(side)].dtype) for side in confirmed), None)
 
-    differences = executor.run(pairs, work, Difference.then)
+    differences = scan(pairs, work, Difference.then, executor)
     return [(found or Difference(), hint(number)) for number, found in enumerate(differences)]

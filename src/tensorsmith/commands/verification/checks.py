@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
+from itertools import chain
 
 from tensorsmith.base.scope import Scope
 from tensorsmith.base.units import MIB, counted
@@ -16,35 +17,50 @@ from tensorsmith.formats.base import Input
 from tensorsmith.formats.names import is_state_tensor
 from tensorsmith.models.index import stale_shards
 from tensorsmith.sources.source import Broken
-from tensorsmith.sources.view import tie_key
 from tensorsmith.storage.checked import Checked, checked_under
 from tensorsmith.streaming.checksums import check, users_of, watching
+from tensorsmith.streaming.chunking import Singly
 from tensorsmith.streaming.executor import Executor
-from tensorsmith.streaming.reading import chunk_of
-from tensorsmith.streaming.statistics import Summary, summarize_range
+from tensorsmith.streaming.scanning import scan
+from tensorsmith.streaming.statistics import Summary, summarize_chunk
 from tensorsmith.transforms.checks import refuse_expansion
 
 _WARNINGS = ("zeros", "not_numeric", "left_out", "unchecked", "nonfinite_scalar")  # kinds; the others are faults
+_TENSORS_AT_ONCE = 4096
 
 
 def _read(tensors: list[Tensor], executor: Executor) -> list[Summary | str | None]:
     """For each tensor its statistics, or why reading it failed."""
 
-    def read(number: int, start: int, stop: int) -> Summary | str:
-        try:
-            if kernels.can_decode(tensors[number].dtype):
-                return summarize_range(tensors[number], start, stop)
-            with chunk_of(tensors[number], start, stop):
-                return Summary()
-        except UnreachableError:
-            raise
-        except (FormatError, StorageError) as error:
-            return str(error)
+    def measure(number: int, _: int, chunks: Sequence[memoryview]) -> Summary | str:
+        dtype = tensors[number].dtype
+        return summarize_chunk(chunks[0], dtype) if kernels.can_decode(dtype) else Summary()
+
+    def explain(error: TensorsmithError) -> Summary | str:
+        if isinstance(error, UnreachableError) or not isinstance(error, FormatError | StorageError):
+            raise error
+        return str(error)
 
     def merge(a: Summary | str, b: Summary | str) -> Summary | str:
         return a if isinstance(a, str) else b if isinstance(b, str) else a.then(b)
 
-    return executor.run([(tensor,) for tensor in tensors], read, merge)
+    return scan(Singly(tensors), measure, merge, executor, on_error=explain)
+
+
+def _value_findings(checkpoint: Checkpoint, executor: Executor) -> dict[str, list[Finding]]:
+    """For the names that have any. A tied tensor is read once, and statistics are kept only for a while."""
+    ties = {first: others for first, *others in checkpoint.ties}
+    aliases = set(chain.from_iterable(ties.values()))
+    distinct = [tensor for name, tensor in checkpoint.items() if not tensor.source.problem and name not in aliases]
+    executor.expect(sum(tensor.nbytes for tensor in distinct))
+    by_name = {}
+    for start in range(0, len(distinct), _TENSORS_AT_ONCE):
+        some = distinct[start : start + _TENSORS_AT_ONCE]
+        for tensor, summary in zip(some, _read(some, executor), strict=True):
+            for name in (str(tensor.name), *ties.get(str(tensor.name), ())):
+                if found := list(_about_values(name, tensor, summary)):
+                    by_name[name] = found
+    return by_name
 
 
 def _about_values(name: str, tensor: Tensor, found: Summary | str | None) -> Iterator[Finding]:
@@ -89,11 +105,10 @@ def _check_member(checked: Checked, executor: Executor) -> None:
 
 def findings(checkpoint: Checkpoint, whole: Checkpoint, executor: Executor) -> Iterator[Finding]:
     """Of a selection from `whole`."""
-    readable = {name: tensor for name, tensor in checkpoint.items() if not tensor.source.problem}
-    refuse_expansion(checkpoint, readable.values())
-    distinct: dict[Hashable, Tensor] = {tie_key(tensor): tensor for tensor in readable.values()}
-    with watching(users := users_of(readable.items()), stop_on_failure=False):
-        found = dict(zip(distinct, _read(list(distinct.values()), executor), strict=True))
+    refuse_expansion(checkpoint, (tensor for tensor in checkpoint.values() if not tensor.source.problem))
+    users = users_of((name, tensor) for name, tensor in checkpoint.items() if not tensor.source.problem)
+    with watching(users, stop_on_failure=False):
+        found = _value_findings(checkpoint, executor)
         for checked, names in users.items():
             try:
                 check(checked, executor.threads)
@@ -111,7 +126,7 @@ def findings(checkpoint: Checkpoint, whole: Checkpoint, executor: Executor) -> I
             is_harmless = tensor.dtype.kind == "opaque" and not isinstance(tensor.source, Broken)
             yield Finding("not_numeric" if is_harmless else "unreadable", name, problem)
         else:
-            yield from _about_values(name, tensor, found[tie_key(tensor)])
+            yield from found.get(name, ())
     for file in stale_shards(checkpoint.origin):
         yield Finding("stale_shard", None, f"{file} is a stale shard: it is not part of {checkpoint.origin.path}")
     for note in whole.origin.notes:

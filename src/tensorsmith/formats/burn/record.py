@@ -8,7 +8,7 @@ from typing import Any
 from tensorsmith.base import limits
 from tensorsmith.core.checkpoint import Checkpoint
 from tensorsmith.errors import UnknownFormatError
-from tensorsmith.formats.base import Input, parse_json
+from tensorsmith.formats.base import Input, read_json
 from tensorsmith.formats.burn import gzipped, messagepack, tree
 from tensorsmith.formats.unlisted import stray_bytes
 
@@ -50,7 +50,7 @@ def _parse(source: Input) -> tuple[Any, list[str]]:
         root, rest = messagepack.parse(storage)
         return root, stray_bytes(storage, storage.size - rest, "after the record")
     storage = gzipped.content(source, limits.HEADER_BYTES)
-    return parse_json(storage.read(0, storage.size), source.path), []
+    return read_json(storage), []
 
 
 def _bincode_details(head: bytes) -> str:

@@ -37,7 +37,7 @@ class DataFile:
             if not safetensors.sniff(blob):
                 raise blob.error(f"the file is damaged: there is no zip or safetensors data at byte {offset:,}")
             content = safetensors.read(blob)
-            self._blobs[offset] = content, parse_json(content.metadata["DCP_SHARDING_INFO"].encode(), blob.path)
+            self._blobs[offset] = content, parse_json(content.metadata["DCP_SHARDING_INFO"], blob.path)
         content, corners = self._blobs[offset]
         if name not in content or tuple(corners[name]["saved_offsets"]) != corner:
             raise self._file.error("the file lacks that piece. It may be from a different save")

@@ -25,6 +25,8 @@ _USUAL_NAMES = (
     "model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json",
     "diffusion_pytorch_model.safetensors", "diffusion_pytorch_model.safetensors.index.json",
     "adapter_model.safetensors", "adapter_config.json", ".metadata",
+    "model_index.json", "scheduler_config.json", "modules.json", "sentence_bert_config.json",
+    "config_sentence_transformers.json",
     "config.json", "generation_config.json", "preprocessor_config.json", "chat_template.jinja", "tokenizer.json",
     "tokenizer.model", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "spiece.model",
     "sentencepiece.bpe.model", "vocab.json", "vocab.txt", "merges.txt",
