@@ -10,6 +10,7 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 _this_thread = threading.local()
+_LONGEST_SLEEP = 1.0  # seconds. Python notices a signal that comes just before a sleep only after it
 
 
 class Crew:
@@ -28,8 +29,15 @@ class Crew:
 
 
 def wait(seconds: float) -> None:
-    if Crew()._interrupted.wait(seconds):
-        raise KeyboardInterrupt
+    whole, rest = divmod(seconds, _LONGEST_SLEEP)
+    for part in (*[_LONGEST_SLEEP] * int(whole), rest):
+        if Crew()._interrupted.wait(part):
+            raise KeyboardInterrupt
+
+
+def join(thread: threading.Thread) -> None:
+    while thread.is_alive():
+        thread.join(_LONGEST_SLEEP)
 
 
 def in_threads(function: Callable[[Item], Result], items: Sequence[Item], most: int) -> list[Result]:

@@ -17,7 +17,7 @@ from tensorsmith.errors import ArgumentError, TensorsmithError
 from tensorsmith.sources.stored import network_under
 from tensorsmith.storage import system
 from tensorsmith.storage.spool import spooling
-from tensorsmith.storage.waiting import Crew
+from tensorsmith.storage.waiting import Crew, join
 from tensorsmith.streaming.chunking import Batch, Operands, Stretch, Task, tasks_of
 
 Result = TypeVar("Result")
@@ -126,7 +126,7 @@ class _Run(Generic[Result]):
                 helpers[-1].start()
             self._drain(first)
             for helper in helpers:
-                helper.join()
+                join(helper)
         except BaseException as error:  # Ctrl-C while waiting, or a thread that can't start
             self._fail(_BEFORE_ALL, error)
             for helper in filter(threading.Thread.is_alive, helpers):
