@@ -38,6 +38,7 @@ def inputs_of_recipes(tmp_path):
     for name, factor in (("old-model", 1), ("base", 1), ("tuned", 2)):
         (tmp_path / name).mkdir()
         torch.save({key: each * factor for key, each in state.items()}, tmp_path / name / "pytorch_model.bin")
+        (tmp_path / name / "config.json").write_text('{"model_type": "llama"}')
     fp8 = {"w.weight": head.to(torch.float8_e4m3fn), "w.weight_scale": torch.tensor(2.0)}
     ts.save(fp8, f"{tmp_path}/fp8-model/")
     with warnings.catch_warnings(action="ignore"):
