@@ -10,7 +10,7 @@ from typing import NamedTuple
 from tensorsmith.base.layout import Shape
 from tensorsmith.base.units import counted
 from tensorsmith.errors import some_of
-from tensorsmith.models.config import LAYER_COUNT_KEYS, PER_LAYER_KEYS, Config, Section, sections
+from tensorsmith.models.config import LAYER_COUNT_KEYS, PER_LAYER_KEYS, WEIGHTS_KEY, Config, Section, sections
 from tensorsmith.models.model import Model
 
 _LAYER = re.compile(r"(.*?\.)(\d+)\.")  # the stack, and the place in it
@@ -19,6 +19,18 @@ _ROLES = {"decoder": "decoder", "vision": "vision", "visual": "vision", "audio":
 _COMPUTED = r".*\.(inv_freq|position_ids|token_type_ids|masked_bias|attn\.bias|attention\.bias|causal_mask)"
 _HEADS = r"(.*\.)?(lm_head|predictions\.decoder|vocab_projector|proj_out)\.weight"  # tied, unless the config says not
 _WRAPPERS = ("model.", "base_model.model.", "transformer.")  # prefixes that a library adds by itself
+# Keys that are the length of an axis, each with a pattern of the tensors to look for it in.
+_SIZE_KEYS = {
+    "vocab_size": "embed|wte|shared",
+    "max_position_embeddings": "position",
+    "n_positions": "wpe",
+    **dict.fromkeys(("hidden_size", "intermediate_size", "d_model", "n_embd", "cross_attention_dim"), ""),
+}
+# Keys that add no tensor and give none its shape.
+_SETTINGS = (
+    r"(.*\.)?(rope_.*|\w+_token_id|\w*drop(out)?\w*|\w+_eps(ilon)?|(torch_)?dtype|use_cache|sliding_window"
+    r"|tie_word_embeddings|lora_alpha|_name_or_path|base_model_name_or_path)"
+)
 
 
 class _Count(NamedTuple):
@@ -81,6 +93,12 @@ class _Check:
             key, _, stated = counts[0]
             advice = [f"number them from 0 to {len(now) - 1} with --rename"] if has_gaps else []
             advice += [f"add --config {self._key_prefix}{key}={len(now)}"] if stated != len(now) else []
+            if isinstance(stated, int) and stated < len(now) and not has_gaps:
+                yield (
+                    f"{stack}* has {counted(len(now), 'layer')}, and the config's {key} is {stated}, so the rest are "
+                    f"written but never used. Leave them out with --exclude, or {advice[0]}."
+                )
+                continue
             yield (
                 f"{stack}* has {counted(len(now), 'layer')}{', with gaps' if has_gaps else ''}, and the config's {key} "
                 f"is {stated}. A layer that it expects and doesn't find gets random weights. "
@@ -99,11 +117,53 @@ class _Check:
                         f"Give those of the layers that are kept, as in --config '{setting}'."
                     )
 
+    def settings(self) -> Iterator[str]:
+        yield from self._sizes()
+        yield from self._untied_head()
+
+    def _sizes(self) -> Iterator[str]:
+        """Those that the user has changed in the config, and not in the tensors."""
+        now = dict(sections(self._config.content))
+        for path, section in sections(self._config.original):
+            for key, pattern in _SIZE_KEYS.items():
+                old, new = section.get(key), now.get(path, {}).get(key)
+                if new is None or new == old:
+                    continue
+                lengths = dict(self._lengths_now(pattern, old))
+                if lengths and new not in lengths:
+                    length, name = next(iter(lengths.items()))
+                    yield (
+                        f"the config's {path}{key} is now {new}, but {name!r} has the shape "
+                        f"{list(self._model[name].shape)}, so it won't load. "
+                        f"Resize the tensors too, or use --config {self._key_prefix}{path}{key}={length}."
+                    )
+
+    def _lengths_now(self, pattern: str, old: object) -> Iterator[tuple[int, str]]:
+        """Of the axes that had the old length, each with its tensor's name."""
+        for name, shape in self._described.items():
+            if old in shape and name in self._model and re.search(pattern, name):
+                axes = zip(shape, self._model[name].shape, strict=False)
+                yield from ((length, name) for before, length in axes if before == old)
+
+    def _untied_head(self) -> Iterator[str]:
+        key = "tie_word_embeddings"
+        is_untied = self._config.original.get(key, True) and not self._config.content.get(key, True)
+        if is_untied and not any(re.fullmatch(_HEADS, name) for name in (*self._model, *self._described)):
+            yield (
+                f"{key} is now false, but the model has no head of its own, so it will get a random one. "
+                f"Add the head's tensor, or leave that key as it is."
+            )
+
     @property
-    def _is_redescribed(self) -> bool:
+    def _is_loaded(self) -> bool:
+        """Whether a library would load the source's weights with this config."""
+        return self._component.weights is not None or WEIGHTS_KEY in self._config.original
+
+    def _sets_other_than(self, *keys: str) -> bool:
         """Whether the user has set keys whose effect on the tensors we can't know."""
-        known = (*LAYER_COUNT_KEYS, *PER_LAYER_KEYS, "vocab_size")
-        return any(key.rpartition(".")[2] not in known for key in self._config.keys_set)
+        known = (*LAYER_COUNT_KEYS, *PER_LAYER_KEYS, *keys)
+        unknown = (key for key in self._config.keys_set if key.rpartition(".")[2] not in known)
+        return any(not re.fullmatch(_SETTINGS, key) for key in unknown)
 
     def _is_dispensable(self, name: str) -> bool:
         layer = _LAYER.match(name)
@@ -121,7 +181,7 @@ class _Check:
         return name in self._model or any(other in self._model and other not in self._described for other in others)
 
     def missing(self) -> Iterator[str]:
-        if self._component.weights is None or self._is_redescribed:
+        if not self._is_loaded or self._sets_other_than(*_SIZE_KEYS):
             return
         names = [name for name in self._described if name not in self._model]
         if names := [name for name in names if not self._is_found(name) and not self._is_dispensable(name)]:
@@ -131,14 +191,14 @@ class _Check:
             )
 
     def shapes(self) -> Iterator[str]:
-        if self._component.weights is None:
+        if not self._is_loaded:
             return
         kept = ((name, old, self._model[name].shape) for name, old in self._described.items() if name in self._model)
         for name, old, new in kept:
             if old == new:
                 continue
             key = _vocabulary_key(self._config.content, old, new)
-            if key or not self._config.keys_set:
+            if key or not self._sets_other_than():
                 setting = f" {self._key_prefix}{key}={new[0]}" if key else ""
                 yield (
                     f"{name!r} has the shape {list(new)}, but the config describes {list(old)}, so it won't load. "
@@ -160,4 +220,4 @@ def disagreements(model: Model, key_prefix: str = "") -> list[str]:
     if model.origin.folder is None or (model.described is None and not config.keys_set) or not config.exists:
         return []
     check = _Check(model, key_prefix)
-    return [*check.layers(), *check.per_layer_lists(), *check.missing(), *check.shapes()]
+    return [*check.layers(), *check.per_layer_lists(), *check.missing(), *check.shapes(), *check.settings()]
