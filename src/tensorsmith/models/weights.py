@@ -27,6 +27,10 @@ class WeightsName(NamedTuple):
         return self.stem == "adapter_model"
 
     @property
+    def is_diffusers(self) -> bool:
+        return self.stem == "diffusion_pytorch_model"
+
+    @property
     def has_usual_variant(self) -> bool:
         return self.variant is not None and bool(re.fullmatch(_USUAL_VARIANT, self.variant))
 

@@ -6,6 +6,7 @@ import json
 import os
 import re
 from dataclasses import dataclass, field
+from functools import partial
 
 from tensorsmith.base.scope import Scope
 from tensorsmith.base.units import batches
@@ -13,7 +14,7 @@ from tensorsmith.errors import ArgumentError, some_of
 from tensorsmith.formats import safetensors
 from tensorsmith.formats.base import FilePlan, bytes_of
 from tensorsmith.models.companions import companions
-from tensorsmith.models.config import WEIGHTS_KEY, Section
+from tensorsmith.models.config import WEIGHTS_KEY, Config, Section
 from tensorsmith.models.model import Component, Model
 from tensorsmith.models.pipelines import PIPELINE_INDEXES
 from tensorsmith.models.weights import WeightsName
@@ -41,11 +42,12 @@ def plan_folder(model: Model, folder: Place, max_shard_size: int, scope: Scope) 
     plan = FolderPlan()
     parts = [(component, model.part(component.name)) for component in model.components]
     emptied = [component for component, part in parts if component.name and not part]
+    is_diffusers = model.is_pipeline and any(each.weights and each.weights.is_diffusers for each in model.components)
     if not is_in_place(model, folder):
         _add_companions(plan, model, scope, without=emptied)
     for component, part in parts:
         if component not in emptied:
-            _add_config(plan, component)
+            _add_config(plan, component, is_in_diffusers=is_diffusers)
             _add_weights(plan, component, part, max_shard_size)
     for name in PIPELINE_INDEXES:  # which is where a pipeline's readers start
         if name in plan.files:
@@ -79,18 +81,38 @@ def _forget_weights_name(content: Section) -> None:
     content.pop(WEIGHTS_KEY, None)
 
 
-def _add_config(plan: FolderPlan, component: Component) -> None:
+def _keep_float32(config: Config, content: Section) -> None:
+    """Unless told, diffusers loads its own models in float32, and a text encoder in the dtype of its config.
+
+    A pipeline with both wouldn't run.
+    """
+    for key in ("dtype", "torch_dtype"):
+        if config.original.get(key) == "float32" and key not in config.keys_set:
+            content[key] = "float32"
+
+
+def _add_config(plan: FolderPlan, component: Component, *, is_in_diffusers: bool) -> None:
     config = component.config
     if component.origin.folder is None and not config.keys_set:
         return
     if config.mentions(WEIGHTS_KEY):
         config = config.edited(_forget_weights_name)
+    if is_in_diffusers and config.is_edited:
+        config = config.edited(partial(_keep_float32, config))
     if config.is_edited:
         plan.files[component.path_of(config.file.name if config.file else "config.json")] = _json_plan(config.content)
 
 
+def _names_of(component: Component) -> WeightsName:
+    """Weights that the config named are the default ones, whatever their file was called."""
+    names, config = component.weights or WeightsName(), component.config
+    if names != WeightsName() and component.origin.path and config.mentions(WEIGHTS_KEY):
+        return WeightsName() if config.content[WEIGHTS_KEY] == component.origin.path.name else names
+    return names
+
+
 def _add_weights(plan: FolderPlan, component: Component, part: Model, max_shard_size: int) -> None:
-    names = component.weights or WeightsName()
+    names = _names_of(component)
     shards = list(batches(((name, tensor.nbytes) for name, tensor in part.items()), max_shard_size))
     if names.is_adapter and len(shards) > 1:
         plan.notes.append("the sharding of the adapter, since peft loads only a single file")
