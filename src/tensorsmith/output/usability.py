@@ -18,16 +18,18 @@ def warnings_for(model: Model, destination: Destination) -> tuple[str, ...]:
 def _about_file(model: Model, destination: Destination) -> Iterator[str]:
     if model.is_pipeline:
         yield (
-            "a pipeline's components are now in one file, each under its name and without its config, and diffusers "
-            "can't load that. For a pipeline, end the destination with '/'. For one component, add --root."
+            "the folder's components are now in one file, each under its name and without its config, and no library "
+            "loads that. For a folder like the source, end the destination with '/'. For one component, add --root."
         )
     elif destination.format.name == "gguf" and model.origin.folder and model.components[0].config.exists:
         from tensorsmith.formats.gguf import llama_cpp
 
         if model.origin.format != "gguf" and not llama_cpp.has_own_names(model):
+            weights = model.components[0].weights
+            kind = "lora" if weights and weights.is_adapter else "hf"
             yield (
                 "llama.cpp can't load this GGUF file: it has the model's own tensor names, and no architecture or "
-                "tokenizer. For one that it runs, use llama.cpp's convert_hf_to_gguf.py on the folder."
+                f"tokenizer. For one that it runs, use llama.cpp's convert_{kind}_to_gguf.py on the folder."
             )
 
 

@@ -9,7 +9,7 @@ from numbers import Number
 
 from tensorsmith.core.checkpoint import scope_of
 from tensorsmith.errors import ArgumentError, some_of, suggestion
-from tensorsmith.models.config import PER_LAYER_KEYS, Config, Section, sections
+from tensorsmith.models.config import PER_LAYER_KEYS, WEIGHTS_KEY, Config, Section, sections
 from tensorsmith.models.model import Component, Model
 
 _KINDS = ("model_type", "_class_name", "peft_type")  # how transformers, diffusers and peft tell what to build
@@ -23,6 +23,8 @@ def with_config(model: Model, *, config: Sequence[tuple[str, str]]) -> Model:
         model = model.with_components([model.components[0]._replace(config=Config(None, scope_of(model)))])
     for given, text in config:
         component, key = _addressed(model, given)
+        if key == WEIGHTS_KEY:
+            raise ArgumentError(f"{key} can't be set: the weights get their usual name, and need no such key")
         if hint := _near_key(component.config.content, key):
             model = model.with_warning(f"--config adds the new key {key!r}.{hint}")
         edited = component._replace(config=component.config.edited(partial(_set, key, text), (key,)))
@@ -43,10 +45,9 @@ def _addressed(model: Model, key: str) -> tuple[Component, str]:
     component = model.owner(key)
     if component is None:
         names = [each.name for each in model.components]
-        raise ArgumentError(
-            f"each of {some_of(names, 8)} has its own config, so start the key with one, "
-            f"as in --config {names[0]}.{key}=..."
-        )
+        having = [each.name for each in model.components if each.config.mentions(key.partition(".")[0])]
+        example = f", as in --config {having[0]}.{key}=..." if having else ". Only parts with weights can be edited."
+        raise ArgumentError(f"each of {some_of(names, 8)} has its own config, so start the key with one{example}")
     return component, key.removeprefix(component.prefix)
 
 

@@ -20,7 +20,7 @@ def subtree(model: Model, *, root: str | None) -> Model:
     if owner is not None:
         part = model.part(owner.name)
         part = part.derive(notes=_outside(owner.name, len(model) - len(part), 0))
-        return subtree(part, root=f"{name}.".removeprefix(owner.prefix))
+        return subtree(part, root=f"{name}.".removeprefix(owner.prefix).removesuffix("."))
     roots = (f"{name}.", f"{name}/")  # HDF5 names are paths
     cut = len(name) + 1
     tensors = [(key[cut:], tensor) for key, tensor in model.items() if key.startswith(roots)]
