@@ -39,10 +39,25 @@ def save(
     with Scope() as scope:
         if like is not None:
             template = Model.of(like) if isinstance(like, Checkpoint) else opened(JobSpec.of([like], {}), scope)
-            model = template.with_tensors_of(model)
+            model = _like(template, model, needs_config=target.is_folder and not options.get("config"))
         spec = JobSpec.of([model], options, target)
         refuse_unfit(spec, target, options)
-        return write(model, spec, options)
+        return write(_bound_for(target, model), spec, options)
+
+
+def _like(template: Model, tensors: Model, *, needs_config: bool) -> Model:
+    model = template.with_tensors_of(tensors)
+    if template.origin.folder is None and needs_config:
+        return model.with_warning("like= is not a model folder, so the output has no config or tokenizer. Give one.")
+    return model
+
+
+def _bound_for(target: Destination, model: Model) -> Model:
+    if not target.is_folder:
+        return model
+    from tensorsmith.models.companions import without_unread_note
+
+    return without_unread_note(model)
 
 
 @taking(Converting)
@@ -57,7 +72,7 @@ def convert(source: Sources, destination: PathLike, **options: Unpack[Converting
     if options.get("force") and not options.get("dry_run") and (finished := _finished_earlier(spec, target.path)):
         return finished
     with Scope() as scope:
-        return write(_with_tensors(opened(spec, scope)), spec, options)
+        return write(_bound_for(target, _with_tensors(opened(spec, scope))), spec, options)
 
 
 def _with_tensors(model: Model) -> Model:

@@ -7,10 +7,13 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
 from typing import NamedTuple
 
 from tensorsmith.base import limits
 from tensorsmith.base.scope import Scope
+from tensorsmith.errors import FormatError, some_of
 from tensorsmith.formats import partial
 from tensorsmith.formats.base import Input
 from tensorsmith.formats.names import INDEX, WEIGHTS, is_training_state, visible_names
@@ -26,7 +29,7 @@ _QUANTIZATION_SETTINGS = "hf_quant_config.json"
 _ADAPTER_CONFIG = "adapter_config.json"
 # A head, a projector or voices, which a model's own code loads. What is named like a whole model is not among them.
 _EXTRA_WEIGHTS = (
-    r"(?!(pytorch_|diffusion_pytorch_|openvino_)?model\b|consolidated).*\.(safetensors|bin|pth?|np[yz]|pkl)"
+    r"(?!(pytorch_|diffusion_pytorch_|openvino_)?model(\b|_\d)|consolidated).*\.(safetensors|bin|pth?|np[yz]|pkl)"
 )
 _LARGEST_EXTRA = 0.1  # of the model's size. A copy of the model in 4 bits would be larger
 
@@ -46,6 +49,40 @@ def companions(model: Model, scope: Scope) -> Companions:
     top = Input(model.origin.folder, scope)
     _Sorter(model, found).sort(top, "")
     return found
+
+
+def with_unread_noted(model: Model, folder: Input) -> Model:
+    """With a note on the weights that a library loads from the folder, and that are not among the model's tensors."""
+    names = (name for name in folder.names if folder.path / name != model.origin.path)
+    if model.origin.folder != folder.path or not any(map(_suggests_more_weights, names)):
+        return model
+    with Scope() as scope, suppress(FormatError):  # a damaged manifest doesn't keep the model from being read
+        if unread := [path for path in companions(model, scope).carried if WEIGHTS.search(path)]:
+            return model.derive(notes=[f"{_unread_note(model)} {some_of(unread, 8)}"])
+    return model
+
+
+def without_unread_note(model: Model) -> Model:
+    """For a model that goes to a folder, where those weights are copied."""
+    notes = tuple(note for note in model.origin.notes if not note.startswith(_unread_note(model)))
+    model = model.derive()
+    model.origin = replace(model.origin, notes=notes)
+    return model
+
+
+def _unread_note(model: Model) -> str:
+    return f"the further weights in {model.origin.folder}:"
+
+
+def _suggests_more_weights(name: str) -> bool:
+    """By a name alone, so that a plain folder costs no further look."""
+    return name in (pipelines.MODULES, _ADAPTER_CONFIG) or _is_named_like_extra_weights(name)
+
+
+def _is_named_like_extra_weights(name: str) -> bool:
+    if not WEIGHTS.search(name) or not re.fullmatch(_EXTRA_WEIGHTS, name):
+        return False
+    return not (partial.as_shard(name) or partial.as_rank(name) or is_training_state(name))
 
 
 class _Sorter:
@@ -86,10 +123,7 @@ class _Sorter:
         if name.startswith("adapter_model."):  # transformers applies an adapter that it finds beside a model
             is_the_model = any(each.weights and each.weights.is_adapter for each in self._model.components)
             return _ADAPTER_CONFIG in folder.names and not is_the_model
-        is_piece = partial.as_shard(name) or partial.as_rank(name)
-        if is_piece or is_training_state(name) or not re.fullmatch(_EXTRA_WEIGHTS, name):
-            return False
-        return file.storage.size <= _LARGEST_EXTRA * self._model.nbytes
+        return _is_named_like_extra_weights(name) and file.storage.size <= _LARGEST_EXTRA * self._model.nbytes
 
 
 def _is_loaded(folder: Input) -> bool:

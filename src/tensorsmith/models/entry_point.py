@@ -87,11 +87,20 @@ def _only_candidate(folder: Input, candidates: list[str]) -> tuple[str, list[str
         )
     state = state_names(folder)
     if candidates:
-        return candidates[0], [f"{TRAINING_STATE_NOTE} {some_of(state)}"] if state else []
+        notes = {TRAINING_STATE_NOTE: state, OTHER_MODELS_NOTE: _models_beside(folder, candidates[0], state)}
+        return candidates[0], [f"{start} {some_of(names)}" for start, names in notes.items() if names]
     if state:
         raise _only_state(folder, state)
     found = f", only {some_of(visible, 8)}" if visible else ""
     raise NoModelError(f"{folder.path}: the folder holds no checkpoint{found}{_drafts(folder)}")
+
+
+def _models_beside(folder: Input, chosen: str, state: list[str]) -> list[str]:
+    """If a subfolder such as `model/` was chosen, the others that have one."""
+    if not folder.child(chosen).is_folder:
+        return []
+    others = (name for name in visible_names(folder) if name != chosen and name not in state)
+    return [name for name in others if entry_points(Input(folder.path / name, folder.scope).names)]
 
 
 def _drafts(folder: Input) -> str:

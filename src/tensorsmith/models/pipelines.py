@@ -13,7 +13,7 @@ from tensorsmith.models.model import Component, Model
 from tensorsmith.models.weights import entry_points
 
 PIPELINE_INDEXES = ("model_index.json", "modular_model_index.json")  # diffusers'
-_MODULES = "modules.json"  # sentence-transformers'
+MODULES = "modules.json"  # sentence-transformers'
 # The saves of a training run, and the revisions in a cache, are alternatives and not parts.
 _SNAPSHOT = r"(?i)(.*(checkpoint|ckpt|step|epoch|iter|fold|seed|trial)[-_=]?)?\d+|.*(step|epoch)[-_=]?\d.*|[0-9a-f]{40}"
 _LOADED_BY_DIFFUSERS = (".safetensors", ".bin")
@@ -26,11 +26,11 @@ def is_snapshot(name: str) -> bool:
 def declared_subfolders(folder: Input) -> list[str]:
     """Those that the folder's own manifest names as its parts, and that are there."""
     names: list[str] = []
-    for manifest in (name for name in (*PIPELINE_INDEXES, _MODULES) if name in folder.names):
+    for manifest in (name for name in (*PIPELINE_INDEXES, MODULES) if name in folder.names):
         file = folder.child(manifest)
         with parsing(file.path):
             content = file.json()
-            if manifest == _MODULES:
+            if manifest == MODULES:
                 names += [module["path"].strip("/") for module in content if module.get("path") not in (None, "", ".")]
             else:
                 names += [key for key, value in content.items() if isinstance(value, list) and value and value[0]]

@@ -21,12 +21,14 @@ def read_model(source: Input, variant: str | None = None) -> Model:
 
 
 def _read_folder(folder: Input, variant: str | None) -> Model:
-    from tensorsmith.models import pipelines
+    from tensorsmith.models import companions, pipelines
 
     if names := pipelines.component_names(folder):
         parts = {name: checkpoints.read(folder.child(name), variant) for name in names}
-        return pipelines.joined(folder, parts, variant)
-    return Model.of(checkpoints.read(folder, variant), variant)
+        model = pipelines.joined(folder, parts, variant)
+    else:
+        model = Model.of(checkpoints.read(folder, variant), variant)
+    return companions.with_unread_noted(model, folder)
 
 
 def _checked_for(variant: str, model: Model, source: Input) -> Model:
