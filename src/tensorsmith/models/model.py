@@ -13,6 +13,7 @@ from tensorsmith.core.checkpoint import Checkpoint, Origin, scope_of
 from tensorsmith.core.tensor import Tensor
 from tensorsmith.models.config import Config, Edit
 from tensorsmith.models.weights import WeightsName, weights_name
+from tensorsmith.storage.hidden import DRAFT_PREFIX
 
 
 class Component(NamedTuple):
@@ -28,7 +29,8 @@ class Component(NamedTuple):
     def of(cls, checkpoint: Checkpoint, name: str = "", variant: str | None = None) -> Component:
         origin = checkpoint.origin
         weights = weights_name(origin.path.name) if origin.path and origin.folder else None
-        if weights and weights.variant not in (None, variant) and not weights.has_usual_variant:
+        is_draft = DRAFT_PREFIX in str(origin.folder)  # whose files have the names that they are to keep
+        if weights and weights.variant not in (None, variant) and not (weights.has_usual_variant or is_draft):
             weights = None
         # A lone file's config says how to decode it, but doesn't go with it to an output.
         folder = origin.folder or (origin.path.parent if origin.path and origin.format != "gguf" else None)
