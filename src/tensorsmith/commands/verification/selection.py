@@ -16,8 +16,20 @@ class Selection:
     def __init__(self, spec: JobSpec) -> None:
         self._spec, self._misses = spec, Misses()
 
+    def _named_as_selected(self, whole: Checkpoint) -> Checkpoint:
+        """As in other commands, a root or a pattern may start with a component's name, which is its folder's."""
+        if whole.origin.path is None:
+            return whole
+        prefix, option = f"{whole.origin.path.parent.name}.", self._spec.option
+        given = (f"{(option('root') or '').rstrip('/')}.", *option("include"), *option("exclude"))
+        is_named = prefix != "." and any(each.startswith(prefix) for each in given)
+        if not is_named or any(name.startswith(prefix) for name in whole):
+            return whole
+        return whole.derive((prefix + name, tensor) for name, tensor in whole.items())
+
     def of(self, whole: Checkpoint) -> Checkpoint | None:
         """None if the selection passes this checkpoint by."""
+        whole = self._named_as_selected(whole)
         try:
             selected = steps.apply(steps.SOURCE_STEPS, Model.of(whole), self._spec)
         except ArgumentError as error:
