@@ -25,7 +25,7 @@ def with_config(model: Model, *, config: Sequence[tuple[str, str]]) -> Model:
         component, key = _addressed(model, given)
         if key == WEIGHTS_KEY:
             raise ArgumentError(f"{key} can't be set: the weights get their usual name, and need no such key")
-        if hint := _near_key(component.config.content, key):
+        if hint := _near_key(component.config.original, key):
             model = model.with_warning(f"--config adds the new key {key!r}.{hint}")
         edited = component._replace(config=component.config.edited(partial(_set, key, text), (key,)))
         model = model.with_components(edited if each is component else each for each in model.components)
