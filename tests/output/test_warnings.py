@@ -1,0 +1,103 @@
+"""An output that won't be what its user thinks gets a warning whose advice works. Any other gets none."""
+
+import pytest
+import torch
+from library_models import causal_model, convert, load_causal_model, logits, save_causal_model, with_lora
+
+import tensorsmith as ts
+
+pytestmark = pytest.mark.consumer
+
+
+@pytest.fixture(scope="module")
+def base(tmp_path_factory):
+    return save_causal_model(tmp_path_factory.mktemp("base"))
+
+
+@pytest.fixture(scope="module")
+def tied(tmp_path_factory):
+    """Its config also has an entry for each layer."""
+    return save_causal_model(tmp_path_factory.mktemp("tied"), "qwen3", tie_word_embeddings=True)
+
+
+@pytest.fixture(scope="module")
+def adapter(tmp_path_factory):
+    with_lora(causal_model()).save_pretrained(folder := tmp_path_factory.mktemp("adapter"))
+    return folder
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"dtype": "fp16", "max_shard_size": "20KB", "dedupe": True},
+        {"config": {"max_position_embeddings": 32, "my_own_note": "tuned"}},
+        {"exclude": "lm_head.*", "config": {"tie_word_embeddings": True}},
+        {"exclude": "model.layers.3.*", "config": {"num_hidden_layers": 3}},
+    ],
+)
+def test_no_warning_for_a_model_that_loads(base, tied, tmp_path, options):
+    for source in (base, tied):
+        assert convert(source, tmp_path / source.name, **options).warnings == ()
+        assert logits(load_causal_model(tmp_path / source.name)).isfinite().all()
+
+
+def test_a_warning_is_a_line_on_stderr(base, cli):
+    outcome = cli("convert", base, "out/", "--exclude", "model.layers.3.*")
+    assert (outcome.status, outcome.err.count("\n")) == (0, 1)
+    assert outcome.err.startswith("warning: model.layers.* has 3 layers")
+    assert "add --config num_hidden_layers=3" in outcome.err
+
+
+def test_a_gap_between_layers(base, tmp_path):
+    options = {"exclude": "model.layers.2.*", "force": True}
+    (warning,) = convert(base, tmp_path, **options).warnings
+    assert "from 0 to 2 with --rename and add --config num_hidden_layers=3" in warning
+    mended = convert(base, tmp_path, **options, rename=r"layers\.3\.=layers.2.", config={"num_hidden_layers": 3})
+    assert mended.warnings == ()
+    expected = causal_model()
+    del expected.model.layers[2]
+    assert torch.equal(logits(load_causal_model(tmp_path)), logits(expected))
+
+
+@pytest.mark.parametrize(
+    ("options", "said"),
+    [
+        ({"config": {"num_hidden_layers": 6}}, "gets random weights"),
+        ({"config": {"num_hidden_layers": 2}}, "never used"),
+        ({"config": {"vocab_size": 30}}, "--config vocab_size=24"),
+        ({"config": {"intermediate_size": 64}}, "--config intermediate_size=48"),
+        ({"config": {"tie_word_embeddings": False}}, "no head of its own"),
+        ({"exclude": "model.norm.*"}, "'model.norm.weight'"),
+        ({"exclude": "model.norm.*", "config": {"max_position_embeddings": 99}}, "'model.norm.weight'"),
+        ({"permute": "*up_proj.weight=1,0", "config": {"use_cache": False}}, "has the shape [32, 48]"),
+    ],
+)
+def test_a_config_that_no_longer_fits(tied, tmp_path, options, said):
+    (warning,) = convert(tied, tmp_path, **options).warnings
+    assert said in warning
+    with pytest.raises((AssertionError, RuntimeError), match=r"_keys|mismatched"):
+        load_causal_model(tmp_path)
+
+
+def test_a_misspelt_key(base, tmp_path):
+    (warning,) = convert(base, tmp_path, config={"num_hiden_layers": 2}).warnings
+    assert "Did you mean 'num_hidden_layers'?" in warning
+
+
+@pytest.mark.parametrize("file", ["", "adapter_model.safetensors"])
+def test_an_adapter_as_a_second_source(base, adapter, tmp_path, file):
+    (warning,) = convert([base, adapter / file], tmp_path).warnings
+    assert "is an adapter, and was not merged" in warning
+
+
+def test_a_bare_cast_to_float8(base, tmp_path):
+    (warning,) = convert(base, tmp_path / "out", dtype="float8_e4m3fn", dry_run=True).warnings
+    assert "writes no scales" in warning
+
+
+def test_a_model_folder_written_to_gguf(base, adapter, tmp_path):
+    for source, script in ((base, "convert_hf_to_gguf"), (adapter, "convert_lora_to_gguf")):
+        with pytest.warns(UserWarning, match=f"llama.cpp can't load.*{script}"):
+            ts.convert(source, tmp_path / f"{source.name}.gguf")
+    assert ts.convert(base / "model.safetensors", tmp_path / "tensors.gguf").warnings == ()
