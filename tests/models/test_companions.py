@@ -104,3 +104,16 @@ def test_a_head_is_copied_but_no_other_model_or_state_of_training(base, copy, tm
     assert files_in(tmp_path / "out") == sorted([*files_in(base), "head.pt"])
     assert "head.pt" not in str(result.left_out)
     assert "head.pt" in str(ts.inspect(copy)["left_out"])
+
+
+def test_a_sentence_model_whose_encoder_is_in_a_subfolder(sentences, tmp_path):
+    source = shutil.copytree(sentences, tmp_path / "in")
+    (source / "0_Transformer").mkdir()
+    for pattern in ("config.json", "model.safetensors", "tokenizer*", "sentence_bert_config.json"):
+        for file in source.glob(pattern):
+            file.rename(source / "0_Transformer" / file.name)
+    modules = config_of(source, "modules.json")
+    modules[0]["path"] = "0_Transformer"
+    (source / "modules.json").write_text(json.dumps(modules))
+    convert(source, tmp_path / "out", max_shard_size=100)
+    assert torch.equal(embeddings(tmp_path / "out"), embeddings(sentences))

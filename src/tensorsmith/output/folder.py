@@ -20,6 +20,8 @@ from tensorsmith.models.pipelines import PIPELINE_INDEXES
 from tensorsmith.models.weights import WeightsName
 from tensorsmith.storage.places import Place
 
+_SENTENCE_MODULE = r"(\w+_)?\d+_[A-Z]\w*"  # such as 2_Dense, or query_0_Dense under a router
+
 
 @dataclass
 class FolderPlan:
@@ -111,12 +113,22 @@ def _names_of(component: Component) -> WeightsName:
     return names
 
 
+def _library_without_shards(component: Component) -> str | None:
+    if component.weights and component.weights.is_adapter:
+        return "peft"
+    is_module = re.fullmatch(_SENTENCE_MODULE, component.name) and not component.config.mentions("model_type")
+    return "sentence-transformers" if is_module else None
+
+
 def _add_weights(plan: FolderPlan, component: Component, part: Model, max_shard_size: int) -> None:
     names = _names_of(component)
     shards = list(batches(((name, tensor.nbytes) for name, tensor in part.items()), max_shard_size))
-    if names.is_adapter and len(shards) > 1:
-        plan.notes.append("the sharding of the adapter, since peft loads only a single file")
-    if names.is_adapter or len(shards) == 1:
+    library = _library_without_shards(component) if len(shards) > 1 else None
+    if library:
+        plan.notes.append(
+            f"the sharding of {component.name or 'the adapter'}, since {library} loads only a single file"
+        )
+    if library or len(shards) == 1:
         entry = component.path_of(names.file)
         plan.files[entry] = safetensors.plan(part)
     else:
