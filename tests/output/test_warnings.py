@@ -1,5 +1,9 @@
 """An output that won't be what its user thinks gets a warning whose advice works. Any other gets none."""
 
+import json
+import re
+import shutil
+
 import pytest
 import torch
 from library_models import causal_model, convert, load_causal_model, logits, save_causal_model, with_lora
@@ -101,3 +105,22 @@ def test_a_model_folder_written_to_gguf(base, adapter, tmp_path):
         with pytest.warns(UserWarning, match=f"llama.cpp can't load.*{script}"):
             ts.convert(source, tmp_path / f"{source.name}.gguf")
     assert ts.convert(base / "model.safetensors", tmp_path / "tensors.gguf").warnings == ()
+
+
+def test_an_adapter_that_the_destination_already_has(base, adapter, tmp_path):
+    shutil.copytree(adapter, tmp_path, dirs_exist_ok=True)
+    (warning,) = convert(base, tmp_path).warnings
+    assert "delete its adapter_config.json" in warning
+    assert not torch.equal(logits(load_causal_model(tmp_path)), logits(causal_model()))
+    assert convert(tmp_path, tmp_path, force=True).warnings == ()
+    (tmp_path / "adapter_config.json").unlink()
+    assert torch.equal(logits(load_causal_model(tmp_path)), logits(causal_model()))
+
+
+def test_layers_that_are_not_all_alike(tmp_path):
+    source = save_causal_model(tmp_path / "in", "gemma2")
+    options, config = {"exclude": "model.layers.3.*", "force": True}, {"num_hidden_layers": 3}
+    (warning,) = convert(source, tmp_path / "out", **options, config=config).warnings
+    config["layer_types"] = json.loads(re.search("--config 'layer_types=(.*)'", warning)[1])
+    assert convert(source, tmp_path / "out", **options, config=config).warnings == ()
+    assert len(load_causal_model(tmp_path / "out").model.layers) == 3

@@ -19,14 +19,13 @@ from tensorsmith.formats.base import Input
 from tensorsmith.formats.names import INDEX, WEIGHTS, is_training_state, visible_names
 from tensorsmith.models import pipelines
 from tensorsmith.models.model import Model
-from tensorsmith.models.weights import entry_points
+from tensorsmith.models.weights import ADAPTER_CONFIG, entry_points
 
 # Where transformers' tokenizers and processors keep files, some of which are named like weights.
 _PROCESSOR_FOLDERS = ("additional_chat_templates", "speaker_embeddings")
 _NGRAM_SETTINGS = "attrs.json"  # beside a speech model's n-grams
 _SETTINGS = r".*config\.json|tokenizer\.(json|model)|.*\.py"  # which show that a library loads a subfolder
 _QUANTIZATION_SETTINGS = "hf_quant_config.json"
-_ADAPTER_CONFIG = "adapter_config.json"
 # A head, a projector or voices, which a model's own code loads. What is named like a whole model is not among them.
 _EXTRA_WEIGHTS = (
     r"(?!(pytorch_|diffusion_pytorch_|openvino_)?model(\b|_\d)|consolidated).*\.(safetensors|bin|pth?|np[yz]|pkl)"
@@ -76,7 +75,7 @@ def _unread_note(model: Model) -> str:
 
 def _suggests_more_weights(name: str) -> bool:
     """By a name alone, so that a plain folder costs no further look."""
-    return name in (pipelines.MODULES, _ADAPTER_CONFIG) or _is_named_like_extra_weights(name)
+    return name in (pipelines.MODULES, ADAPTER_CONFIG) or _is_named_like_extra_weights(name)
 
 
 def _is_named_like_extra_weights(name: str) -> bool:
@@ -122,7 +121,7 @@ class _Sorter:
         name = file.path.name
         if name.startswith("adapter_model."):  # transformers applies an adapter that it finds beside a model
             is_the_model = any(each.weights and each.weights.is_adapter for each in self._model.components)
-            return _ADAPTER_CONFIG in folder.names and not is_the_model
+            return ADAPTER_CONFIG in folder.names and not is_the_model
         return _is_named_like_extra_weights(name) and file.storage.size <= _LARGEST_EXTRA * self._model.nbytes
 
 
@@ -133,7 +132,7 @@ def _is_loaded(folder: Input) -> bool:
         return True
     if pipelines.is_snapshot(name) or any(index in folder.names for index in pipelines.PIPELINE_INDEXES):
         return False
-    if _ADAPTER_CONFIG in folder.names:  # peft saves each further adapter in a subfolder
+    if ADAPTER_CONFIG in folder.names:  # peft saves each further adapter in a subfolder
         return all(each.is_adapter for each in entry_points(folder.names).values())
     return not pipelines.has_weights(folder) and any(re.fullmatch(_SETTINGS, each) for each in folder.names)
 

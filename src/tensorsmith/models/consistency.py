@@ -185,9 +185,12 @@ class _Check:
             return
         names = [name for name in self._described if name not in self._model]
         if names := [name for name in names if not self._is_found(name) and not self._is_dispensable(name)]:
+            # transformers has other names in memory than on disk for some models, and loads either.
+            is_renamed = any(name not in self._described for name in self._model)
+            unless = ", unless the library knows the new names" if is_renamed else ""
             yield (
                 f"the config still describes {some_of(names)}, which the output lacks. Loading it will fail, or give "
-                f"them random values. Keep them under their names, or change the config with --config."
+                f"them random values{unless}. Keep them under their names, or change the config with --config."
             )
 
     def shapes(self) -> Iterator[str]:

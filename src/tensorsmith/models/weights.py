@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from tensorsmith.formats import partial
 
+ADAPTER_CONFIG = "adapter_config.json"
 # In the order in which a folder's files are preferred.
 STEMS = ("model", "pytorch_model", "diffusion_pytorch_model", "adapter_model")
 _STEM = "|".join(STEMS)

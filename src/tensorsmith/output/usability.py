@@ -2,11 +2,17 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator
+from pathlib import Path
 
+from tensorsmith.base.scope import Scope
 from tensorsmith.errors import some_of
+from tensorsmith.formats.base import Input
 from tensorsmith.jobs.destination import Destination
 from tensorsmith.models.model import Model
+from tensorsmith.models.weights import ADAPTER_CONFIG
+from tensorsmith.storage.places import Place
 
 
 def warnings_for(model: Model, destination: Destination) -> tuple[str, ...]:
@@ -33,10 +39,22 @@ def _about_file(model: Model, destination: Destination) -> Iterator[str]:
             )
 
 
+def _joins_an_adapter(model: Model, folder: Place) -> bool:
+    """Whether the local folder has one that the source's doesn't replace."""
+    if model.origin.folder is None or not isinstance(folder, Path) or not os.path.exists(folder / ADAPTER_CONFIG):
+        return False
+    return not Input(model.origin.folder / ADAPTER_CONFIG, Scope()).exists
+
+
 def _about_folder(model: Model, destination: Destination) -> Iterator[str]:
     from tensorsmith.models.consistency import disagreements
     from tensorsmith.output.folder import is_in_place
 
+    if _joins_an_adapter(model, destination.path):
+        yield (
+            f"{destination.path} already has an adapter, which transformers will apply to this model. "
+            f"If that isn't meant, delete its {ADAPTER_CONFIG}, or write to another folder."
+        )
     emptied = []
     for component in model.components:
         if model.described is None and not component.config.keys_set:
