@@ -14,6 +14,7 @@ import formats
 import frontier
 import harness
 import in_memory
+import quantizing
 import remote
 import scale
 
@@ -22,6 +23,7 @@ SUITES = {
     "comparing": comparing.rows,
     "consolidating": consolidating.rows,
     "dequantizing": dequantizing.rows,
+    "quantizing": quantizing.rows,
     "formats": formats.rows,
     "frontier": frontier.rows,
     "remote": remote.rows,

@@ -43,6 +43,20 @@ int main() {
     const auto summary = kernels.summarize(from, input.data(), kCount);
     report("summarize", type.name, "", &summary, sizeof summary);
   }
+  for (int bits = 1; bits <= 8; ++bits) {
+    kernels.unpack(input.data(), output.data(), kCount - 3, bits, tensorsmith::FieldOrder::kLowFirst);
+    report("unpack", "", "", output.data(), output.size());
+  }
+  for (int type = 0; type < kernels.type_count; ++type) {
+    const char* name = kernels.types[type].name;
+    if (strcmp(name, "float16") && strcmp(name, "bfloat16") && strcmp(name, "float32")) continue;
+    for (int code = 0; code <= int(tensorsmith::Code::kMxFloat4); ++code) {
+      const auto error = kernels.quantize(
+          type, {tensorsmith::Code(code), input.data(), 8, 2048, 1, 32, 100, output.data(), output.data() + kCount});
+      report("quantize", name, "", output.data(), output.size());
+      report("error", name, "", &error, 2 * sizeof(double));
+    }
+  }
   for (const int64_t item : {1, 2, 4, 8, 16}) {
     const tensorsmith::Axis axes[] = {{101, item, 150 * item}, {150, 101 * item, item}};
     kernels.copy(input.data(), output.data(), axes, 2, item);

@@ -56,6 +56,30 @@ struct ScaledAxis {
   __attribute__((always_inline)) size_t block_count() const { return (skipped + length + block - 1) / block; }
 };
 
+enum class Operation { kMultiply, kDivide, kAdd };
+
+// Of the fields in a packed stream. All but the first are for 4 bits.
+enum class FieldOrder { kLowFirst, kHighFirst, kEvensFirst };
+
+// What a weight is quantised to. An offset integer has half its range added. 4-bit codes are packed low first.
+enum class Code { kFloat8, kInt8, kOffsetInt8, kOffsetInt4, kNvFloat4, kMxFloat4 };
+
+constexpr size_t kNarrowestBlock = 16;
+
+// Blocks at the edges may be short. Scales are bytes for the 4-bit floats, and otherwise of the matrix's type.
+struct Quantization {
+  Code code;
+  const uint8_t* matrix;
+  size_t rows, columns, block_rows, block_columns;
+  float global_scale;  // NVFP4's
+  uint8_t *codes, *scales;
+};
+
+struct QuantizationError {
+  double squared_error, squares;
+  bool is_finite;  // if the matrix isn't, the work has stopped part-way
+};
+
 struct Kernels {
   // A type's id is its index here.
   const TypeInfo* types;
@@ -69,12 +93,24 @@ struct Kernels {
   // Negates `count` words of `width` bytes, `step` bytes apart, in place.
   void (*negate)(uint8_t* data, size_t count, size_t width, size_t step, bool is_float);
   // Turns each float32 x of a box with three axes into (x - zero) * scale, in place. `scales` and
-  // `zeros` have a float64 for each block that the box touches. `zeros` may be null.
-  void (*scale)(uint8_t* data, const ScaledAxis* axes, const uint8_t* scales, const uint8_t* zeros);
+  // `zeros` have a float64 for each block that the box touches. `zeros` may be null, and is for the
+  // other operations, which give x / scale and x + scale.
+  void (*scale)(uint8_t* data, const ScaledAxis* axes, const uint8_t* scales, const uint8_t* zeros, Operation operation);
   Comparison (*compare)(int type_a, const uint8_t* a, int type_b, const uint8_t* b, size_t count, Tolerance tolerance);
   Summary (*summarize)(int type, const uint8_t* data, size_t count);
   // Adds each finite value to one of `bins` equal parts of the range, or to the nearest.
   void (*histogram)(int type, const uint8_t* data, size_t count, double low, double high, uint64_t* counts, size_t bins);
+  // Gives each of `count` fields, of 1 to 8 bits, a byte.
+  void (*unpack)(const uint8_t* packed, uint8_t* fields, size_t count, int bits, FieldOrder order);
+  // From bytes to float32. `table` is padded to 256 entries. If it has up to 16, a code's low four bits count.
+  void (*look_up)(const uint8_t* codes, const float* table, size_t entries, uint8_t* values, size_t count);
+  // From bytes to float32 (code - zero) * scale. `groups` has an int32 for each column, which picks among a row's
+  // float32 scales and zeros.
+  void (*scale_by_group)(const uint8_t* codes, const uint8_t* groups, const uint8_t* scales, const uint8_t* zeros,
+                         uint8_t* values, size_t rows, size_t columns, size_t group_count);
+  // These two take float16, bfloat16 or float32.
+  QuantizationError (*quantize)(int type, const Quantization& job);
+  double (*largest_magnitude)(int type, const uint8_t* data, size_t count);
 };
 
 }  // namespace tensorsmith

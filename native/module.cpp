@@ -3,6 +3,7 @@
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
+#include <algorithm>
 #include <cerrno>
 #include <cstring>
 #include <string_view>
@@ -40,6 +41,14 @@ class Bytes {
  private:
   Py_buffer view_;
 };
+
+// `names` are in the order of the enumeration.
+template <class Enum>
+Enum named(std::string_view name, std::initializer_list<std::string_view> names) {
+  const auto found = std::find(names.begin(), names.end(), name);
+  require(found != names.end(), "there is no such variant of this kernel");
+  return Enum(found - names.begin());
+}
 
 int type_id(std::string_view name) {
   for (int id = 0; id < active.kernels->type_count; ++id) {
@@ -117,7 +126,8 @@ void negate(nb::handle object, size_t width, size_t step, bool is_float) {
 }
 
 void scale(nb::handle object, const Integers& extent, const Integers& blocks, const Integers& skipped,
-           nb::handle scales_object, nb::handle zeros_object) {
+           nb::handle scales_object, nb::handle zeros_object, std::string_view operation_name) {
+  const auto operation = named<Operation>(operation_name, {"multiply", "divide", "add"});
   const Bytes data(object, PyBUF_WRITABLE), scales(scales_object, PyBUF_SIMPLE), zeros(zeros_object, PyBUF_SIMPLE);
   require(extent.size() == 3 && blocks.size() == 3 && skipped.size() == 3, "the box must have three axes");
   ScaledAxis axes[3];
@@ -132,7 +142,89 @@ void scale(nb::handle object, const Integers& extent, const Integers& blocks, co
   require(data.size() == data_bytes && scales.size() == scale_bytes && (zeros.size() == 0 || zeros.size() == scale_bytes),
           "the buffers don't match the box");
   nb::gil_scoped_release released;
-  active.kernels->scale(data.data(), axes, scales.data(), zeros.size() ? zeros.data() : nullptr);
+  active.kernels->scale(data.data(), axes, scales.data(), zeros.size() ? zeros.data() : nullptr, operation);
+}
+
+// Each row starts at a byte of its own.
+void unpack(nb::handle packed_object, nb::handle fields_object, size_t rows, int bits, std::string_view order_name) {
+  const Bytes packed(packed_object, PyBUF_SIMPLE), fields(fields_object, PyBUF_WRITABLE);
+  const auto order = named<FieldOrder>(order_name, {"low first", "high first", "evens first"});
+  require(bits >= 1 && bits <= 8 && (bits == 4 || order == FieldOrder::kLowFirst), "there are no such fields");
+  require(rows > 0 && packed.size() % rows == 0 && fields.size() % rows == 0, "the buffers end inside a row");
+  const size_t row_bytes = packed.size() / rows, count = fields.size() / rows;
+  require(count * bits <= 8 * row_bytes && (order != FieldOrder::kEvensFirst || count % 8 == 0), "a row is too short");
+  nb::gil_scoped_release released;
+  for (size_t row = 0; row < rows; ++row) {
+    active.kernels->unpack(packed.data() + row * row_bytes, fields.data() + row * count, count, bits, order);
+  }
+}
+
+void look_up(nb::handle codes_object, nb::handle table_object, nb::handle values_object) {
+  const Bytes codes(codes_object, PyBUF_SIMPLE), table(table_object, PyBUF_SIMPLE), values(values_object, PyBUF_WRITABLE);
+  float padded[256] = {};
+  require(table.size() <= sizeof padded && values.size() == sizeof(float) * codes.size(), "the buffers don't match");
+  memcpy(padded, table.data(), table.size());
+  nb::gil_scoped_release released;
+  active.kernels->look_up(codes.data(), padded, table.size() / sizeof(float), values.data(), codes.size());
+}
+
+// Gives false if a column's group has no scale.
+bool scale_by_group(nb::handle codes_object, nb::handle groups_object, nb::handle scales_object,
+                    nb::handle zeros_object, nb::handle values_object) {
+  const Bytes codes(codes_object, PyBUF_SIMPLE), given(groups_object, PyBUF_SIMPLE), scales(scales_object, PyBUF_SIMPLE),
+      zeros(zeros_object, PyBUF_SIMPLE), values(values_object, PyBUF_WRITABLE);
+  std::vector<uint32_t> groups(given.size() / sizeof(uint32_t));  // a copy, which can't change once it is checked
+  require(!groups.empty() && codes.size() > 0 && codes.size() % groups.size() == 0, "the codes end inside a row");
+  const size_t rows = codes.size() / groups.size(), group_count = scales.size() / sizeof(float) / rows;
+  require(values.size() == sizeof(float) * codes.size() && zeros.size() == scales.size(), "the buffers don't match");
+  memcpy(groups.data(), given.data(), sizeof(uint32_t) * groups.size());
+  nb::gil_scoped_release released;
+  if (*std::max_element(groups.begin(), groups.end()) >= std::min<size_t>(group_count, INT32_MAX)) return false;
+  active.kernels->scale_by_group(codes.data(), reinterpret_cast<const uint8_t*>(groups.data()), scales.data(),
+                                 zeros.data(), values.data(), rows, groups.size(), group_count);
+  return true;
+}
+
+int matrix_type(std::string_view name) {
+  require(name == "float16" || name == "bfloat16" || name == "float32", "this dtype can't be quantised");
+  return type_id(name);
+}
+
+// Gives the sums of the squared errors and of the squares, or None if a value isn't finite.
+nb::object quantize(nb::handle matrix_object, std::string_view type_name, size_t rows, size_t block_rows,
+                    size_t block_columns, std::string_view code_name, float global_scale, nb::handle codes_object,
+                    nb::handle scales_object) {
+  const Bytes matrix(matrix_object, PyBUF_SIMPLE), codes(codes_object, PyBUF_WRITABLE), scales(scales_object, PyBUF_WRITABLE);
+  const int type = matrix_type(type_name);
+  const auto code = named<Code>(code_name, {"float8", "int8", "offset int8", "offset int4", "nvfp4", "mxfp4"});
+  const size_t count = element_count(type, matrix);
+  require(rows > 0 && count > 0 && count % rows == 0, "the matrix ends inside a row");
+  const size_t columns = count / rows;
+  block_rows = std::min(block_rows, rows);
+  if (block_columns >= columns) block_columns = std::max(columns, kNarrowestBlock);
+  const bool is_float4 = code == Code::kNvFloat4 || code == Code::kMxFloat4;
+  const bool is_packed = is_float4 || code == Code::kOffsetInt4;
+  require(block_rows > 0 && block_columns >= kNarrowestBlock && !(is_packed && (columns | block_columns) % 2),
+          "the blocks are malformed");
+  const size_t blocks = (rows + block_rows - 1) / block_rows * ((columns + block_columns - 1) / block_columns);
+  const size_t scale_bytes = is_float4 ? 1 : active.kernels->types[type].block_bytes;
+  require(codes.size() == count / (is_packed ? 2 : 1) && scales.size() == blocks * scale_bytes, "the buffers don't match");
+  QuantizationError error;
+  {
+    nb::gil_scoped_release released;
+    error = active.kernels->quantize(
+        type, {code, matrix.data(), rows, columns, block_rows, block_columns, global_scale, codes.data(), scales.data()});
+  }
+  if (!error.is_finite) return nb::none();
+  return nb::make_tuple(error.squared_error, error.squares);
+}
+
+double largest_magnitude(nb::handle object, std::string_view name) {
+  const Bytes data(object, PyBUF_SIMPLE);
+  const int type = matrix_type(name);
+  const size_t count = element_count(type, data);
+  nb::gil_scoped_release released;
+  return active.kernels->largest_magnitude(type, data.data(), count);
 }
 
 nb::tuple compare(nb::handle object_a, std::string_view name_a, nb::handle object_b, std::string_view name_b,
@@ -259,6 +351,11 @@ NB_MODULE(_native, module) {
   module.def("swap_bytes", swap_bytes);
   module.def("negate", negate);
   module.def("scale", scale);
+  module.def("unpack", unpack);
+  module.def("look_up", look_up);
+  module.def("scale_by_group", scale_by_group);
+  module.def("quantize", quantize);
+  module.def("largest_magnitude", largest_magnitude);
   module.def("compare", compare);
   module.def("summarize", summarize);
   module.def("histogram", histogram);

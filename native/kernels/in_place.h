@@ -39,7 +39,9 @@ TS_INLINE void scale_run(u8* data, size_t count, double factor, double zero) {
   }
 }
 
-void scale(u8* data, const tensorsmith::ScaledAxis* axes, const u8* scales, const u8* zeros) {
+// Calls `work(data, count, block)` for each run of a row that lies in one block.
+template <class Work>
+TS_INLINE void for_each_run(u8* data, const tensorsmith::ScaledAxis* axes, Work work) {
   const auto planes = axes[0], rows = axes[1], columns = axes[2];
   for (size_t plane = 0; plane < planes.length; ++plane) {
     for (size_t row = 0; row < rows.length; ++row) {
@@ -47,12 +49,34 @@ void scale(u8* data, const tensorsmith::ScaledAxis* axes, const u8* scales, cons
       size_t block = block_row * columns.block_count(), room = columns.block - columns.skipped;
       for (size_t left = columns.length; left > 0; ++block, room = columns.block) {
         const size_t count = smaller(room, left);
-        scale_run(data, count, load<double>(scales, block), zeros ? load<double>(zeros, block) : 0);
+        // The usual sizes get loops of their own, which the compiler unrolls.
+        if (count == 16) work(data, 16, block);
+        else if (count == 32) work(data, 32, block);
+        else if (count == 64) work(data, 64, block);
+        else work(data, count, block);
         data += 4 * count;
         left -= count;
       }
     }
   }
+}
+
+void scale(u8* data, const tensorsmith::ScaledAxis* axes, const u8* scales, const u8* zeros,
+           tensorsmith::Operation operation) {
+  if (operation == tensorsmith::Operation::kMultiply) {
+    return for_each_run(data, axes, [=](u8* run, size_t count, size_t block) __attribute__((always_inline)) {
+      scale_run(run, count, load<double>(scales, block), zeros ? load<double>(zeros, block) : 0);
+    });
+  }
+  const bool is_sum = operation == tensorsmith::Operation::kAdd;
+  for_each_run(data, axes, [=](u8* run, size_t count, size_t block) {
+    const float other = float(load<double>(scales, block));
+    if (is_sum) {
+      for (size_t i = 0; i < count; ++i) store(run, i, load<float>(run, i) + other);
+    } else {
+      for (size_t i = 0; i < count; ++i) store(run, i, load<float>(run, i) / other);
+    }
+  });
 }
 
 }  // namespace

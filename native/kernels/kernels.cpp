@@ -3,7 +3,9 @@
 #include "cast.h"
 #include "compare.h"
 #include "copy.h"
+#include "dequantize.h"
 #include "in_place.h"
+#include "quantize.h"
 #include "summarize.h"
 
 static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "tensorsmith needs a little-endian processor");
@@ -11,6 +13,9 @@ static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "tensorsmith needs a li
 namespace tensorsmith {
 
 extern const Kernels TS_KERNELS;
-const Kernels TS_KERNELS = {kTypes, kTypeCount, cast, copy, swap_bytes, negate, scale, compare, summarize, histogram};
+const Kernels TS_KERNELS = {
+    kTypes, kTypeCount, cast, copy, swap_bytes, negate, scale, compare, summarize, histogram,
+    unpack, look_up, scale_by_group, quantize, largest_magnitude,
+};
 
 }  // namespace tensorsmith

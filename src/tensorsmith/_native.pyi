@@ -27,8 +27,27 @@ def scale(
     skipped: Sequence[int],
     scales: memoryview,
     zeros: memoryview,
+    operation: str,
     /,
 ) -> None: ...
+def unpack(packed: memoryview, fields: memoryview, rows: int, bits: int, order: str, /) -> None: ...
+def look_up(codes: memoryview, table: memoryview, values: memoryview, /) -> None: ...
+def scale_by_group(
+    codes: memoryview, groups: memoryview, scales: memoryview, zeros: memoryview, values: memoryview, /
+) -> bool: ...
+def quantize(
+    matrix: memoryview,
+    dtype: str,
+    rows: int,
+    block_rows: int,
+    block_columns: int,
+    code: str,
+    global_scale: float,
+    codes: memoryview,
+    scales: memoryview,
+    /,
+) -> tuple[float, float] | None: ...
+def largest_magnitude(data: memoryview, dtype: str, /) -> float: ...
 def compare(
     a: memoryview, a_dtype: str, b: memoryview, b_dtype: str, rtol: float, atol: float, equal_nan: bool, /
 ) -> tuple[int, int, int, float, int, float, int, float, float, float, float]: ...

@@ -2,8 +2,11 @@
 
 import re
 from collections.abc import Iterable, Iterator
+from typing import TypeVar
 
 from tensorsmith.errors import ArgumentError
+
+Item = TypeVar("Item")
 
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
 
@@ -32,14 +35,14 @@ def counted(count: int, noun: str, plural: str = "") -> str:
     return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
 
 
-def batches(sizes: Iterable[tuple[str, int]], most: int) -> Iterator[list[str]]:
-    """Neighbouring names whose sizes add up to at most `most`. One that is larger stands alone."""
-    names: list[str] = []
+def batches(sizes: Iterable[tuple[Item, int]], most: int) -> Iterator[list[Item]]:
+    """Neighbouring items whose sizes add up to at most `most`. One that is larger stands alone."""
+    items: list[Item] = []
     total = 0
-    for name, size in sizes:
-        if names and total + size > most:
-            yield names
-            names, total = [], 0
-        names.append(name)
+    for item, size in sizes:
+        if items and total + size > most:
+            yield items
+            items, total = [], 0
+        items.append(item)
         total += size
-    yield names
+    yield items

@@ -38,11 +38,16 @@ def run(options: Namespace) -> int:
     return 0
 
 
+def _quantization(found: Entry) -> str:
+    bits = found["bits_per_weight"]
+    return f"{found['scheme']} of {found['shape']}, {bits:.3g} bits a weight" if bits else str(found["scheme"])
+
+
 def _row(entry: Entry, count: int | None, statistics: Sequence[str]) -> list[str]:
     remarks = (
         entry.get("sha256"),
         entry.get("unreadable"),
-        entry.get("stored_as"),
+        _quantization(entry["quantization"]) if "quantization" in entry else entry.get("stored_as"),
         entry.get("overflows_float16") and "overflows float16",
     )
     figures = [] if count is None else [f"{count:,}"]

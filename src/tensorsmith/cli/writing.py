@@ -2,8 +2,8 @@
 
 import time
 from argparse import Namespace
-from collections.abc import Callable, Iterator
-from itertools import chain
+from collections.abc import Callable, Iterator, Mapping
+from itertools import chain, islice
 
 from tensorsmith.base.text import printable, without_secrets
 from tensorsmith.base.units import counted, format_size
@@ -16,6 +16,7 @@ from tensorsmith.jobs.options import Encoding, Running, declared
 from tensorsmith.output.report import Conversion, PlannedTensor
 
 _FILES_NAMED = 12
+_ERRORS_SHOWN = 5
 
 
 def add_destination(parser: Parser) -> None:
@@ -42,6 +43,13 @@ def _print_plan(result: Conversion) -> None:
     print(table(([str(path), format_size(size)] for path, size in result.files.items()), "<>"))
 
 
+def _print_errors(errors: Mapping[str, float]) -> None:
+    if errors:
+        median = list(errors.values())[len(errors) // 2]
+        print(f"Quantised {counted(len(errors), 'weight')}, with a median relative error of {100 * median:.3g}%. The worst:")
+        print(table(([name, f"{100 * error:.3g}%"] for name, error in islice(errors.items(), _ERRORS_SHOWN)), "<>", "  "))
+
+
 def _file_lines(result: Conversion, *, is_dry_run: bool) -> Iterator[str]:
     """A dry run names every file, and a summary the first few."""
     verbs = ("Would copy", "Would replace") if is_dry_run else ("Copied", "Replaced")
@@ -61,6 +69,7 @@ def run_writing(command: Callable[..., Conversion], options: Namespace) -> int:
         _print_plan(result)
     summary = f"Would write {what}" if options.dry_run else f"Wrote {what} in {time.monotonic() - started:.2f} s"
     summary += f"; left out {'; '.join(result.left_out)}" if result.left_out else ""
+    _print_errors(result.relative_errors)
     for line in (*_file_lines(result, is_dry_run=options.dry_run), summary):
         print(printable(line))
     return 0

@@ -42,7 +42,7 @@ def save(
             model = _like(template, model, needs_config=target.is_folder and not options.get("config"))
         spec = JobSpec.of([model], options, target)
         refuse_unfit(spec, target, options)
-        return write(_bound_for(target, model), spec, options)
+        return write(_bound_for(target, opened(spec, scope)), spec, options)
 
 
 def _like(template: Model, tensors: Model, *, needs_config: bool) -> Model:

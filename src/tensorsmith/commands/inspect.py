@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, Unpack
+from contextlib import suppress
+from math import prod
+from typing import TYPE_CHECKING, Any, NamedTuple, Unpack
 
+from tensorsmith.base.layout import Shape
 from tensorsmith.commands.open import open
 from tensorsmith.core.checkpoint import Checkpoint
 from tensorsmith.core.tensor import Tensor
 from tensorsmith.engines import kernels
+from tensorsmith.errors import ArgumentError, FormatError
 from tensorsmith.jobs.keywords import taking
 from tensorsmith.jobs.options import Reading
 from tensorsmith.jobs.spec import Sources
@@ -32,11 +36,39 @@ def _digests(tensors: Sequence[Tensor], executor: Executor) -> list[bytes]:
     return [each.digest() for each in hashes]
 
 
+class QuantizedWeight(NamedTuple):
+    """What a tensor of codes stands for."""
+
+    scheme: str
+    shape: Shape | None  # None if we can't tell
+    nbytes: int  # of all its parts
+
+    @classmethod
+    def of(cls, name: str, checkpoint: Checkpoint) -> QuantizedWeight | None:
+        from tensorsmith.quantization.base import Quantized
+
+        weight = Quantized.around(name, checkpoint)
+        if weight is None or weight.scheme.decode is None or weight.names[0] != name:
+            return None
+        shape = None
+        with suppress(ArgumentError, FormatError):
+            shape = weight.scheme.shape(weight) if all(map(checkpoint.__contains__, weight.names)) else None
+        return cls(
+            weight.scheme.label, shape, sum(checkpoint[each].nbytes for each in weight.names if each in checkpoint)
+        )
+
+    @property
+    def bits(self) -> float | None:
+        """For each element, its share of the scales included."""
+        return round(8 * self.nbytes / prod(self.shape), 3) if self.shape and prod(self.shape) else None
+
+
 class Traits:
     """All that a listing says of a tensor but its name and its values. Tensors that are alike share one."""
 
-    def __init__(self, tensor: Tensor) -> None:
+    def __init__(self, tensor: Tensor, weight: QuantizedWeight | None) -> None:
         self.example = tensor
+        self.weight = weight
         self.count = 0
 
     def as_dict(self) -> dict[str, Any]:
@@ -50,6 +82,10 @@ class Traits:
         }
         if tensor.source.tag:
             entry["stored_as"] = tensor.source.tag
+        if self.weight:
+            scheme, shape, bits = self.weight.scheme, self.weight.shape, self.weight.bits
+            entry["stored_as"] = "scaled"
+            entry["quantization"] = {"scheme": scheme, "shape": shape and list(shape), "bits_per_weight": bits}
         if problem := tensor.source.problem:
             entry["unreadable"] = problem
         return entry
@@ -64,10 +100,14 @@ class Listing:
         self._summaries: dict[str | None, Summary] = {}
         self._digests: dict[str | None, bytes] = {}
         distinct: dict[Hashable, Traits] = {}
-        for tensor in checkpoint.values():
+        weights: dict[int, QuantizedWeight | None] = {id(None): None}  # by their mark, which like weights share
+        for name, tensor in checkpoint.items():
             source, (shape, strides, _) = tensor.source, tensor.layout
-            key = source.dtype.name, shape, strides, source.tag, source.problem
-            traits = distinct.get(key) or distinct.setdefault(key, Traits(tensor))
+            mark = id(source.part)
+            if mark not in weights:
+                weights[mark] = QuantizedWeight.of(name, checkpoint)
+            key = source.dtype.name, shape, strides, source.tag, source.problem, weights[mark]
+            traits = distinct.get(key) or distinct.setdefault(key, Traits(tensor, weights[mark]))
             traits.count += 1
             self.traits.append(traits)
         self.distinct = list(distinct.values())

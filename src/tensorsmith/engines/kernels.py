@@ -12,6 +12,11 @@ from tensorsmith.errors import ArgumentError
 copy_runs = _native.copy_runs
 same_bytes = _native.same_bytes
 scale = _native.scale
+unpack = _native.unpack
+look_up = _native.look_up
+scale_by_group = _native.scale_by_group
+quantize = _native.quantize
+largest_magnitude = _native.largest_magnitude
 instruction_set = _native.instruction_set
 
 # Rare types, some with large code books, for which the gguf package stands in.

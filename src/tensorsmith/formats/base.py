@@ -240,9 +240,10 @@ def require_dtypes(checkpoint: Checkpoint, format: str, dtypes: Iterable[str]) -
         kinds = " or ".join(sorted({checkpoint[name].dtype.name for name in lacking}))
         remedies = {"float": ", or cast them with --dtype", "quantized": ", or decode them with --dequantize"}
         remedy = remedies.get(checkpoint[lacking[0]].dtype.kind, "")
-        raise ArgumentError(
-            f"{format} has no {kinds}, the dtype of {some_of(lacking)}. Leave such tensors out with --exclude{remedy}."
-        )
+        advice = f"Leave such tensors out with --exclude{remedy}"
+        if checkpoint[lacking[0]].source.part:
+            advice = "Decode the quantised weights with --dequantize"
+        raise ArgumentError(f"{format} has no {kinds}, the dtype of {some_of(lacking)}. {advice}.")
 
 
 def only_tensor(checkpoint: Checkpoint, format: str) -> Tensor:

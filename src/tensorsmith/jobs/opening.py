@@ -13,7 +13,7 @@ from tensorsmith.jobs import steps
 from tensorsmith.jobs.spec import JobSpec
 from tensorsmith.models.model import Model
 from tensorsmith.models.reading import read_model
-from tensorsmith.transforms.decode import mark_scaled
+from tensorsmith.transforms.parts import mark_parts, with_parts_marked
 from tensorsmith.transforms.patterns import Misses
 from tensorsmith.transforms.union import union
 
@@ -32,7 +32,6 @@ def opened_together(specs: Sequence[JobSpec], scope: Scope) -> list[Model]:
         sources = [[side] for side in with_unlisted([side for (side,) in sources])]
     misses = Misses()
     for spec, models in zip(specs, sources, strict=True):
-        mark_scaled(models)
         for number in range(len(models)):
             models[number] = steps.apply(steps.SOURCE_STEPS, models[number], spec)
             misses.add(models[number].misses.items())
@@ -42,7 +41,11 @@ def opened_together(specs: Sequence[JobSpec], scope: Scope) -> list[Model]:
 
 def _read(spec: JobSpec, scope: Scope) -> list[Model]:
     variant = spec.option("variant")
-    return [each if isinstance(each, Model) else read_model(Input(each, scope), variant) for each in spec.sources]
+    if not spec.is_portable:
+        return [with_parts_marked(each) for each in spec.sources if isinstance(each, Model)]
+    models = [read_model(Input(place, scope), variant) for place in spec.places]
+    mark_parts(models)
+    return models
 
 
 def _joined(spec: JobSpec, models: list[Model], misses: Misses) -> Model:

@@ -48,7 +48,8 @@ class Changing(TypedDict, total=False):
         Option(values.DTYPE, "cast the floating-point tensors: bf16, fp16, fp32, fp64, float8_e4m3fn and others", "T"),
     ]
     quantize: Annotated[
-        str | None, Option(values.SCHEME, "for GGUF: quantise the matrices whose rows are whole blocks", "q8_0|q4_0")
+        str | None,
+        Option(values.SCHEME, "fp8, fp8_block, w8a8, w8a16, w4a16, nvfp4 or mxfp4; for GGUF, q8_0 or q4_0", "SCHEME"),
     ]
     keep_dtype: Annotated[Patterns, Option(GLOBS, "leave matching tensors uncast and unquantised", "GLOB")]
     overflow: Annotated[

@@ -29,7 +29,7 @@ def frozen(**keywords: object) -> dict[str, Any]:
 class JobSpec(NamedTuple):
     """The command line and Python build it, workers receive it, and resuming hashes it."""
 
-    sources: tuple[Place | Model, ...]  # a Model is open already, and can't be sent or hashed
+    sources: tuple[Place | Model, ...]  # or one Model that is open already, which can't be sent or hashed
     options: tuple[tuple[str, Any], ...]  # all of them, each in its frozen form
     destination: Destination | None = None
 
@@ -43,6 +43,7 @@ class JobSpec(NamedTuple):
         options = frozen(**{name: keywords.get(name, option.kind.default) for name, option in _DECIDING.items()})
         if destination is not None:  # as it has settled them
             options |= {"format": destination.format.name, "max_shard_size": destination.max_shard_size}
+            options["dequantize"] |= bool(options["quantize"]) and "quantized" not in destination.format.abilities
         places = tuple(source if isinstance(source, Model) else as_place(source) for source in sources)
         return cls(places, tuple(options.items()), destination)
 

@@ -10,7 +10,7 @@ from typing import TypeAlias
 
 from tensorsmith.jobs.spec import JobSpec
 from tensorsmith.models.model import Model
-from tensorsmith.transforms import cast, checks, config, decode, metadata, permute, rename, select
+from tensorsmith.transforms import cast, checks, config, decode, metadata, parts, permute, quantize, rename, select
 
 Step: TypeAlias = Callable[..., Model]
 
@@ -31,6 +31,8 @@ OUTPUT_STEPS: Sequence[Step] = (
     metadata.deduped,
     metadata.with_metadata,
     cast.cast,
+    parts.whole_weights,
+    quantize.quantized,
     metadata.fitted_metadata,
     config.with_config,
 )

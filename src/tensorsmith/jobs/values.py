@@ -65,6 +65,14 @@ def _permutations(rules: Any) -> tuple[tuple[str, tuple[int, ...]], ...]:
     return tuple((glob, _axes(axes)) for glob, axes in _rules(rules))
 
 
+def _scheme(name: str | None) -> str | None:
+    """llm-compressor's names work too."""
+    if name is None:
+        return None
+    name = name.strip().lower().replace("-", "_")
+    return {"fp8_dynamic": "fp8", "nvfp4a16": "nvfp4", "mxfp4a16": "mxfp4"}.get(name, name)
+
+
 def _metadata(entries: Mapping[str, object] | None) -> tuple[tuple[str, object], ...]:
     """Numbers and arrays keep their types, which GGUF records."""
     if not entries:
@@ -103,7 +111,7 @@ ANY = Kind(None, "value")
 TEXT = Kind(None, "value", (str, NoneType), "text")
 COUNT = Kind(None, "value", (Integral, NoneType), "an integer", from_text=int)
 DTYPE = Kind(None, "value", freeze=lambda dtype: None if dtype is None else as_dtype(dtype))
-SCHEME = TEXT._replace(freeze=DTYPE.freeze)
+SCHEME = TEXT._replace(freeze=_scheme)
 GLOBS = Kind((), "repeated", (Iterable,), "a glob or a list of globs", _globs)
 RULES = Kind((), "repeated", (Iterable,), "a rule like 'PATTERN=VALUE', a list of them or a mapping", _rules)
 PERMUTATIONS = RULES._replace(freeze=_permutations)

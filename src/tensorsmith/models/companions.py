@@ -18,6 +18,7 @@ from tensorsmith.formats import partial
 from tensorsmith.formats.base import Input
 from tensorsmith.formats.names import INDEX, WEIGHTS, is_training_state, visible_names
 from tensorsmith.models import pipelines
+from tensorsmith.models.config import QUANTIZATION_FILES
 from tensorsmith.models.model import Model
 from tensorsmith.models.weights import ADAPTER_CONFIG, entry_points
 
@@ -25,7 +26,6 @@ from tensorsmith.models.weights import ADAPTER_CONFIG, entry_points
 _PROCESSOR_FOLDERS = ("additional_chat_templates", "speaker_embeddings")
 _NGRAM_SETTINGS = "attrs.json"  # beside a speech model's n-grams
 _SETTINGS = r".*config\.json|tokenizer\.(json|model)|.*\.py"  # which show that a library loads a subfolder
-_QUANTIZATION_SETTINGS = "hf_quant_config.json"
 # A head, a projector or voices, which a model's own code loads. What is named like a whole model is not among them.
 _EXTRA_WEIGHTS = (
     r"(?!(pytorch_|diffusion_pytorch_|openvino_)?model(\b|_\d)|consolidated).*\.(safetensors|bin|pth?|np[yz]|pkl)"
@@ -89,7 +89,9 @@ class _Sorter:
         self._model, self._found = model, found
         origins = [component.origin for component in model.components]
         self._read = {path for origin in origins for path in (origin.path, *origin.shards)}
-        self._outdated = {each.path_of(_QUANTIZATION_SETTINGS) for each in model.components if each.is_decoded}
+        self._outdated = {
+            each.path_of(file) for each in model.components if each.is_decoded for file in QUANTIZATION_FILES
+        }
         self._components = {f"{component.name}/" for component in model.components}
 
     def sort(self, folder: Input, prefix: str) -> None:

@@ -15,7 +15,12 @@ from tensorsmith.storage.places import Place
 Section: TypeAlias = dict[str, Any]
 Edit: TypeAlias = Callable[[Section], None]  # changes the content in place
 
-QUANTIZATION_KEYS = ("quantization_config", "compression_config")
+QUANTIZATION_KEYS = ("quantization_config", "compression_config", "quantization")
+# Where ModelOpt, AutoGPTQ, AutoAWQ and quanto keep those settings instead.
+QUANTIZATION_FILES = (
+    "hf_quant_config.json", "quantize_config.json", "quant_config.json", "quantization_config.json",
+    "quanto_qmap.json", "quantization_map.json",
+)  # fmt: skip
 WEIGHTS_KEY = "transformers_weights"  # names the file to load, in place of the usual ones
 LAYER_COUNT_KEYS = (
     "num_hidden_layers", "num_layers", "n_layer", "n_layers", "depth", "encoder_layers", "decoder_layers",
@@ -69,6 +74,10 @@ class Config:
         for edit in self._edits:
             edit(content)
         return content
+
+    def value(self, key: str) -> Any:
+        """The first that it or one of its parts' configs has."""
+        return next((section[key] for _, section in sections(self.content) if section.get(key) is not None), None)
 
     def edited(self, edit: Edit, keys_set: tuple[str, ...] = ()) -> Config:
         config = copy(self)

@@ -19,13 +19,14 @@ from tensorsmith.output.plan import Plan, plan_output
 from tensorsmith.output.report import Conversion, PlannedTensor
 from tensorsmith.output.usability import warnings_for
 from tensorsmith.streaming.executor import Executor
+from tensorsmith.transforms.quantize import refuse_scheme
 
 
 def refuse_unfit(spec: JobSpec, destination: Destination, run: Mapping[str, Any]) -> None:
     """The options that this destination can't honour. It is known before anything is opened."""
     format = destination.format
-    if spec.option("quantize") and "quantized" not in format.abilities:
-        raise ArgumentError(f"--quantize is for GGUF output, and {format.name} has no quantised types")
+    if (scheme := spec.option("quantize")) is not None:
+        refuse_scheme(scheme, format.name)
     if run.get("scheduler") and "shards" not in format.abilities:
         raise ArgumentError(f"a cluster writes safetensors only, not {format.name}")
     if spec.option("config") and not destination.is_folder:
@@ -45,11 +46,12 @@ def write(model: Model, spec: JobSpec, run: Mapping[str, Any]) -> Conversion:
         plan = plan_output(model, destination, scope, force=bool(run.get("force")))
         if not run.get("resume"):  # whose draft has taken some of the room already
             plan.publication.check_room()
-        cautions = warnings_for(model, destination)
+        cautions = warnings_for(model, destination, is_quantized=bool(spec.option("quantize")))
         for caution in cautions:  # beforehand, while there is time to stop
             warnings.warn(caution, stacklevel=4)
+        errors: dict[str, float] = {}
         if not run.get("dry_run"):
-            _carry_out(plan, model, spec, sharing, executor, scope, verify=bool(run.get("verify")))
+            errors = _carry_out(plan, model, spec, sharing, executor, scope, verify=bool(run.get("verify")))
     return Conversion(
         {plan.publication.folder / name: file.size for name, file in plan.files.items()},
         tuple(model),
@@ -58,19 +60,21 @@ def write(model: Model, spec: JobSpec, run: Mapping[str, Any]) -> Conversion:
         cautions,
         tuple(plan.copied),
         tuple(sorted(plan.publication.replaced)),
+        errors,
     )
 
 
 def _carry_out(
     plan: Plan, model: Model, spec: JobSpec, sharing: Sharing | None, executor: Executor, scope: Scope, *, verify: bool
-) -> None:
+) -> dict[str, float]:
+    """Gives the errors of what was quantised."""
     assert spec.destination is not None
     fingerprint = sharing.fingerprint(plan) if sharing else None
     # Only an object store can be left half replaced.
     request = spec.digest() if sharing and not isinstance(spec.destination.path, Path) else None
     with plan.publication.drafting(fingerprint, resume=bool(sharing and sharing.resume), request=request) as draft:
         executor.expect(sum(file.payload_bytes for file in plan.files.values()) * (2 if verify else 1))
-        write_files(plan, draft, sharing, executor)
+        errors = write_files(plan, draft, sharing, executor)
         for file in files_in(model) if sharing else ():  # also those that were read only to plan
             file.require_unchanged()
         if verify:
@@ -80,3 +84,4 @@ def _carry_out(
         scope.close()  # Windows can't replace a file that is open
         if sharing:
             model.close()
+    return dict(sorted(errors.items(), key=lambda item: (-item[1], item[0])))

@@ -11,7 +11,7 @@ from tensorsmith.jobs.options import Scheduler
 from tensorsmith.jobs.spec import JobSpec
 from tensorsmith.models.model import Model
 from tensorsmith.output.plan import Plan
-from tensorsmith.output.writing import checking_across_files, write_file
+from tensorsmith.output.writing import Errors, checking_across_files, write_file
 from tensorsmith.publishing.base import Draft
 from tensorsmith.streaming.executor import Executor
 
@@ -42,15 +42,15 @@ class _Shard(NamedTuple):
     threads: int | None
 
 
-def _write_shard(models: list[Model], shard: _Shard) -> None:
+def _write_shard(models: list[Model], shard: _Shard) -> Errors:
     (model,), (subfolder, _, _) = models, shard.name.rpartition("/")
     part = model.part(subfolder) if subfolder else model
     payloads = [(offset, part[name]) for offset, name in shard.offsets]
-    write_file(shard.draft, shard.name, shard.file._replace(payloads=payloads), Executor(shard.threads))
+    return write_file(shard.draft, shard.name, shard.file._replace(payloads=payloads), Executor(shard.threads))
 
 
-def _write_missing(plan: Plan, draft: Draft, sharing: Sharing, executor: Executor) -> None:
-    shards = []
+def _write_missing(plan: Plan, draft: Draft, sharing: Sharing, executor: Executor) -> Errors:
+    shards, errors = [], Errors()
     for name, file in plan.files.items():
         offsets = [(offset, tensor.name) for offset, tensor in file.payloads if tensor.name is not None]
         if offsets and sharing.resume and draft.path(name).exists():
@@ -59,21 +59,24 @@ def _write_missing(plan: Plan, draft: Draft, sharing: Sharing, executor: Executo
             durable = replace(draft, is_durable=True)
             shards.append(_Shard(durable, name, file._replace(payloads=()), offsets, sharing.threads))
         else:
-            write_file(draft, name, file, executor)
+            errors |= write_file(draft, name, file, executor)
     if sharing.scheduler:
         from tensorsmith.jobs.cluster import distribute
 
         def count(shard: _Shard) -> None:
             executor.advance(plan.files[shard.name].payload_bytes)
 
-        distribute(sharing.scheduler, [sharing.spec], sharing.versions, _write_shard, shards, count)
+        for found in distribute(sharing.scheduler, [sharing.spec], sharing.versions, _write_shard, shards, count):
+            errors |= found
+    return errors
 
 
-def write_files(plan: Plan, draft: Draft, sharing: Sharing | None, executor: Executor) -> None:
+def write_files(plan: Plan, draft: Draft, sharing: Sharing | None, executor: Executor) -> Errors:
     if sharing and (sharing.resume or sharing.scheduler):
         with checking_across_files(plan.files.values(), executor.threads, is_read_here=False):
-            _write_missing(plan, draft, sharing, executor)
-        return
+            return _write_missing(plan, draft, sharing, executor)
+    errors = Errors()
     with checking_across_files(plan.files.values(), executor.threads, is_read_here=True):
         for name, file in plan.files.items():
-            write_file(draft, name, file, executor)
+            errors |= write_file(draft, name, file, executor)
+    return errors

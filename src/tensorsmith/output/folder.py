@@ -5,8 +5,10 @@ from __future__ import annotations
 import json
 import os
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import chain
 
 from tensorsmith.base.scope import Scope
 from tensorsmith.base.units import batches
@@ -19,6 +21,7 @@ from tensorsmith.models.model import Component, Model
 from tensorsmith.models.pipelines import PIPELINE_INDEXES
 from tensorsmith.models.weights import WeightsName
 from tensorsmith.storage.places import Place
+from tensorsmith.transforms.parts import group_of
 
 _SENTENCE_MODULE = r"(\w+_)?\d+_[A-Z]\w*"  # such as 2_Dense, or query_0_Dense under a router
 
@@ -95,7 +98,7 @@ def _keep_float32(config: Config, content: Section) -> None:
 
 def _add_config(plan: FolderPlan, component: Component, *, is_in_diffusers: bool) -> None:
     config = component.config
-    if component.origin.folder is None and not config.keys_set:
+    if component.origin.folder is None and config.file is not None:  # which lies beside a lone file
         return
     if config.mentions(WEIGHTS_KEY):
         config = config.edited(_forget_weights_name)
@@ -120,9 +123,29 @@ def _library_without_shards(component: Component) -> str | None:
     return "sentence-transformers" if is_module else None
 
 
+def _groups(model: Model) -> Iterator[tuple[list[str], int]]:
+    """Each plain tensor, or all the parts of a quantised weight, with their size."""
+    ahead: set[str] = set()  # that have been given before their turn
+    for name, tensor in model.items():
+        if name in ahead:
+            ahead.remove(name)
+            continue
+        others = [each for each in group_of(name, tensor) if each != name and each in model and each not in ahead]
+        others = [each for each in others if name in group_of(each, model[each])]
+        ahead.update(others)
+        yield [name, *others], tensor.nbytes + sum(model[each].nbytes for each in others)
+
+
+def _shards(model: Model, max_shard_size: int) -> list[list[str]]:
+    """Loaders take one shard at a time, so none parts a weight from its scales."""
+    if model.nbytes <= max_shard_size:
+        return [list(model)]
+    return [list(dict.fromkeys(chain.from_iterable(groups))) for groups in batches(_groups(model), max_shard_size)]
+
+
 def _add_weights(plan: FolderPlan, component: Component, part: Model, max_shard_size: int) -> None:
     names = _names_of(component)
-    shards = list(batches(((name, tensor.nbytes) for name, tensor in part.items()), max_shard_size))
+    shards = _shards(part, max_shard_size)
     library = _library_without_shards(component) if len(shards) > 1 else None
     if library:
         plan.notes.append(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from tensorsmith.base.layout import Shape
@@ -37,6 +37,8 @@ class Conversion:
     warnings: tuple[str, ...] = ()  # where the output won't be what its user may think
     copied: tuple[str, ...] = ()  # the source folder's other files, by their paths in the output
     replaced: tuple[str, ...] = ()  # the files that were in the way, likewise
+    # For the codes that --quantize wrote in this run, the worst first: their RMSE over the weight's root mean square.
+    relative_errors: Mapping[str, float] = field(default_factory=dict, hash=False)
 
     @property
     def nbytes(self) -> int:

@@ -15,10 +15,22 @@ from tensorsmith.models.weights import ADAPTER_CONFIG
 from tensorsmith.storage.places import Place
 
 
-def warnings_for(model: Model, destination: Destination) -> tuple[str, ...]:
+def warnings_for(model: Model, destination: Destination, *, is_quantized: bool) -> tuple[str, ...]:
     """Those that its transforms gave, and those that depend on where it goes."""
     found = _about_folder(model, destination) if destination.is_folder else _about_file(model, destination)
-    return tuple(dict.fromkeys((*model.warnings, *found)))
+    return tuple(dict.fromkeys((*model.warnings, *found, *_about_codes(model, destination, is_quantized))))
+
+
+def _about_codes(model: Model, destination: Destination, is_quantized: bool) -> Iterator[str]:
+    if not is_quantized or destination.format.name != "safetensors":
+        return
+    if not destination.is_folder:
+        yield "loaders need a config to read quantised weights, and one file has none. End the destination with '/'."
+    elif not model.components[0].config.mentions("model_type"):
+        yield (
+            "the source has no config, so config.json only describes the quantisation. For a model that loads, put "
+            "its config.json in the source's folder and give that folder, or use like= in Python."
+        )
 
 
 def _about_file(model: Model, destination: Destination) -> Iterator[str]:

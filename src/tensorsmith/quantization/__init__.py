@@ -1,1 +1,1 @@
-"""Schemes that spread one weight over several tensors."""
+"""Schemes that spread one weight over several tensors: finding, decoding and encoding them."""

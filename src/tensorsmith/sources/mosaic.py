@@ -16,7 +16,8 @@ from tensorsmith.engines.scratch import Scratch
 from tensorsmith.errors import ArgumentError
 from tensorsmith.sources.array_source import ArraySource
 from tensorsmith.sources.deferred import deferred_cast, widened
-from tensorsmith.sources.source import Source
+from tensorsmith.sources.reinterpreted import as_blocks, reinterpreted
+from tensorsmith.sources.source import Source, inherited
 from tensorsmith.sources.view import View
 
 
@@ -59,6 +60,7 @@ class Mosaic(ArraySource):
         self._sources = tuple([piece.tensor.source for piece in kept])
         corners = tuple([piece.corner for piece in kept])
         self._arrangement = _arrangement(corners, tuple([piece.tensor.layout for piece in kept]))
+        self.part = next((inherited(source.part) for source in self._sources if source.part), None)
 
     def read_box(self, corner: Shape, extent: Shape, out: memoryview) -> None:
         arrangement, width = self._arrangement, self.dtype.block_bytes
@@ -98,14 +100,20 @@ def joined(tensors: Sequence[View], axis: int = 0) -> View:
         raise ArgumentError("there is nothing to concatenate")
     first = tensors[0]
     axis = as_axis(axis, first.ndim)
-    pieces, length = [], 0
     for tensor in tensors:
         if tensor.dtype != first.dtype:
             raise ArgumentError(f"can't concatenate {first.dtype} with {tensor.dtype}. Cast one with astype() first.")
         if tensor.ndim != first.ndim or tensor.layout.narrow(axis, 0, 0).shape != first.layout.narrow(axis, 0, 0).shape:
             raise ArgumentError(f"can't concatenate the shapes {first.shape} and {tensor.shape} along axis {axis}")
-        corner = tuple(length if each == axis else 0 for each in range(first.ndim))
-        pieces.append(Piece(corner, widened(tensor)))
+    if first.dtype.kind != "quantized":
+        return deferred_cast(_along(axis, list(map(widened, tensors))), first.dtype)
+    blocks = _along(axis, list(map(as_blocks, tensors)))  # decoding and quantising again would change the values
+    return reinterpreted(blocks, first.dtype)
+
+
+def _along(axis: int, tensors: Sequence[View]) -> View:
+    pieces, length = [], 0
+    for tensor in tensors:
+        pieces.append(Piece(tuple(length if each == axis else 0 for each in range(tensor.ndim)), tensor))
         length += tensor.shape[axis]
-    mosaic = Mosaic(pieces[0].tensor.dtype, first.layout.narrow(axis, 0, length).shape, pieces)
-    return deferred_cast(mosaic.view(), first.dtype)
+    return Mosaic(tensors[0].dtype, tensors[0].layout.narrow(axis, 0, length).shape, pieces).view()

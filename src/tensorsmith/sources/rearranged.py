@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from itertools import accumulate
 
 from tensorsmith.base.layout import Layout
@@ -68,8 +68,8 @@ class Rearranged(Derived):
             self.inner.send(self._view, first, end, engine, part)
 
     @property
-    def footprint(self) -> float:
-        return self.inner.footprint
+    def identity(self) -> Hashable:
+        return self.inner.identity, self._view, tuple(self._starts), tuple(self._counts)
 
     def chunk_bytes(self, layout: Layout) -> int:
         return max(self.inner.chunk_bytes(self._view), self.inner.chunk_bytes(layout))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Sequence
 from functools import lru_cache
 from math import prod
-from typing import NamedTuple, Self
+from typing import Literal, NamedTuple, Self
 
 from tensorsmith.base.layout import Layout, Shape
 from tensorsmith.dtype import DTYPES, DType
@@ -15,22 +15,27 @@ from tensorsmith.errors import ArgumentError
 from tensorsmith.sources.array_source import ArraySource
 from tensorsmith.sources.cast import Cast, require_castable
 from tensorsmith.sources.deferred import deferred_cast, deferred_reshape
-from tensorsmith.sources.rearranged import Rearranged
-from tensorsmith.sources.source import Derived, Source
+from tensorsmith.sources.source import Source
 from tensorsmith.sources.view import AnyView, View
 
 _FLOAT32, _FLOAT64 = DTYPES["float32"], DTYPES["float64"]  # of values and of factors, as the kernel takes them
 _ORIGIN = (0, 0, 0)
 
+Operation = Literal["multiply", "divide", "add"]
+
 
 def _on_three_axes(shape: Shape, blocks: Shape) -> tuple[Shape, Shape]:
-    """Merge the neighbouring axes whose blocks run on from one to the next."""
+    """Merge the neighbouring axes whose blocks run on from one to the next, if there are too many.
+
+    Otherwise the axes stay, so that a transposed view is still a box.
+    """
     axes: list[tuple[int, int]] = []
     for length, block in zip(shape, blocks, strict=True):
         block = max(1, min(block, length))
-        if axes and block == length:
+        can_merge = len(axes) > 0 and len(shape) > 3
+        if can_merge and block == length:
             axes[-1] = (axes[-1][0] * length, axes[-1][1] * length)
-        elif axes and axes[-1][1] == 1 and length % block == 0:
+        elif can_merge and axes[-1][1] == 1 and length % block == 0:
             axes[-1] = (axes[-1][0] * length, block)
         else:
             axes.append((length, block))
@@ -43,6 +48,7 @@ def _on_three_axes(shape: Shape, blocks: Shape) -> tuple[Shape, Shape]:
 class _Geometry(NamedTuple):
     """All that follows from layouts alone. The weights of a model have few, so they share these."""
 
+    operation: Operation
     shape: Shape  # on three axes, as are the next two
     blocks: Shape
     grid: Shape  # of the blocks
@@ -53,14 +59,14 @@ class _Geometry(NamedTuple):
 
 
 @lru_cache(maxsize=256)
-def _geometry(blocks: Shape, values: Layout, *factors: Layout) -> _Geometry:
+def _geometry(operation: Operation, blocks: Shape, values: Layout, *factors: Layout) -> _Geometry:
     shape, merged_blocks = _on_three_axes(values.shape, blocks)
     grid = tuple(-(-length // block) for length, block in zip(shape, merged_blocks, strict=True))
     if any(factor.size != prod(grid) for factor in factors):
         raise ArgumentError(f"the shape {values.shape} in blocks of {blocks} needs {prod(grid):,} scales")
     layouts = (values, *factors)
     is_contiguous = all(layout.is_contiguous for layout in layouts)
-    return _Geometry(shape, merged_blocks, grid, layouts, values.size, prod(grid), is_contiguous)
+    return _Geometry(operation, shape, merged_blocks, grid, layouts, values.size, prod(grid), is_contiguous)
 
 
 class _Scaled(ArraySource):
@@ -90,7 +96,7 @@ class _Scaled(ArraySource):
             scales, zeros = scratch[:nbytes], scratch[nbytes:]
             for factor, place in zip(factors, (scales, zeros), strict=False):
                 factor.source.gather(factor.layout.box(first, counts), place)
-            kernels.scale(out, extent, blocks, skipped, scales, zeros)
+            kernels.scale(out, extent, blocks, skipped, scales, zeros, self._geometry.operation)
 
     @property
     def batch_key(self) -> Hashable | None:
@@ -120,7 +126,8 @@ class _Scaled(ArraySource):
             for geometry in geometries:
                 values = slice(values_at, values_at := values_at + _FLOAT32.block_bytes * geometry.size)
                 own = slice(factors_at, factors_at := factors_at + _FLOAT64.block_bytes * geometry.block_count)
-                kernels.scale(out[values], geometry.shape, geometry.blocks, _ORIGIN, scales[own], zeros[own])
+                operation, shape, blocks = geometry[:3]
+                kernels.scale(out[values], shape, blocks, _ORIGIN, scales[own], zeros[own], operation)
 
     def _read_operands(
         self, batch: Sequence[Self], operand: int, counts: Sequence[int], dtype: DType, out: memoryview
@@ -154,30 +161,27 @@ class _Scaled(ArraySource):
         return max(super().chunk_bytes(layout), values.source.chunk_bytes(values.layout))
 
 
-def scaled(values: AnyView, blocks: Shape, scales: View, zero_points: View | None = None) -> AnyView:
-    """(value - zero point) * scale, with one scale for each block, in row-major order. Edge blocks may be short."""
+def _blockwise(operation: Operation, values: AnyView, blocks: Shape, factors: Sequence[View]) -> AnyView:
     require_castable(values.source, _FLOAT32, values.name)
     operands: tuple[Source, ...] = (values.source,)
     layouts: tuple[Layout, ...] = (values.layout,)
     shape = values.layout.shape
-    if 0 not in shape:  # an empty tensor may have any factors, as it reads none
-        for factor in (scales,) if zero_points is None else (scales, zero_points):
-            require_castable(factor.source, _FLOAT64, factor.name)
-            operands += (factor.source,)
-            layouts += (factor.layout,)
-    return type(values)(_Scaled(operands, _geometry(blocks, *layouts)), Layout.row_major(shape), values.name)
+    for factor in factors if 0 not in shape else ():  # an empty tensor may have any, as it reads none
+        require_castable(factor.source, _FLOAT64, factor.name)
+        operands += (factor.source,)
+        layouts += (factor.layout,)
+    source = _Scaled(operands, _geometry(operation, blocks, *layouts))
+    return type(values)(source, Layout.row_major(shape), values.name)
 
 
-class _Reinterpreted(Derived):
-    __slots__ = ()
-
-    def read_runs(self, starts: Sequence[int], counts: Sequence[int], out: memoryview) -> None:
-        self.inner.read_runs(self.dtype.each_nbytes(starts), self.dtype.each_nbytes(counts), out)
+def scaled(values: AnyView, blocks: Shape, scales: View, zero_points: View | None = None) -> AnyView:
+    """(value - zero point) * scale, with one scale for each block, in row-major order. Edge blocks may be short."""
+    return _blockwise("multiply", values, blocks, (scales,) if zero_points is None else (scales, zero_points))
 
 
-def reinterpreted(data: AnyView, dtype: DType, shape: Shape) -> AnyView:
-    """A uint8 tensor's bytes, in row-major order, as the encoded values of another dtype."""
-    assert data.dtype.name == "uint8"
-    assert data.size == dtype.nbytes(prod(shape))
-    source = _Reinterpreted(Rearranged(data.source, data.layout, [0], [data.size]), dtype)
-    return type(data)(source, Layout.row_major(shape), data.name)
+def divided(values: AnyView, blocks: Shape, divisors: View) -> AnyView:
+    return _blockwise("divide", values, blocks, (divisors,))
+
+
+def shifted(values: AnyView, blocks: Shape, offsets: View) -> AnyView:
+    return _blockwise("add", values, blocks, (offsets,))

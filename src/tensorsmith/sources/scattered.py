@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from tensorsmith.base.layout import Shape
 from tensorsmith.errors import FormatError
 from tensorsmith.sources.array_source import ArraySource
-from tensorsmith.sources.source import Source
+from tensorsmith.sources.source import Source, Tag
 from tensorsmith.sources.view import View
 
 if TYPE_CHECKING:
@@ -37,7 +37,6 @@ class Scattered(ArraySource):
     ) -> None:
         """`coordinates(start, stop)` reads `indexes`, and gives those entries' places on each leading axis."""
         super().__init__(values.dtype, shape)
-        self.tag = "sparse"
         self._values, self._indexes, self._coordinates, self._where = values, indexes, coordinates, where
         self._group = max(1, _GROUP_ELEMENTS // max(1, prod(values.shape[1:])))
         self._reaches: dict[int, tuple[int, int]] = {}
@@ -67,6 +66,10 @@ class Scattered(ArraySource):
             values = numpy.empty(group.shape, dense.dtype)
             group.source.gather(group.layout, values.reshape(-1).view("uint8").data)
             numpy.add.at(dense, tuple(along[inside] for along in places), values[inside])
+
+    @property
+    def tag(self) -> Tag:
+        return "sparse"
 
     @property
     def inputs(self) -> Sequence[Source]:

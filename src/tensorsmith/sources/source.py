@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterator, Sequence
-from typing import Literal, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Self
 
 from tensorsmith.base.layout import Layout, boxes_of_range
 from tensorsmith.base.units import MIB
@@ -19,9 +19,27 @@ CHUNK_BYTES = 2 * MIB
 # A chunk of a transposed tensor takes one short run from each column, so it needs many rows.
 WIDE_CHUNK_BYTES = 32 * MIB
 
-# What a job must not do without being told to. "sparse" and "quantized" elements are decoded from a
-# compact form, so writing them changes the model. "scaled" ones are raw, so casting them is wrong.
-Tag = Literal["sparse", "quantized", "scaled"]
+# Elements that are decoded from a compact form as they are read. A job writes them only if it is told to.
+Tag = Literal["sparse", "quantized"]
+
+
+class Part(NamedTuple):
+    """Marks the stored codes or scales of a quantised weight, which mean nothing by themselves.
+
+    Like parts of like weights share one.
+    """
+
+    scheme: Any  # a quantization.Scheme
+    suffix: str  # of its name, after the stem that the weight's other parts have too
+    layout: Layout | None  # as it was found. None once its elements are cast, picked or joined with others
+
+    @property
+    def is_codes(self) -> bool:
+        return bool(self.suffix == self.scheme.suffixes[0])
+
+
+def inherited(part: Part | None) -> Part | None:
+    return part and part._replace(layout=None)
 
 
 class Location(NamedTuple):
@@ -41,11 +59,11 @@ class Source(ABC):
     Positions count elements. Callers keep them inside the source and on whole blocks of its dtype.
     """
 
-    __slots__ = ("dtype", "tag")
+    __slots__ = ("dtype", "part")
 
     def __init__(self, dtype: DType) -> None:
         self.dtype = dtype
-        self.tag: Tag | None = None  # set by the reader that makes it
+        self.part: Part | None = None  # set once, when its model is opened
 
     @abstractmethod
     def read_runs(self, starts: Sequence[int], counts: Sequence[int], out: memoryview) -> None:
@@ -113,6 +131,10 @@ class Source(ABC):
         return self
 
     @property
+    def tag(self) -> Tag | None:
+        return None
+
+    @property
     def problem(self) -> str | None:
         """Why the elements can't be read, if they can't."""
         for source in self.inputs:
@@ -142,6 +164,16 @@ class Source(ABC):
         """How much working memory a chunk of this view should get."""
         return WIDE_CHUNK_BYTES if layout.is_transposed else CHUNK_BYTES
 
+    @property
+    def relative_error(self) -> float | None:
+        """Of codes that it has computed: the root mean square of their error, over that of the values."""
+        return None
+
+    @property
+    def granule(self) -> int:
+        """Elements that are computed together. A chunk has a multiple of them, or their work would be repeated."""
+        return 1
+
 
 class Derived(Source):
     """A source whose element at each position is computed from another's."""
@@ -151,6 +183,7 @@ class Derived(Source):
     def __init__(self, inner: Source, dtype: DType) -> None:
         Source.__init__(self, dtype)
         self.inner = inner
+        self.part = inherited(inner.part)
 
     @property
     def problem(self) -> str | None:
@@ -173,10 +206,36 @@ class Derived(Source):
         return self.inner.chunk_bytes(layout)
 
 
+class Tagged(Derived):
+    """The same elements, with another tag or none."""
+
+    __slots__ = ("_tag",)
+
+    def __init__(self, inner: Source, tag: Tag | None) -> None:
+        super().__init__(inner, inner.dtype)
+        self._tag = tag
+
+    def read_runs(self, starts: Sequence[int], counts: Sequence[int], out: memoryview) -> None:
+        self.inner.read_runs(starts, counts, out)
+
+    def gather(self, layout: Layout, out: memoryview) -> None:
+        self.inner.gather(layout, out)
+
+    @property
+    def tag(self) -> Tag | None:
+        return self._tag
+
+    @property
+    def identity(self) -> Hashable:
+        return self.inner.identity
+
+
 class Absent(Source):
     """An entry that can be listed but not read, such as a meta tensor. It is harmless until selected."""
 
     __slots__ = ("_problem",)
+
+    remedy = "--exclude"  # the option with which a job can go on
 
     def __init__(self, dtype: DType, problem: str) -> None:
         super().__init__(dtype)

@@ -19,7 +19,7 @@ class Stored(Source):
 
     def __init__(self, storage: Storage, dtype: DType, *, key: str | None = None, big_endian: bool = False) -> None:
         self.dtype = dtype
-        self.tag = None
+        self.part = None
         self.storage = storage
         self.key = key
         self._big_endian = big_endian and dtype.block_bytes > 1

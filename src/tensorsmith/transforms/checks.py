@@ -9,7 +9,7 @@ from tensorsmith.core.checkpoint import Checkpoint, files_in
 from tensorsmith.core.tensor import Tensor
 from tensorsmith.errors import ArgumentError, FormatError, some_of
 from tensorsmith.models.model import Model
-from tensorsmith.sources.source import Broken
+from tensorsmith.sources.source import Absent, Broken
 
 
 def refuse_expansion(checkpoint: Checkpoint, tensors: Iterable[Tensor]) -> None:
@@ -25,7 +25,9 @@ def _refuse(checkpoint: Checkpoint, names: list[str]) -> None:
     message = f"{checkpoint.where}{name!r} can't be read: {checkpoint[name].source.problem}."
     if others:
         message += f" Nor can {some_of(others)}."
-    raise FormatError(f"{message} To go on without {'them' if others else 'it'}, use --exclude.")
+    if remedy := getattr(checkpoint[name].source, "remedy", Absent.remedy):
+        message += f" To go on without {'them' if others else 'it'}, use {remedy}."
+    raise FormatError(message)
 
 
 def refuse_broken(checkpoint: Checkpoint) -> None:
@@ -42,10 +44,11 @@ def refuse_unreadable(checkpoint: Checkpoint) -> None:
 
 def writable(model: Model) -> Model:
     refuse_unreadable(model)
+    tagged = {name: tag for name, tensor in model.items() if (tag := tensor.source.tag)}
     for tag, kind, flag in (("sparse", "sparse", "--densify"), ("quantized", "quantised", "--dequantize")):
-        if names := [name for name, tensor in model.items() if tensor.source.tag == tag]:
+        if names := [name for name in tagged if tagged[name] == tag]:
             raise ArgumentError(
                 f"{model.where}the output can't hold {kind} tensors as they are: {some_of(names)}. "
-                f"Use {flag} to write their plain values, or --exclude."
+                f"Use {flag} to write their plain values."
             )
     return model

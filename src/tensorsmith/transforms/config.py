@@ -19,7 +19,9 @@ def with_config(model: Model, *, config: Sequence[tuple[str, str]]) -> Model:
     """`config` has dotted keys, each with its value as JSON. In a pipeline a key starts with its component."""
     if not config:
         return model
-    if model.origin.folder is None:  # a config that happens to lie beside a lone file isn't its own
+    if (
+        model.origin.folder is None and model.components[0].config.file is not None
+    ):  # a config that happens to lie beside a lone file isn't its own
         model = model.with_components([model.components[0]._replace(config=Config(None, scope_of(model)))])
     for given, text in config:
         component, key = _addressed(model, given)

@@ -5,22 +5,29 @@ This comes before selection, since a filter for a weight seldom matches its scal
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from contextlib import suppress
-from typing import Any
+from collections.abc import Iterator, Mapping
 
 from tensorsmith.core.tensor import Tensor
-from tensorsmith.errors import ArgumentError, TensorsmithError
-from tensorsmith.formats.base import parsing
-from tensorsmith.models.config import QUANTIZATION_KEYS, Config, Section, sections
+from tensorsmith.dtype import DTYPES, DType
+from tensorsmith.errors import ArgumentError, some_of
+from tensorsmith.models.config import QUANTIZATION_KEYS, Section, sections
 from tensorsmith.models.model import Component, Model
+from tensorsmith.sources.deferred import deferred_cast
+from tensorsmith.sources.source import Tagged
+from tensorsmith.transforms.parts import settings_of
+
+# Where torchao and ComfyUI describe the quantised weights.
+_METADATA_KEYS = ("tensor_names", "_quantization_metadata")
 
 
-def _settings(config: Config) -> dict[str, Any]:
-    """The config's section on quantisation, or an empty one."""
-    with parsing(config.file):
-        found = (section.get(key) for _, section in sections(config.content) for key in QUANTIZATION_KEYS)
-        return dict(next(filter(None, found), {}))
+def densified(model: Model, *, densify: bool) -> Model:
+    """A sparse tensor reads as dense already. This allows writing it so."""
+
+    def dense(tensor: Tensor) -> Tensor:
+        is_sparse = tensor.source.tag == "sparse"
+        return Tensor(Tagged(tensor.source, None), tensor.layout, tensor.name, tensor.history) if is_sparse else tensor
+
+    return model.derive(zip(model, map(dense, model.values()), strict=True)) if densify else model
 
 
 def _forget_quantization(content: Section) -> None:
@@ -29,49 +36,68 @@ def _forget_quantization(content: Section) -> None:
             section.pop(key, None)
 
 
-def mark_scaled(models: Sequence[Model]) -> None:
-    """Tag the FP8 tensors that mean nothing without their scales, which may be in another of the sources."""
-    for model in models:
-        if not any(tensor.source.dtype.name.startswith("float8") for tensor in model.values()):
-            continue
-        from tensorsmith.quantization.decoding import tag_scaled
+def _refuse_settings(model: Model, component: Component, *, is_changed: bool) -> None:
+    """What no one weight shows."""
+    from tensorsmith.quantization.base import method_of
+    from tensorsmith.quantization.finding import is_known
 
-        names = model if len(models) == 1 else {name for each in models for name in each}
-        for component in model.components:
-            is_declared = False
-            with suppress(TensorsmithError):  # a damaged config matters only to what needs its values
-                is_declared = bool(_settings(component.config))
-            tag_scaled(model.tensors_of(component), names, is_declared=is_declared)
-
-
-def refuse_scaled(tensor: Tensor, action: str) -> None:
-    if tensor.source.tag == "scaled":
+    settings = settings_of(component, model)
+    if not is_changed and not is_known(method := method_of(settings)):
+        raise ArgumentError(f"{model.where}the model is quantised with {method}, which tensorsmith doesn't decode")
+    if settings.get("transform_config"):
         raise ArgumentError(
-            f"{tensor.name!r} is {tensor.dtype} with separate scales, so {action} would give wrong weights. "
-            f"Add --dequantize."
+            f"{model.where}the model's weights were rotated before they were quantised (its transform_config), "
+            f"which tensorsmith doesn't undo"
         )
 
 
-def densified(model: Model, *, densify: bool) -> Model:
-    for tensor in model.values() if densify else ():
-        if tensor.source.tag == "sparse":  # it reads as dense already; this allows writing it so
-            tensor.source.tag = None
-    return model
+def _in_dtype_of(component: Component, tensors: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
+    from tensorsmith.quantization.decoding import was_decoded
+
+    stated = component.config.value("dtype") or component.config.value("torch_dtype")
+    dtype = DTYPES[stated if stated in ("float16", "bfloat16") else "float32"]
+    for name, tensor in tensors.items():
+        yield name, deferred_cast(tensor, dtype) if was_decoded(tensor) and tensor.dtype != dtype else tensor
 
 
-def dequantized(model: Model, *, dequantize: bool) -> Model:
+def _plain_metadata(model: Model, tensors: Mapping[str, Tensor]) -> dict[str, str]:
+    """Without what described the quantised weights, under their names or their attributes'."""
+    from tensorsmith.quantization.decoding import was_decoded
+
+    def is_outdated(key: str) -> bool:
+        owners = (key.rsplit(".", count)[0] for count in range(4))
+        return key in _METADATA_KEYS or any(owner in tensors and was_decoded(tensors[owner]) for owner in owners)
+
+    return {key: value for key, value in model.metadata.items() if value in tensors or not is_outdated(key)}
+
+
+def dequantized(model: Model, *, dequantize: bool, quantize: str | None, dtype: DType | None) -> Model:
+    """To float32. On the way to another scheme, and unless a dtype is given, to the one that the config states."""
     if not dequantize:
         return model
+    from tensorsmith.models import experts
     from tensorsmith.quantization.decoding import decoded
 
     tensors: dict[str, Tensor] = {}
-    components: list[Component] = []
-    notes: list[str] = []
+    components, notes = list[Component](), list[str]()
     for component in model.components:
-        result = decoded(model.tensors_of(component), _settings(component.config), model.where)
-        tensors.update(result.tensors)
+        stored = model.tensors_of(component)
+        result = decoded(stored)
+        _refuse_settings(model, component, is_changed=result.is_changed)
+        plain: Mapping[str, Tensor] = result.tensors
+        if result.is_changed:
+            plain = experts.as_plain(plain, str(component.config.content.get("model_type")), stored)
+            plain = dict(_in_dtype_of(component, plain)) if quantize and not dtype else plain
+            component = component.edited(_forget_quantization)._replace(is_decoded=True)
+        tensors.update(plain)
         notes += result.notes
-        components.append(
-            component.edited(_forget_quantization)._replace(is_decoded=True) if result.is_changed else component
-        )
-    return model.derive(tensors.items(), notes=notes).with_components(components)
+        components.append(component)
+    has_parts = any(tensor.source.part for tensor in model.values())
+    metadata = _plain_metadata(model, tensors) if has_parts else model.metadata
+    return _with_layout_warning(model.derive(tensors.items(), metadata, notes=notes).with_components(components))
+
+
+def _with_layout_warning(model: Model) -> Model:
+    if model.metadata.get("format") != "mlx" or not (names := [name for name in model if ".switch_mlp." in name]):
+        return model
+    return model.with_warning(f"{some_of(names)}: these keep MLX's layout of experts, which only MLX loads.")

@@ -8,14 +8,14 @@ from tensorsmith.core.tensor import Tensor
 from tensorsmith.errors import ArgumentError, BoundsError
 from tensorsmith.models.model import Model
 from tensorsmith.sources.view import after_step
-from tensorsmith.transforms.decode import refuse_scaled
+from tensorsmith.transforms.parts import refuse_part
 from tensorsmith.transforms.patterns import matcher, require_matches
 
 
 def _permuted(tensor: Tensor, axes: Sequence[int]) -> Tensor:
     if tensor.source.problem:
         return tensor
-    refuse_scaled(tensor, "permuting it alone")
+    refuse_part(tensor, "permuting it")
     try:
         return after_step(tensor, f"permuted by {list(axes)}", tensor.transpose(axes))
     except (ArgumentError, BoundsError) as error:

@@ -10,7 +10,7 @@ from itertools import chain
 from tensorsmith.base.units import counted
 from tensorsmith.errors import ArgumentError, some_of
 from tensorsmith.models.model import Model
-from tensorsmith.transforms.decode import refuse_scaled
+from tensorsmith.transforms.parts import group_of, refuse_part
 
 _ADAPTER_TENSOR = r"lora[._](A|B|a|b|down|up|embedding_[AB])\b|hada_w1|lokr_w1|ia3_l|^prompt_embeddings$"
 
@@ -28,7 +28,9 @@ def _with(model: Model, other: Model, last_wins: bool) -> Model:
             f"Use --last-wins to take the later one."
         )
     for name in clashes:
-        refuse_scaled(model[name], "replacing it")
+        for tensor in (model[name], other[name]):
+            if not all(map(other.__contains__, group_of(name, tensor))):
+                refuse_part(tensor, "replacing it alone")
     notes = [note for note in other.origin.notes if note not in model.origin.notes]
     if clashes:
         notes.append(f"{counted(len(clashes), 'tensor')} that {other.origin.path} replaces")

@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 
 from tensorsmith.base.scope import Scope
 from tensorsmith.base.units import MIB, batches
-from tensorsmith.commands.diff.hints import Explainer
+from tensorsmith.commands.diff.hints import Explainer, about_schemes
 from tensorsmith.commands.diff.measuring import Measured, measure
 from tensorsmith.commands.diff.report import Diff, TensorDiff
 from tensorsmith.core.tensor import Tensor
@@ -88,7 +88,7 @@ def _paired(specs: Sequence[JobSpec], scope: Scope, tolerance: Tolerance, explai
         tuple(name for name in a if name not in b),
         tuple(name for name in b if name not in a),
         {key: values for key, values in metadata.items() if values[0] != values[1]},
-        tuple(explainer.about_names(a, b)),
+        (*about_schemes(a, b), *explainer.about_names(a, b)),
         tuple(f"{label}: {note}" for label, side in (("A", a), ("B", b)) for note in side.origin.notes),
     )
     return outline, _Pairs(a, b)

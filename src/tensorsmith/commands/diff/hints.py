@@ -37,6 +37,17 @@ def rounding_hint(side: str, dtype: DType) -> str:
     return f"{side} is {'B' if side == 'A' else 'A'} rounded to {dtype}"
 
 
+def about_schemes(a: Mapping[str, Tensor], b: Mapping[str, Tensor]) -> list[str]:
+    """Codes can be compared as they are only with codes of the same kind."""
+    schemes = [{part.scheme.label for tensor in side.values() if (part := tensor.source.part)} for side in (a, b)]
+    if schemes[0] == schemes[1]:
+        return []
+    sides = [
+        f"{side} is quantised ({', '.join(sorted(found))})" for side, found in zip("AB", schemes, strict=True) if found
+    ]
+    return [f"{' and '.join(sides)}. To compare the weights, and not their codes, add --dequantize"]
+
+
 def _sample(tensor: Tensor, near: Shape | None = None) -> Tensor:
     """A small box on the last two axes."""
     extent = [min(n, _SAMPLE_SIDE if axis >= tensor.ndim - 2 else 1) for axis, n in enumerate(tensor.shape)]

@@ -63,10 +63,16 @@ def _value_findings(checkpoint: Checkpoint, executor: Executor) -> dict[str, lis
     return by_name
 
 
+def _is_mislabelled(tensor: Tensor) -> bool:
+    """bitsandbytes may store its packed codes as wide floats, whose values mean nothing."""
+    part = tensor.source.part
+    return part is not None and part.is_codes and tensor.is_floating_point and tensor.itemsize > 1
+
+
 def _about_values(name: str, tensor: Tensor, found: Summary | str | None) -> Iterator[Finding]:
     if isinstance(found, str):
         yield Finding("unreadable", name, found)
-    elif found is not None:
+    elif found is not None and not _is_mislabelled(tensor):
         if found.nans:
             yield Finding("nan", name, f"{found.nans:,} NaN in {counted(tensor.size, 'value')}")
         if found.infinities:

@@ -7,6 +7,7 @@ from tensorsmith.errors import ArgumentError
 from tensorsmith.jobs import steps
 from tensorsmith.jobs.spec import JobSpec
 from tensorsmith.models.model import Miss, Model
+from tensorsmith.transforms.parts import with_parts_marked
 from tensorsmith.transforms.patterns import Misses
 
 
@@ -31,7 +32,7 @@ class Selection:
         """None if the selection passes this checkpoint by."""
         whole = self._named_as_selected(whole)
         try:
-            selected = steps.apply(steps.SOURCE_STEPS, Model.of(whole), self._spec)
+            selected = steps.apply(steps.SOURCE_STEPS, with_parts_marked(Model.of(whole)), self._spec)
         except ArgumentError as error:
             self._misses.add([(("root", ""), Miss(True, str(error).__str__))])
             return None

@@ -11,7 +11,7 @@ from tensorsmith.errors import FormatError
 from tensorsmith.sources.deferred import deferred_cast
 from tensorsmith.sources.scaled import scaled
 from tensorsmith.sources.scattered import Scattered
-from tensorsmith.sources.source import Absent
+from tensorsmith.sources.source import Absent, Tagged
 
 
 def undecoded(kind: str, dtype: DType, shape: Shape) -> Tensor:
@@ -57,5 +57,4 @@ def quantized(codes: Tensor, scales: Tensor, zero_points: Tensor, axis: int | No
     blocks = tuple(1 if each == channel else length for each, length in enumerate(codes.shape))
     # torch multiplies in float32, except by the scale of a channel.
     tensor = scaled(codes, blocks, deferred_cast(scales, DTYPES["float32"]) if axis is None else scales, zero_points)
-    tensor.source.tag = "quantized"
-    return tensor
+    return Tensor(Tagged(tensor.source, "quantized"), tensor.layout, tensor.name)

@@ -93,6 +93,8 @@ def _subclass(rebuilder: Rebuilder, record: Record) -> Any:
         if subclass.endswith(".DTensor"):
             _, dtype, shape = arguments[:3]
             return Tensor(RankPiece(torch_dtype(dtype), state), Layout.row_major(as_shape(rebuilder.integers(shape))))
+    if isinstance(subclass, Global) and subclass.endswith(".NF4Tensor") and isinstance(state, dict):
+        state = {**state, "shape": list(rebuilder.integers(arguments[2]))}  # which its flat attributes don't show
     inner = rebuilder.meaning(Record(function, arguments))
     if isinstance(inner, Record):
         return Annotated(None, (dict(enumerate(arguments)), state))

@@ -1,0 +1,108 @@
+"""GPTQ and AWQ, which have the same names: `qweight`, `qzeros` and `scales`, all with the inputs on the first axis.
+
+GPTQ packs its codes down the columns, and may give each input's group in `g_idx`. AWQ packs them along the rows.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from tensorsmith.base.layout import Shape
+from tensorsmith.core.tensor import Tensor
+from tensorsmith.quantization.base import Context, Match, Quantized, Scheme, undecodable
+from tensorsmith.quantization.blocks import blocks_of, configured_blocks
+from tensorsmith.quantization.steps import scaled_by_group, unpacked
+from tensorsmith.sources.computed import Operand, Output, computed
+from tensorsmith.sources.scaled import scaled
+from tensorsmith.sources.view import View
+
+METHODS = ("gptq", "awq")
+
+_WORD_BITS = 32
+_WIDTHS = (2, 3, 4, 8)
+
+
+class _Settings(NamedTuple):
+    bits: int
+    blocks: tuple[Shape, ...]
+    has_lowered_zeros: bool = False
+
+
+def match(stem: str, leaf: str, tensor: Tensor, context: Context) -> Match | None:
+    if leaf != "qweight":
+        return None
+    suffixes = (leaf, *context.present(stem, ("qzeros", "scales", "g_idx", "scaled_zeros", "wf")))
+    settings, method = context.settings, context.method
+    scales, zeros = context.tensors.get(f"{stem}scales"), context.tensors.get(f"{stem}qzeros")
+    layout = str(settings.get("checkpoint_format") or settings.get("format") or "")
+    if method == "awq" or "w_bit" in settings:
+        layout = str(settings.get("version") or layout)
+    layout = "marlin" if settings.get("is_marlin_format") else layout.lower()
+    label = method or "GPTQ or AWQ"
+    if layout not in ("", "gptq", "gptq_v2", "gemm"):
+        return stem, undecodable(f"{label}'s {layout} layout", suffixes)
+    if scales is None or zeros is None:
+        why = f"its {label} scales or zero points are missing. If this is one shard, give the model's whole folder"
+        return stem, undecodable(label, suffixes, why)
+    if tensor.dtype.name == zeros.dtype.name == "int32" and tensor.ndim == scales.ndim == zeros.ndim == 2:
+        outputs, blocks = scales.shape[1], context.once(configured_blocks)
+        bits = zeros.shape[1] * _WORD_BITS // max(outputs, 1)
+        if tensor.shape[1] == outputs and bits in _WIDTHS and method != "awq":
+            own = _Settings(bits, blocks, has_lowered_zeros=layout != "gptq_v2")
+            return stem, Scheme(f"GPTQ int{bits}", suffixes, _decode_gptq, own, _shape_of_gptq)
+        if 8 * tensor.shape[1] == outputs and bits == 4 and method != "gptq":
+            return stem, Scheme("AWQ int4", suffixes, _decode_awq, _Settings(bits, blocks), _shape_of_awq)
+    return stem, undecodable(f"a layout of {label} whose codes are {tensor.dtype} {list(tensor.shape)}", suffixes)
+
+
+class _AddOne(NamedTuple):
+    """The first version stores each zero point less one. It subtracts from whole words, unless fields cross those."""
+
+    bits: int
+
+    def __call__(self, extent: Shape, operands: Sequence[memoryview], outputs: Sequence[memoryview]) -> None:
+        carry_limit = self.bits if _WORD_BITS % self.bits else _WORD_BITS
+        nbytes = len(outputs[0])
+        stored, all_ones = int.from_bytes(operands[0], "little"), (1 << 8 * nbytes) - 1
+        ones = all_ones // ((1 << self.bits) - 1)  # the lowest bit of each field
+        tops = all_ones // ((1 << carry_limit) - 1) << carry_limit - 1  # where a carry must stop
+        outputs[0][:] = (((stored & ~tops) + ones) ^ (stored & tops)).to_bytes(nbytes, "little")
+
+
+def _raised(zeros: View, bits: int) -> View:
+    tile = (1, bits if _WORD_BITS % bits else 1)
+    return computed(_AddOne(bits), [Operand(zeros, tile)], Output(zeros.dtype, zeros.shape, tile))[0]
+
+
+def _shape_of_gptq(weight: Quantized) -> Shape:
+    words, outputs = weight.codes.shape
+    return outputs, words * _WORD_BITS // weight.scheme.settings.bits
+
+
+def _decode_gptq(weight: Quantized) -> View:
+    bits, _, has_lowered_zeros = weight.scheme.settings
+    zeros, groups = weight.part("qzeros", "zero points"), weight.optional("g_idx", "groups")
+    if zeros.shape[1] * _WORD_BITS != weight.codes.shape[1] * bits:
+        raise weight.misfit(weight.codes, zeros)
+    codes = unpacked(weight.codes.T, bits, None if groups is None else groups.size)
+    return _scaled(weight, codes, unpacked(_raised(zeros, bits) if has_lowered_zeros else zeros, bits).T, groups)
+
+
+def _shape_of_awq(weight: Quantized) -> Shape:
+    inputs, words = weight.codes.shape
+    return 8 * words, inputs
+
+
+def _decode_awq(weight: Quantized) -> View:
+    codes, zeros = (unpacked(words, 4, order="evens first").T for words in (weight.codes, weight.part("qzeros")))
+    return _scaled(weight, codes, zeros, None)
+
+
+def _scaled(weight: Quantized, codes: View, zeros: View, groups: View | None) -> View:
+    scales = weight.part("scales").T
+    if zeros.shape != scales.shape or len(scales) != len(codes):
+        raise weight.misfit(weight.codes, weight.part("qzeros"), weight.part("scales"))
+    if groups is not None:
+        return scaled_by_group(codes, groups, scales, zeros)
+    return scaled(codes, blocks_of(codes.shape, scales.shape, weight.scheme.settings.blocks), scales, zeros)

@@ -1,0 +1,177 @@
+"""Sources that a kernel computes from others, a tile at a time.
+
+A tile is the least that the kernel can work on. It spans a box of each operand, and a box of each output.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from contextlib import ExitStack
+from functools import lru_cache
+from math import prod
+from typing import NamedTuple, Protocol
+
+from tensorsmith.base.layout import Layout, Shape
+from tensorsmith.dtype import DType
+from tensorsmith.engines import kernels
+from tensorsmith.engines.scratch import Scratch
+from tensorsmith.sources.array_source import ArraySource
+from tensorsmith.sources.source import Source
+from tensorsmith.sources.view import View
+
+ALL = 0  # as a tile's length on an operand's axis: every tile needs all of that axis
+
+
+class Kernel(Hashable, Protocol):
+    """Equal kernels compute the same."""
+
+    def __call__(self, extent: Shape, operands: Sequence[memoryview], outputs: Sequence[memoryview], /) -> None:
+        """Fill the outputs' boxes from the operands'. All are row-major, and `extent` is the first output's."""
+
+
+class Operand(NamedTuple):
+    view: View
+    tile: Shape
+
+
+class Output(NamedTuple):
+    dtype: DType
+    shape: Shape
+    tile: Shape
+
+
+class _Geometry(NamedTuple):
+    operands: tuple[tuple[Layout, Shape], ...]  # each with its tile
+    outputs: tuple[Output, ...]
+
+
+_shared_geometry = lru_cache(maxsize=256)(_Geometry)  # a model has many tensors and few shapes
+
+
+def _box(shape: Shape, tile: Shape, tiles: Sequence[range]) -> tuple[Shape, Shape]:
+    """The corner and the extent of some tiles. Those at the edges may be short."""
+    corner, extent = [], []
+    for length, step, numbers in zip(shape, tile, tiles, strict=True):
+        start, stop = (0, length) if step == ALL else (numbers.start * step, min(length, numbers.stop * step))
+        corner.append(start)
+        extent.append(stop - start)
+    return tuple(corner), tuple(extent)
+
+
+class Computation:
+    __slots__ = ("geometry", "kernel", "sources")
+
+    def __init__(self, kernel: Kernel, operands: Sequence[Operand], outputs: Sequence[Output]) -> None:
+        self.kernel = kernel
+        self.sources = tuple([operand.view.source for operand in operands])
+        self.geometry = _shared_geometry(tuple([(view.layout, tile) for view, tile in operands]), tuple(outputs))
+
+    def boxes(self, tiles: Sequence[range]) -> list[tuple[Shape, Shape]]:
+        """Of each output."""
+        return [_box(shape, tile, tiles) for _, shape, tile in self.geometry.outputs]
+
+    def run(self, tiles: Sequence[range], outputs: Sequence[memoryview]) -> None:
+        with ExitStack() as stack:
+            operands = []
+            for source, (layout, tile) in zip(self.sources, self.geometry.operands, strict=True):
+                box = layout.box(*_box(layout.shape, tile, tiles))
+                operands.append(stack.enter_context(Scratch(source.dtype.nbytes(box.size))))
+                source.gather(box, operands[-1])
+            self.kernel(self.boxes(tiles)[0][1], operands, outputs)
+
+
+class Computed(ArraySource):
+    """One output of a Computation. Reading it computes the others too, and drops them."""
+
+    __slots__ = ("computation", "number")
+
+    def __init__(self, computation: Computation, number: int) -> None:
+        dtype, shape, _ = computation.geometry.outputs[number]
+        super().__init__(dtype, shape)
+        self.computation = computation
+        self.number = number
+
+    @property
+    def _tile(self) -> Shape:
+        return self.computation.geometry.outputs[self.number].tile
+
+    def _tiles_around(self, corner: Shape, extent: Shape) -> list[range]:
+        axes = zip(corner, extent, self._tile, strict=True)
+        return [range(start // step, -(-(start + length) // step)) for start, length, step in axes]
+
+    def _buffers(self, tiles: Sequence[range], stack: ExitStack) -> list[memoryview]:
+        outputs = zip(self.computation.geometry.outputs, self.computation.boxes(tiles), strict=True)
+        return [stack.enter_context(Scratch(dtype.nbytes(prod(extent)))) for (dtype, *_), (_, extent) in outputs]
+
+    def read_box(self, corner: Shape, extent: Shape, out: memoryview) -> None:
+        tiles = self._tiles_around(corner, extent)
+        first, computed_extent = self.computation.boxes(tiles)[self.number]
+        with ExitStack() as stack:
+            buffers = self._buffers(tiles, stack)
+            if computed_extent == extent:
+                buffers[self.number] = out
+            self.computation.run(tiles, buffers)
+            if computed_extent != extent:
+                inside = [at - start for at, start in zip(corner, first, strict=True)]
+                wanted = Layout.row_major(computed_extent).box(inside, extent)
+                kernels.copy(buffers[self.number], wanted, out, Layout.row_major(extent), self.dtype.block_bytes)
+
+    def read_all_outputs(self, start: int, stop: int, stack: ExitStack) -> list[tuple[int, memoryview]]:
+        """For whole granules of this output: each output's bytes, which `stack` lends, and their offset in it."""
+        row = prod(self.shape[1:])
+        tiles = self._tiles_around((start // row, *[0] * len(self.shape[1:])), ((stop - start) // row, *self.shape[1:]))
+        buffers = self._buffers(tiles, stack)
+        self.computation.run(tiles, buffers)
+        outputs = zip(self.computation.geometry.outputs, self.computation.boxes(tiles), strict=True)
+        offsets = [dtype.nbytes(corner[0] * prod(shape[1:])) for (dtype, shape, _), (corner, _) in outputs]
+        return list(zip(offsets, buffers, strict=True))
+
+    @property
+    def inputs(self) -> Sequence[Source]:
+        return self.computation.sources
+
+    @property
+    def identity(self) -> Hashable:
+        computation = self.computation
+        return computation.kernel, computation.geometry, self.number, *[source.identity for source in self.inputs]
+
+    @property
+    def footprint(self) -> float:
+        operands, outputs = self.computation.geometry
+        read = sum(source.footprint * layout.size for source, (layout, _) in zip(self.inputs, operands, strict=True))
+        written = sum(dtype.nbytes(prod(shape)) for dtype, shape, _ in outputs)
+        return self.dtype.itemsize + (read + written) / max(1, prod(self.shape))
+
+    def chunk_bytes(self, layout: Layout) -> int:
+        operands = zip(self.inputs, self.computation.geometry.operands, strict=True)
+        return max([super().chunk_bytes(layout), *(source.chunk_bytes(view) for source, (view, _) in operands)])
+
+    @property
+    def relative_error(self) -> float | None:
+        """A kernel that measures it has an attribute of this name."""
+        return None if self.number else getattr(self.computation.kernel, "relative_error", None)
+
+    @property
+    def granule(self) -> int:
+        """Several outputs are written together, which takes whole rows."""
+        is_alone = len(self.computation.geometry.outputs) == 1
+        return 1 if is_alone else self._tile[0] * prod(self.shape[1:])
+
+
+def computed(kernel: Kernel, operands: Sequence[Operand], *outputs: Output) -> list[View]:
+    """The operands and the outputs have one rank. Their dtypes are not packed."""
+    computation = Computation(kernel, operands, outputs)
+    return [Computed(computation, number).view() for number in range(len(outputs))]
+
+
+class _Fill(NamedTuple):
+    data: bytes
+
+    def __call__(self, extent: Shape, operands: Sequence[memoryview], outputs: Sequence[memoryview]) -> None:
+        outputs[0][:] = self.data
+
+
+def constant(data: bytes, dtype: DType) -> View:
+    """A vector of a few values."""
+    shape = (len(data) // dtype.block_bytes,)
+    return computed(_Fill(data), [], Output(dtype, shape, shape))[0]
