@@ -61,6 +61,14 @@ enum class Operation { kMultiply, kDivide, kAdd };
 // Of the fields in a packed stream. All but the first are for 4 bits.
 enum class FieldOrder { kLowFirst, kHighFirst, kEvensFirst };
 
+// A matrix with a column for each output, down which its codes are packed into 32-bit words, lowest bits first.
+struct PackedColumns {
+  const uint8_t* words;
+  size_t inputs, outputs, bits;
+  const uint32_t* groups;         // of each input
+  const uint8_t *scales, *zeros;  // float32 [groups, outputs]
+};
+
 // What a weight is quantised to. An offset integer has half its range added. 4-bit codes are packed low first.
 enum class Code { kFloat8, kInt8, kOffsetInt8, kOffsetInt4, kNvFloat4, kMxFloat4 };
 
@@ -104,10 +112,8 @@ struct Kernels {
   void (*unpack)(const uint8_t* packed, uint8_t* fields, size_t count, int bits, FieldOrder order);
   // From bytes to float32. `table` is padded to 256 entries. If it has up to 16, a code's low four bits count.
   void (*look_up)(const uint8_t* codes, const float* table, size_t entries, uint8_t* values, size_t count);
-  // From bytes to float32 (code - zero) * scale. `groups` has an int32 for each column, which picks among a row's
-  // float32 scales and zeros.
-  void (*scale_by_group)(const uint8_t* codes, const uint8_t* groups, const uint8_t* scales, const uint8_t* zeros,
-                         uint8_t* values, size_t rows, size_t columns, size_t group_count);
+  // Gives (code - zero) * scale, as float32 [outputs, inputs].
+  void (*decode_columns)(const PackedColumns& job, uint8_t* values);
   // These two take float16, bfloat16 or float32.
   QuantizationError (*quantize)(int type, const Quantization& job);
   double (*largest_magnitude)(int type, const uint8_t* data, size_t count);

@@ -168,20 +168,23 @@ void look_up(nb::handle codes_object, nb::handle table_object, nb::handle values
   active.kernels->look_up(codes.data(), padded, table.size() / sizeof(float), values.data(), codes.size());
 }
 
-// Gives false if a column's group has no scale.
-bool scale_by_group(nb::handle codes_object, nb::handle groups_object, nb::handle scales_object,
-                    nb::handle zeros_object, nb::handle values_object) {
-  const Bytes codes(codes_object, PyBUF_SIMPLE), given(groups_object, PyBUF_SIMPLE), scales(scales_object, PyBUF_SIMPLE),
+// Without `groups`, each `group_size` inputs make one. Gives false if an input's group has no scale.
+bool decode_columns(nb::handle words_object, size_t bits, size_t outputs, nb::handle groups_object, size_t group_size,
+                    nb::handle scales_object, nb::handle zeros_object, nb::handle values_object) {
+  const Bytes words(words_object, PyBUF_SIMPLE), given(groups_object, PyBUF_SIMPLE), scales(scales_object, PyBUF_SIMPLE),
       zeros(zeros_object, PyBUF_SIMPLE), values(values_object, PyBUF_WRITABLE);
-  std::vector<uint32_t> groups(given.size() / sizeof(uint32_t));  // a copy, which can't change once it is checked
-  require(!groups.empty() && codes.size() > 0 && codes.size() % groups.size() == 0, "the codes end inside a row");
-  const size_t rows = codes.size() / groups.size(), group_count = scales.size() / sizeof(float) / rows;
-  require(values.size() == sizeof(float) * codes.size() && zeros.size() == scales.size(), "the buffers don't match");
-  memcpy(groups.data(), given.data(), sizeof(uint32_t) * groups.size());
+  require(bits >= 1 && bits <= 8 && outputs > 0 && values.size() / 4 >= outputs, "there is nothing to decode");
+  const size_t inputs = values.size() / 4 / outputs, group_count = scales.size() / 4 / outputs;
+  require(words.size() / 4 / outputs >= (inputs * bits + 31) / 32 && zeros.size() == scales.size() &&
+              (given.size() ? given.size() == 4 * inputs : group_size > 0),
+          "the buffers don't match");
+  std::vector<uint32_t> groups(inputs);  // a copy, which can't change once it is checked
+  for (size_t i = 0; i < inputs && !given.size(); ++i) groups[i] = uint32_t(i / group_size);
+  if (given.size()) memcpy(groups.data(), given.data(), given.size());
   nb::gil_scoped_release released;
-  if (*std::max_element(groups.begin(), groups.end()) >= std::min<size_t>(group_count, INT32_MAX)) return false;
-  active.kernels->scale_by_group(codes.data(), reinterpret_cast<const uint8_t*>(groups.data()), scales.data(),
-                                 zeros.data(), values.data(), rows, groups.size(), group_count);
+  if (*std::max_element(groups.begin(), groups.end()) >= group_count) return false;
+  active.kernels->decode_columns({words.data(), inputs, outputs, bits, groups.data(), scales.data(), zeros.data()},
+                                 values.data());
   return true;
 }
 
@@ -353,7 +356,7 @@ NB_MODULE(_native, module) {
   module.def("scale", scale);
   module.def("unpack", unpack);
   module.def("look_up", look_up);
-  module.def("scale_by_group", scale_by_group);
+  module.def("decode_columns", decode_columns);
   module.def("quantize", quantize);
   module.def("largest_magnitude", largest_magnitude);
   module.def("compare", compare);

@@ -61,6 +61,8 @@ def tiny_chunks(monkeypatch):
         monkeypatch.setattr(module, "CHUNK_BYTES", 96)
         monkeypatch.setattr(module, "WIDE_CHUNK_BYTES", 256)
     monkeypatch.setattr("tensorsmith.sources.memory.CHUNK_BYTES", 96)
+    monkeypatch.setattr("tensorsmith.sources.computed._CHUNK_BYTES", 200)
+    monkeypatch.setattr("tensorsmith.sources.prerequisite.CHUNK_BYTES", 96)
     monkeypatch.setattr(chunking, "_TASK_BYTES", 512)
     monkeypatch.setattr(chunking, "_SMALL_BYTES", 96)
     monkeypatch.setattr(chunking, "_ITEMS_IN_A_BATCH", 3)

@@ -1,11 +1,13 @@
 // The steps from which the decoders of quantised weights are put together.
 #pragma once
 
-#include "access.h"
+#include "codecs.h"
+#include "copy.h"
 
 namespace {
 
 using tensorsmith::FieldOrder;
+using tensorsmith::PackedColumns;
 
 template <int kBits>
 void unpack_stream(const u8* __restrict packed, u8* __restrict fields, size_t count) {
@@ -73,30 +75,62 @@ void look_up(const u8* __restrict codes, const float* __restrict table, size_t e
   for (; i < count; ++i) store(values, i, table[codes[i] & mask]);
 }
 
-void scale_by_group(const u8* __restrict codes, const u8* __restrict groups, const u8* __restrict scales,
-                    const u8* __restrict zeros, u8* __restrict values, size_t rows, size_t columns,
-                    size_t group_count) {
-  constexpr size_t kRun = 32;  // columns. Unless they were reordered, these have one group
-  for (size_t start = 0; start < rows * columns; start += columns) {
-    for (size_t first = 0; first < columns; first += kRun) {
-      const size_t end = smaller(columns, first + kRun);
-      const i32 group = load<i32>(groups, first);
-      i32 others = end - first < kRun;
-      if (!others) {
-        for (size_t i = 0; i < kRun; ++i) others |= load<i32>(groups, first + i) ^ group;
-      }
-      if (!others) {
-        const float scale = load<float>(scales, group), zero = load<float>(zeros, group);
-        for (size_t i = 0; i < kRun; ++i) store(values, start + first + i, (codes[start + first + i] - zero) * scale);
+constexpr size_t kOutputsAtOnce = 16, kInputsAtOnce = 64;
+
+// One input of some neighbouring outputs. These share their group, so no lane needs a scale from elsewhere.
+TS_INLINE void decode_input(const PackedColumns& job, size_t input, size_t first_output, size_t count,
+                            float* __restrict values) {
+  const size_t shift = input * job.bits % 32;
+  const u8* words = job.words + 4 * (input * job.bits / 32 * job.outputs + first_output);
+  const size_t factors = 4 * (job.groups[input] * job.outputs + first_output);
+  const u8 *scales = job.scales + factors, *zeros = job.zeros + factors;
+  const u32 mask = (1 << job.bits) - 1;
+  const bool crosses = shift + job.bits > 32;
+  const u8* next_words = crosses ? words + 4 * job.outputs : words;
+  const u32 next_shift = (32 - shift) % 32, next_mask = crosses ? mask : 0;
+  for (size_t i = 0; i < count; ++i) {
+    const i32 code = (load<u32>(words, i) >> shift & mask) | (load<u32>(next_words, i) << next_shift & next_mask);
+    values[i] = (float(code) - load<float>(zeros, i)) * load<float>(scales, i);
+  }
+}
+
+// Each word of a column is in a cache line of its own, too far from the last for the processor to fetch ahead.
+TS_INLINE void prefetch_words(const PackedColumns& job, size_t first_input, size_t first_output) {
+  for (size_t row = first_input * job.bits / 32; row < (first_input + kInputsAtOnce) * job.bits / 32; ++row) {
+    prefetch(job.words, 4 * (row * job.outputs + first_output));
+    prefetch(job.words, 4 * (row * job.outputs + first_output + kOutputsAtOnce - 1));
+  }
+}
+
+void decode_columns(const PackedColumns& given, u8* values) {
+  const PackedColumns job = given;  // which no store can then change
+  alignas(64) float tile[kInputsAtOnce][kOutputsAtOnce];
+  const size_t pitch = 4 * job.inputs;
+  for (size_t top = 0; top < job.outputs; top += kOutputsAtOnce) {
+    for (size_t left = 0; left < job.inputs; left += kInputsAtOnce) {
+      const size_t height = smaller(kOutputsAtOnce, job.outputs - top), width = smaller(kInputsAtOnce, job.inputs - left);
+      u8* corner = values + top * pitch + 4 * left;
+      if (height < kOutputsAtOnce || width < kInputsAtOnce) {
+        for (size_t input = 0; input < width; ++input) {
+          decode_input(job, left + input, top, height, tile[0]);
+          for (size_t output = 0; output < height; ++output) store(corner + output * pitch, input, tile[0][output]);
+        }
         continue;
       }
-      for (size_t i = first; i < end; ++i) {
-        const i32 own = load<i32>(groups, i);
-        store(values, start + i, (codes[start + i] - load<float>(zeros, own)) * load<float>(scales, own));
+      prefetch_words(job, left + 2 * kInputsAtOnce, top);
+      for (size_t input = 0; input < kInputsAtOnce; ++input) {
+        decode_input(job, left + input, top, kOutputsAtOnce, tile[input]);
+      }
+      for (size_t output = 0; output < kOutputsAtOnce; output += 4) {
+        for (size_t line = 0; line < 16; ++line) {
+          prefetch(corner, (output + line / 4) * pitch + 4 * kInputsAtOnce + line % 4 * 64);
+        }
+        for (size_t input = 0; input < kInputsAtOnce; input += 4) {
+          const u8* square = reinterpret_cast<const u8*>(&tile[input][output]);
+          transpose_square<u32>(square, sizeof tile[0], corner + output * pitch + 4 * input, pitch);
+        }
       }
     }
-    scales += sizeof(float) * group_count;
-    zeros += sizeof(float) * group_count;
   }
 }
 

@@ -15,7 +15,7 @@ namespace tensorsmith {
 extern const Kernels TS_KERNELS;
 const Kernels TS_KERNELS = {
     kTypes, kTypeCount, cast, copy, swap_bytes, negate, scale, compare, summarize, histogram,
-    unpack, look_up, scale_by_group, quantize, largest_magnitude,
+    unpack, look_up, decode_columns, quantize, largest_magnitude,
 };
 
 }  // namespace tensorsmith

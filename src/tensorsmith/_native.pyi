@@ -32,8 +32,16 @@ def scale(
 ) -> None: ...
 def unpack(packed: memoryview, fields: memoryview, rows: int, bits: int, order: str, /) -> None: ...
 def look_up(codes: memoryview, table: memoryview, values: memoryview, /) -> None: ...
-def scale_by_group(
-    codes: memoryview, groups: memoryview, scales: memoryview, zeros: memoryview, values: memoryview, /
+def decode_columns(
+    words: memoryview,
+    bits: int,
+    outputs: int,
+    groups: memoryview,
+    group_size: int,
+    scales: memoryview,
+    zeros: memoryview,
+    values: memoryview,
+    /,
 ) -> bool: ...
 def quantize(
     matrix: memoryview,

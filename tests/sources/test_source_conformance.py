@@ -24,12 +24,16 @@ from tensorsmith.commands.generate import _Generated
 from tensorsmith.dtype import DTYPES, as_dtype
 from tensorsmith.engines.cpu import CPU
 from tensorsmith.engines.scratch import Scratch
-from tensorsmith.sources import array_source, gather
+from tensorsmith.quantization import steps
+from tensorsmith.quantization.encoding import ENCODINGS, encoded
+from tensorsmith.sources import array_source, computed, gather
 from tensorsmith.sources.deferred import deferred_cast, deferred_reshape
 from tensorsmith.sources.mosaic import Mosaic, Piece, joined
+from tensorsmith.sources.prerequisite import Prerequisite, prerequisite
 from tensorsmith.sources.rearranged import Rearranged
-from tensorsmith.sources.scaled import reinterpreted, scaled
-from tensorsmith.sources.source import Absent, Closed, Source
+from tensorsmith.sources.reinterpreted import reinterpreted
+from tensorsmith.sources.scaled import divided, scaled, shifted
+from tensorsmith.sources.source import Absent, Closed, Source, Tagged
 from tensorsmith.sources.stored import ByteSwapped, SignFlipped, Stored
 from tensorsmith.sources.view import View, tie_key
 from tensorsmith.storage.archive import Archive
@@ -91,7 +95,7 @@ class Case(NamedTuple):
 
 
 CASES = {}
-UNREADABLE = {"Absent", "Broken", "RankPiece", "Closed"}
+UNREADABLE = {"Absent", "Broken", "RankPiece", "Undecodable", "Closed"}
 
 
 def case(kind, reads, *, has_identity=False):
@@ -244,11 +248,63 @@ def scaled_with_zero_points(stock):
     return scaled(stock.stored(values), (1, 2), stock.stored(scales), stock.stored(zeros)), expected.astype(np.float32)
 
 
+@case("_Scaled", 1.1, has_identity=True)
+def divided_rows(stock):
+    values, divisors = stock.normal(), stock.normal((ROWS, 1))
+    return divided(stock.stored(values), (1, COLUMNS), stock.stored(divisors)), values / divisors
+
+
+@case("_Scaled", 1.1, has_identity=True)
+def shifted_rows(stock):
+    values, offsets = stock.normal(), stock.normal((ROWS, 1))
+    return shifted(stock.stored(values), (1, COLUMNS), stock.stored(offsets)), values + offsets
+
+
 @case("_Reinterpreted", 1)
 def reinterpreted_pieces(stock):
     values = stock.normal()
-    halves = [stock.stored(half) for half in np.split(values.view(np.uint8), [500], axis=1)]
-    return reinterpreted(joined(halves, 1), DTYPES["float32"], SHAPE), values
+    halves = [stock.stored(half) for half in np.split(values.view(np.int32), [100], axis=1)]
+    return reinterpreted(joined(halves, 1), DTYPES["float32"]), values
+
+
+@case("Tagged", 1, has_identity=True)
+def tagged(stock):
+    return dense(Tagged(stock.stored(stock.normal()).source, "quantized")), stock.normal()
+
+
+@case("Computed", 3 / 8, has_identity=True)
+def unpacked_triples(stock):
+    words = stock.normal((ROWS, COLUMNS * 3 // 32)).view(np.int32)
+    bits = np.unpackbits(words.view(np.uint8), axis=1, bitorder="little").reshape(ROWS, COLUMNS, 3)
+    return steps.unpacked(stock.stored(words), 3), (bits @ [1, 2, 4]).astype(np.uint8)
+
+
+@case("Computed", 0.45, has_identity=True)  # each chunk reads the table
+def looked_up(stock):
+    codes, table = stock.normal((ROWS, COLUMNS // 4)).view(np.uint8), stock.normal((256,))
+    return steps.looked_up(stock.stored(codes), stock.stored(table), 8), table[codes]
+
+
+@case("Computed", 4, has_identity=True)
+def one_of_two_outputs(stock):
+    values = stock.normal()
+    codes = np.rint(values / (abs(values).max(1, keepdims=True) / np.float32(127.5))).clip(-128, 127)
+    return encoded(stock.stored(values), ENCODINGS["w8a8"], None)["weight"], codes.astype(np.int8)
+
+
+class _Maximum(NamedTuple):
+    def of_chunk(self, tensor, chunk):
+        return np.frombuffer(chunk, np.float32).reshape(-1, COLUMNS).max(0)
+
+    def result(self, partials):
+        return np.tile(np.max(partials, 0), ROWS).tobytes()
+
+
+@case("Prerequisite", 1, has_identity=True)
+def reduced(stock):
+    values = stock.normal()
+    view = prerequisite(_Maximum(), [stock.stored(values)], DTYPES["float32"])
+    return dense(view.source), np.tile(values.max(0), (ROWS, 1))
 
 
 @case("Scattered", 8)  # one group has all the entries, with 20 bytes each, and every chunk reads it
@@ -301,6 +357,7 @@ def small_staging(monkeypatch):
     monkeypatch.setattr(gather, "_STAGING_BYTES", STAGING_BYTES)
     monkeypatch.setattr(gather, "_GAP_BYTES", 16)
     monkeypatch.setattr(array_source, "_SLAB_BYTES", STAGING_BYTES)
+    monkeypatch.setattr(computed, "_MOST_STAGED", STAGING_BYTES // 4)
 
 
 def filled(nbytes, read):
@@ -417,6 +474,9 @@ def test_scratch_stays_within_the_footprint(made, select, monkeypatch):
     monkeypatch.setattr(Scratch, "__exit__", lambda self, *_: lent.append(lent[-1] - self._nbytes) or leave(self))
     view = VIEWS[select](made[0])
     count = view.size - 1
+    if isinstance(view.source, Prerequisite):  # whose one pass takes a chunk's buffers, whatever is read of it
+        filled(4, lambda out: view.source.read_runs([0], [1], out))
+        lent[1:] = []
     nbytes = view.dtype.nbytes(count)
     filled(nbytes, lambda out: view.source.read_range(view.layout, 1, view.size, out))
     assert nbytes + max(lent) <= count * view.source.footprint + 6 * STAGING_BYTES

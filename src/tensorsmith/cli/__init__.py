@@ -45,7 +45,7 @@ def run(arguments: list[str]) -> int:
 
 def main() -> None:
     # An index is many small objects without cycles, and looking for cycles in it would take as long as reading it.
-    gc.set_threshold(200_000, 50, 100)
+    gc.set_threshold(500_000, 50, 100)
     from tensorsmith.base.text import printable
     from tensorsmith.errors import TensorsmithError
     from tensorsmith.storage import system

@@ -46,8 +46,10 @@ def _print_plan(result: Conversion) -> None:
 def _print_errors(errors: Mapping[str, float]) -> None:
     if errors:
         median = list(errors.values())[len(errors) // 2]
-        print(f"Quantised {counted(len(errors), 'weight')}, with a median relative error of {100 * median:.3g}%. The worst:")
-        print(table(([name, f"{100 * error:.3g}%"] for name, error in islice(errors.items(), _ERRORS_SHOWN)), "<>", "  "))
+        print(f"Quantised {counted(len(errors), 'weight')}. Relative error: median {100 * median:.3g}%, and worst")
+        print(
+            table(([name, f"{100 * error:.3g}%"] for name, error in islice(errors.items(), _ERRORS_SHOWN)), "<>", "  ")
+        )
 
 
 def _file_lines(result: Conversion, *, is_dry_run: bool) -> Iterator[str]:

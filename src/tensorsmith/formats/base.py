@@ -178,7 +178,8 @@ def _outer_pairs(content: Any) -> int:
 def parse_json(text: str, where: object) -> Any:
     """The parser can't be stopped part-way, so the containers, strings and pairs are counted beforehand."""
     colons = text.count(":")
-    limits.STEPS.check(text.count("{") + text.count("[") + text.count('"') // 2 + 2 * colons, where)
+    if 2 * len(text) > limits.STEPS.value:  # or it can't have so many
+        limits.STEPS.check(text.count("{") + text.count("[") + text.count('"') // 2 + 2 * colons, where)
     try:
         content = json.loads(text)
         if _outer_pairs(content) == colons:  # so no name was repeated. Looking for one takes twice as long

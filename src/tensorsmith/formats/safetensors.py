@@ -82,9 +82,10 @@ def _tensors(storage: Storage, data_start: int, header: dict[str, Any]) -> dict[
     room = storage.size - data_start
     for name, entry in header.items():
         begin, end = entry["data_offsets"]
-        key = end - begin, entry["dtype"], *entry["shape"]
-        if key in forms and type(begin) is int and begin >= 0 and end <= room:
-            dtype, layout, nbytes = forms[key]
+        key = end - begin, entry["dtype"], tuple(entry["shape"])
+        form = forms.get(key)
+        if form and type(begin) is int and begin >= 0 and end <= room:
+            dtype, layout, nbytes = form
             tensors[name] = Tensor(Stored(Window(storage, data_start + begin, nbytes), dtype), layout, name)
             continue
         tensor = tensors[name] = _tensor(storage, data_start, entry)

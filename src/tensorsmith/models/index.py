@@ -23,8 +23,10 @@ from tensorsmith.formats import partial
 from tensorsmith.formats.base import Input
 from tensorsmith.formats.names import INDEX
 from tensorsmith.sources.source import Broken
+from tensorsmith.storage import system
 from tensorsmith.storage.places import names_in
 
+_MANY_TENSORS = 20_000
 _SHARD_NUMBERS = re.compile(r"-\d+-of-\d+")
 _INDEX_KEYS = re.compile(r'\s*\{.*"(weight_map|total_size)"', re.DOTALL)
 
@@ -117,6 +119,8 @@ def read_index(index: Input) -> Checkpoint:
     content = index.json()
     tensors = content.get("weight_map")
     names_by_file = _names_by_file(index, tensors)
+    if len(tensors) > _MANY_TENSORS:
+        system.return_freed_memory()  # that the text took
     paths = tuple(index.child(file).path for file in names_by_file)
     shards = _Shards(index)
     for file, names in names_by_file.items():

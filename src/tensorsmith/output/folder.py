@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import chain
+from itertools import chain, islice
 
 from tensorsmith.base.scope import Scope
 from tensorsmith.base.units import batches
@@ -24,6 +24,7 @@ from tensorsmith.storage.places import Place
 from tensorsmith.transforms.parts import group_of
 
 _SENTENCE_MODULE = r"(\w+_)?\d+_[A-Z]\w*"  # such as 2_Dense, or query_0_Dense under a router
+_PIECES_AT_ONCE = 10_000
 
 
 @dataclass
@@ -168,8 +169,9 @@ def _add_weights(plan: FolderPlan, component: Component, part: Model, max_shard_
 
 def _json_plan(content: object) -> FilePlan:
     """Piece by piece, since the index of a large model has a million of them."""
-    data = bytearray()
-    for piece in json.JSONEncoder(indent=2).iterencode(content):
-        data += piece.encode()
-    data += b"\n"
-    return FilePlan(len(data), [(0, bytes(data))], [])
+    pieces = chain(json.JSONEncoder(indent=2).iterencode(content), "\n")
+    literals, size = [], 0
+    while data := "".join(islice(pieces, _PIECES_AT_ONCE)).encode():
+        literals.append((size, data))
+        size += len(data)
+    return FilePlan(size, literals, [])

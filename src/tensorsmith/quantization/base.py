@@ -127,7 +127,11 @@ class Context:
         possible = self._possible.get(suffixes)
         if possible is None:  # a model has few of the many that are asked about
             possible = self._possible[suffixes] = [each for each in suffixes if each.rpartition(".")[2] in self._leaves]
-        return tuple([suffix for suffix in possible if stem + suffix in self.tensors])
+        found: tuple[str, ...] = ()
+        for suffix in possible:
+            if stem + suffix in self.tensors:
+                found += (suffix,)
+        return found
 
     def once(self, derive: Callable[[Context], Any]) -> Any:
         """A module's reading of the settings, which is the same for every weight."""

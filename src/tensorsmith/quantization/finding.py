@@ -7,7 +7,7 @@ from copy import copy
 
 from tensorsmith.base.layout import Layout
 from tensorsmith.core.tensor import Tensor
-from tensorsmith.quantization import unknown
+from tensorsmith.quantization import MAY_HOLD_CODES, unknown
 from tensorsmith.quantization.base import Context, Match, Scheme
 from tensorsmith.quantization.schemes import bitsandbytes, compressed_tensors, fp4, fp8, gptq, mlx, quanto, torchao
 from tensorsmith.sources.source import Part
@@ -37,8 +37,10 @@ class _Marker:
         self._parts: dict[Scheme, dict[tuple[str, Layout], Part]] = {}
 
     def mark(self, matches: Iterator[Match]) -> None:
+        last, parts = None, {}
         for stem, scheme in matches:
-            parts = self._parts.setdefault(scheme, {})
+            if scheme is not last:
+                last, parts = scheme, self._parts.setdefault(scheme, {})
             for suffix in scheme.suffixes:
                 tensor = self._tensors.get(stem + suffix)
                 if tensor is None or tensor.source.part is not None:
@@ -57,7 +59,7 @@ def mark(context: Context, candidates: list[str], copies: MutableMapping[str, Te
     """
     marker, tensors = _Marker(context, copies), context.tensors
     marker.mark(_matches(candidates, context))
-    narrow = {name for name in candidates if tensors[name].source.part is None}
+    rest = [name for name, tensor in tensors.items() if tensor.source.part is None]
+    narrow = {name for name in rest if tensors[name].source.dtype.name in MAY_HOLD_CODES}
     if narrow or context.settings:
-        rest = [name for name, tensor in tensors.items() if tensor.source.part is None]
         marker.mark(unknown.matches(rest, narrow, context, is_known=is_known(context.method)))

@@ -76,21 +76,35 @@ def float_scales(scales: View, byte_dtype: str = "float8_e8m0fnu") -> View:
     return scales
 
 
-class _ScaleByGroup(NamedTuple):
-    name: str | None  # of the groups
+class _DecodeColumns(NamedTuple):
+    bits: int
+    group_size: int
 
     def __call__(self, extent: Shape, operands: Sequence[memoryview], outputs: Sequence[memoryview]) -> None:
-        codes, groups, scales, zero_points = operands
-        if not kernels.scale_by_group(codes, groups, scales, zero_points, outputs[0]):
-            raise FormatError(f"{self.name!r} is damaged: it names a group that has no scale")
+        words, scales, zeros, *indexes = operands
+        groups = indexes[0] if indexes else memoryview(b"")
+        if not kernels.decode_columns(words, self.bits, extent[0], groups, self.group_size, scales, zeros, outputs[0]):
+            raise FormatError("a quantised weight is damaged: its g_idx names a group that has no scale")
 
 
-def scaled_by_group(codes: View, groups: View, scales: View, zero_points: View) -> View:
-    """(code - zero point) * scale, for a matrix whose columns each name their group."""
-    row = deferred_reshape(deferred_cast(groups, DTYPES["int32"]), (1, groups.size))
-    factors = [Operand(deferred_cast(each, FLOAT32), (1, ALL)) for each in (scales, zero_points)]
-    operands = [Operand(codes, (1, 1)), Operand(row, (ALL, 1)), *factors]
-    return computed(_ScaleByGroup(groups.name), operands, Output(FLOAT32, codes.shape, (1, 1)))[0]
+def decoded_by_group(words: View, bits: int, inputs: int, groups: View | int, scales: View, zeros: View) -> View:
+    """(code - zero point) * scale, for a matrix whose rows are packed into int32 words.
+
+    `groups` is their size, or has the group of each input. It is fastest if all are stored transposed, as GPTQ's are.
+    """
+    rows = words.shape[0]
+    if isinstance(groups, View) and groups.size != inputs:
+        raise ArgumentError(f"it has {inputs:,} inputs, but its g_idx gives the groups of {groups.size:,}")
+    if words.shape != (rows, -(-inputs * bits // 32)) or not scales.shape == zeros.shape == (rows, scales.shape[-1]):
+        raise ArgumentError(
+            f"its codes {list(words.shape)} and scales {list(scales.shape)} don't fit {inputs:,} inputs"
+        )
+    matrices = (words, deferred_cast(scales, FLOAT32), deferred_cast(zeros, FLOAT32))
+    operands = [Operand(matrix, (1, ALL), is_column_major=True) for matrix in matrices]
+    if isinstance(groups, View):
+        operands.append(Operand(deferred_reshape(deferred_cast(groups, DTYPES["int32"]), (1, inputs)), (ALL, ALL)))
+    kernel = _DecodeColumns(bits, 0 if isinstance(groups, View) else groups)
+    return computed(kernel, operands, Output(FLOAT32, (rows, inputs), (1, max(1, inputs))))[0]
 
 
 def along_rows(tensor: View, group: int) -> Shape:

@@ -42,6 +42,9 @@ class ArraySource(Source):
 
     def gather(self, layout: Layout, out: memoryview) -> None:
         """A view that is a box, with its axes in any order, is read as one. It would be many runs."""
+        if layout.is_contiguous:
+            self.read_runs((layout.offset,), (layout.size,), out)
+            return
         order = sorted(range(len(layout.shape)), key=lambda axis: -layout.strides[axis])
         if self._box_of(layout.permuted(order)) is None:
             super().gather(layout, out)

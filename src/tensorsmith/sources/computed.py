@@ -12,6 +12,7 @@ from math import prod
 from typing import NamedTuple, Protocol
 
 from tensorsmith.base.layout import Layout, Shape
+from tensorsmith.base.units import MIB
 from tensorsmith.dtype import DType
 from tensorsmith.engines import kernels
 from tensorsmith.engines.scratch import Scratch
@@ -20,18 +21,21 @@ from tensorsmith.sources.source import Source
 from tensorsmith.sources.view import View
 
 ALL = 0  # as a tile's length on an operand's axis: every tile needs all of that axis
+_CHUNK_BYTES = 5 * MIB  # a chunk passes through several Sources, each at some cost in Python
+_MOST_STAGED = 1 << 20  # elements
 
 
 class Kernel(Hashable, Protocol):
     """Equal kernels compute the same."""
 
     def __call__(self, extent: Shape, operands: Sequence[memoryview], outputs: Sequence[memoryview], /) -> None:
-        """Fill the outputs' boxes from the operands'. All are row-major, and `extent` is the first output's."""
+        """Fill the outputs' boxes from the operands'. `extent` is the first output's."""
 
 
 class Operand(NamedTuple):
     view: View
     tile: Shape
+    is_column_major: bool = False  # as the kernel wants its box
 
 
 class Output(NamedTuple):
@@ -41,7 +45,7 @@ class Output(NamedTuple):
 
 
 class _Geometry(NamedTuple):
-    operands: tuple[tuple[Layout, Shape], ...]  # each with its tile
+    operands: tuple[tuple[Layout, Shape, bool], ...]  # as an Operand, without its Source
     outputs: tuple[Output, ...]
 
 
@@ -64,7 +68,7 @@ class Computation:
     def __init__(self, kernel: Kernel, operands: Sequence[Operand], outputs: Sequence[Output]) -> None:
         self.kernel = kernel
         self.sources = tuple([operand.view.source for operand in operands])
-        self.geometry = _shared_geometry(tuple([(view.layout, tile) for view, tile in operands]), tuple(outputs))
+        self.geometry = _shared_geometry(tuple([(each.view.layout, *each[1:]) for each in operands]), tuple(outputs))
 
     def boxes(self, tiles: Sequence[range]) -> list[tuple[Shape, Shape]]:
         """Of each output."""
@@ -73,10 +77,10 @@ class Computation:
     def run(self, tiles: Sequence[range], outputs: Sequence[memoryview]) -> None:
         with ExitStack() as stack:
             operands = []
-            for source, (layout, tile) in zip(self.sources, self.geometry.operands, strict=True):
+            for source, (layout, tile, is_column_major) in zip(self.sources, self.geometry.operands, strict=True):
                 box = layout.box(*_box(layout.shape, tile, tiles))
                 operands.append(stack.enter_context(Scratch(source.dtype.nbytes(box.size))))
-                source.gather(box, operands[-1])
+                source.gather(box.permuted(range(len(tile))[::-1]) if is_column_major else box, operands[-1])
             self.kernel(self.boxes(tiles)[0][1], operands, outputs)
 
 
@@ -99,22 +103,34 @@ class Computed(ArraySource):
         axes = zip(corner, extent, self._tile, strict=True)
         return [range(start // step, -(-(start + length) // step)) for start, length, step in axes]
 
-    def _buffers(self, tiles: Sequence[range], stack: ExitStack) -> list[memoryview]:
-        outputs = zip(self.computation.geometry.outputs, self.computation.boxes(tiles), strict=True)
-        return [stack.enter_context(Scratch(dtype.nbytes(prod(extent)))) for (dtype, *_), (_, extent) in outputs]
+    def _buffers(self, tiles: Sequence[range], stack: ExitStack, own: memoryview | None = None) -> list[memoryview]:
+        buffers = []
+        for number, (_, extent) in enumerate(self.computation.boxes(tiles)):
+            nbytes = self.computation.geometry.outputs[number].dtype.nbytes(prod(extent))
+            buffers.append(own if own is not None and number == self.number else stack.enter_context(Scratch(nbytes)))
+        return buffers
 
     def read_box(self, corner: Shape, extent: Shape, out: memoryview) -> None:
         tiles = self._tiles_around(corner, extent)
         first, computed_extent = self.computation.boxes(tiles)[self.number]
+        if computed_extent != extent and extent[0] > 2 * self._tile[0] and prod(computed_extent) > _MOST_STAGED:
+            self._read_halves(corner, extent, out)
+            return
         with ExitStack() as stack:
-            buffers = self._buffers(tiles, stack)
-            if computed_extent == extent:
-                buffers[self.number] = out
+            buffers = self._buffers(tiles, stack, out if computed_extent == extent else None)
             self.computation.run(tiles, buffers)
             if computed_extent != extent:
                 inside = [at - start for at, start in zip(corner, first, strict=True)]
                 wanted = Layout.row_major(computed_extent).box(inside, extent)
                 kernels.copy(buffers[self.number], wanted, out, Layout.row_major(extent), self.dtype.block_bytes)
+
+    def _read_halves(self, corner: Shape, extent: Shape, out: memoryview) -> None:
+        """A box that cuts through tiles is computed in a buffer of its own, which is thus kept small."""
+        middle = corner[0] + extent[0] // 2
+        rows = middle - middle % self._tile[0] - corner[0]
+        nbytes = self.dtype.nbytes(rows * prod(extent[1:]))
+        self.read_box(corner, (rows, *extent[1:]), out[:nbytes])
+        self.read_box((corner[0] + rows, *corner[1:]), (extent[0] - rows, *extent[1:]), out[nbytes:])
 
     def read_all_outputs(self, start: int, stop: int, stack: ExitStack) -> list[tuple[int, memoryview]]:
         """For whole granules of this output: each output's bytes, which `stack` lends, and their offset in it."""
@@ -138,13 +154,14 @@ class Computed(ArraySource):
     @property
     def footprint(self) -> float:
         operands, outputs = self.computation.geometry
-        read = sum(source.footprint * layout.size for source, (layout, _) in zip(self.inputs, operands, strict=True))
+        read = sum(source.footprint * layout.size for source, (layout, *_) in zip(self.inputs, operands, strict=True))
         written = sum(dtype.nbytes(prod(shape)) for dtype, shape, _ in outputs)
-        return self.dtype.itemsize + (read + written) / max(1, prod(self.shape))
+        return (read + written) / max(1, prod(self.shape))
 
     def chunk_bytes(self, layout: Layout) -> int:
         operands = zip(self.inputs, self.computation.geometry.operands, strict=True)
-        return max([super().chunk_bytes(layout), *(source.chunk_bytes(view) for source, (view, _) in operands)])
+        budgets = (source.chunk_bytes(view) for source, (view, *_) in operands)
+        return max(_CHUNK_BYTES, super().chunk_bytes(layout), *budgets)
 
     @property
     def relative_error(self) -> float | None:

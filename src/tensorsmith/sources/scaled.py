@@ -154,7 +154,8 @@ class _Scaled(ArraySource):
         for_each_block = 0.0
         for factor in factors:
             for_each_block += _FLOAT64.block_bytes + factor.footprint
-        return _FLOAT32.block_bytes + values.footprint + for_each_block / prod(self._geometry.blocks)
+        own = 0 if values.dtype is _FLOAT32 else _FLOAT32.block_bytes  # float32 values are scaled where they are read
+        return own + values.footprint + for_each_block / prod(self._geometry.blocks)
 
     def chunk_bytes(self, layout: Layout) -> int:
         values = self._decoded(0)

@@ -77,6 +77,12 @@ def usable_cores() -> int:
     return os.cpu_count() or 1
 
 
+def return_freed_memory() -> None:
+    """Once it has freed a large block, glibc keeps later ones for reuse, which Python's small objects never make."""
+    if sys.platform == "linux" and hasattr(_libc(), "malloc_trim"):
+        _libc().malloc_trim(0)
+
+
 def allocate_pages(nbytes: int, *, huge: bool) -> memoryview:
     """Zeroed pages that go back to the system with their last view. Huge ones fault far less often."""
     if not huge or sys.platform != "linux":

@@ -93,7 +93,9 @@ def _stretches(number: int, item: Operands, nbytes: int, in_order: bool) -> Iter
         budget = max(tensor.source.chunk_bytes(tensor.layout) for tensor in item)
         step = _chunk_length(item, budget)
         is_wide = budget >= WIDE_CHUNK_BYTES and nbytes > WIDE_CHUNK_BYTES // 8
-        is_wide |= nbytes * min(step, size) // size > 4 * budget  # a granule may be far larger than was asked for
+        is_wide |= (
+            nbytes * min(step, size) // size > 4 * CHUNK_BYTES + budget
+        )  # a granule may be far larger than was asked for
         if not (in_order or streams):
             length = step * min(_CHUNKS_IN_A_TASK, max(1, WIDE_CHUNK_BYTES // budget))
     for start in range(0, size, length):

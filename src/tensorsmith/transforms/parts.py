@@ -9,17 +9,11 @@ from typing import Any
 
 from tensorsmith.core.checkpoint import scope_of
 from tensorsmith.core.tensor import Tensor
-from tensorsmith.dtype import DTYPES
 from tensorsmith.errors import ArgumentError, FormatError, TensorsmithError, some_of
 from tensorsmith.formats.base import parsing
 from tensorsmith.models.config import QUANTIZATION_FILES, QUANTIZATION_KEYS, Config, sections
 from tensorsmith.models.model import Component, Model
-
-_MAY_HOLD_CODES = frozenset(
-    name
-    for name, dtype in DTYPES.items()
-    if (dtype.kind in ("int", "uint") and dtype.itemsize <= 4) or (dtype.kind == "float" and dtype.itemsize <= 1)
-)
+from tensorsmith.quantization import MAY_HOLD_CODES
 
 
 def settings_of(component: Component, model: Model) -> dict[str, Any]:
@@ -37,7 +31,7 @@ def settings_of(component: Component, model: Model) -> dict[str, Any]:
 
 def _candidates(tensors: Mapping[str, Tensor]) -> list[str]:
     """Empty for a plain model, even with a generator's state or the like, so that it needn't load the schemes."""
-    names = [name for name, tensor in tensors.items() if tensor.source.dtype.name in _MAY_HOLD_CODES]
+    names = [name for name, tensor in tensors.items() if tensor.source.dtype.name in MAY_HOLD_CODES]
     is_likely = any(tensors[name].ndim > 1 or tensors[name].is_floating_point or "quant" in name for name in names)
     return names if is_likely else []
 

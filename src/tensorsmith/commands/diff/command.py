@@ -42,6 +42,8 @@ class _Pairs:
     def __init__(self, a: Model, b: Model) -> None:
         self._left = deque(tensor for name, tensor in a.items() if name in b)
         self._right = deque(b[name] for name in a if name in b)
+        for left, right in self:  # equal already. Sharing them frees megabytes, which the report then takes
+            right.name = left.name
 
     def __iter__(self) -> Iterator[Pair]:
         return zip(self._left, self._right, strict=True)

@@ -7,7 +7,7 @@ from tensorsmith.errors import ArgumentError
 from tensorsmith.jobs import steps
 from tensorsmith.jobs.spec import JobSpec
 from tensorsmith.models.model import Miss, Model
-from tensorsmith.transforms.parts import with_parts_marked
+from tensorsmith.transforms.parts import mark_parts
 from tensorsmith.transforms.patterns import Misses
 
 
@@ -30,9 +30,10 @@ class Selection:
 
     def of(self, whole: Checkpoint) -> Checkpoint | None:
         """None if the selection passes this checkpoint by."""
-        whole = self._named_as_selected(whole)
+        model = Model.of(self._named_as_selected(whole))
+        mark_parts([model])
         try:
-            selected = steps.apply(steps.SOURCE_STEPS, with_parts_marked(Model.of(whole)), self._spec)
+            selected = steps.apply(steps.SOURCE_STEPS, model, self._spec)
         except ArgumentError as error:
             self._misses.add([(("root", ""), Miss(True, str(error).__str__))])
             return None

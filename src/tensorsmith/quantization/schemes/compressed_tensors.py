@@ -7,7 +7,7 @@ from tensorsmith.core.tensor import Tensor
 from tensorsmith.errors import ArgumentError
 from tensorsmith.quantization.base import ACTIVATION_SCALES, Context, Match, Quantized, Scheme
 from tensorsmith.quantization.blocks import blocks_of, configured_blocks, weight_settings
-from tensorsmith.quantization.steps import float_scales, floats, scaled_by_group, unpacked, with_input_scales
+from tensorsmith.quantization.steps import decoded_by_group, float_scales, floats, unpacked, with_input_scales
 from tensorsmith.sources.scaled import scaled, shifted
 from tensorsmith.sources.view import View
 
@@ -66,9 +66,7 @@ def _decode_packed(weight: Quantized) -> View:
     groups = weight.optional("weight_g_idx", "groups")
     if groups is None:
         return scaled(codes, blocks, scales, zeros)
-    if len(shape) != 2 or groups.size != shape[1] or not scales.shape[:-1] == zeros.shape[:-1] == shape[:1]:
-        raise weight.misfit(words, scales, groups)
-    return scaled_by_group(codes, groups, scales, zeros)
+    return decoded_by_group(words, bits, shape[-1], groups, scales, zeros)
 
 
 def _zero_points(weight: Quantized, scales: View, bits: int) -> View:

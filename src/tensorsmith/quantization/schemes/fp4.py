@@ -10,7 +10,7 @@ from tensorsmith.sources.deferred import deferred_reshape
 from tensorsmith.sources.scaled import divided, scaled
 from tensorsmith.sources.view import View
 
-METHODS = ("mxfp4", "compressed-tensors", "modelopt")
+METHODS = ("mxfp4", "fp8", "quark", "compressed-tensors", "modelopt")
 
 _MX_BLOCK, _NV_BLOCK = 32, 16
 _PARTS = ("weight_scale", "weight_global_scale", "weight_scale_2", "pre_quant_scale", "comfy_quant", *ACTIVATION_SCALES)

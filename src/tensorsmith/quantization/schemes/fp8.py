@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from functools import lru_cache
 
+from tensorsmith.base.layout import Shape
 from tensorsmith.core.tensor import Tensor
 from tensorsmith.errors import ArgumentError
 from tensorsmith.quantization.base import ACTIVATION_SCALES, Context, Match, Quantized, Scheme
@@ -12,7 +13,7 @@ from tensorsmith.quantization.steps import float_scales, with_input_scales
 from tensorsmith.sources.scaled import scaled
 from tensorsmith.sources.view import View
 
-METHODS = ("fp8", "fbgemm_fp8", "mxfp8", "compressed-tensors", "modelopt", "quark")
+METHODS = ("fp8", "fbgemm_fp8", "mxfp8", "mxfp4", "compressed-tensors", "modelopt", "quark")
 DTYPE_NAMES = frozenset(("float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz"))
 
 _SCALES_OF_A_WEIGHT = ("scale", "scales", "scale_weight", "qscale_weight")
@@ -31,7 +32,12 @@ def match(stem: str, leaf: str, tensor: Tensor, context: Context) -> Match | Non
     found = context.present(stem, _candidates(leaf))
     if not found or found[0] in _OTHERS:
         return None
-    return stem, Scheme("FP8", (leaf, *found), _decode, context.once(configured_blocks), result=leaf)
+    return stem, _scheme(leaf, found, context.once(configured_blocks))
+
+
+@lru_cache(maxsize=64)  # the largest models have FP8 weights, 70,000 of them
+def _scheme(leaf: str, found: tuple[str, ...], blocks: tuple[Shape, ...]) -> Scheme:
+    return Scheme("FP8", (leaf, *found), _decode, blocks, result=leaf)
 
 
 def _decode(weight: Quantized) -> View:

@@ -12,7 +12,7 @@ from tensorsmith.base.layout import Shape
 from tensorsmith.core.tensor import Tensor
 from tensorsmith.quantization.base import Context, Match, Quantized, Scheme, undecodable
 from tensorsmith.quantization.blocks import blocks_of, configured_blocks
-from tensorsmith.quantization.steps import scaled_by_group, unpacked
+from tensorsmith.quantization.steps import decoded_by_group, unpacked
 from tensorsmith.sources.computed import Operand, Output, computed
 from tensorsmith.sources.scaled import scaled
 from tensorsmith.sources.view import View
@@ -81,12 +81,15 @@ def _shape_of_gptq(weight: Quantized) -> Shape:
 
 
 def _decode_gptq(weight: Quantized) -> View:
-    bits, _, has_lowered_zeros = weight.scheme.settings
-    zeros, groups = weight.part("qzeros", "zero points"), weight.optional("g_idx", "groups")
-    if zeros.shape[1] * _WORD_BITS != weight.codes.shape[1] * bits:
-        raise weight.misfit(weight.codes, zeros)
-    codes = unpacked(weight.codes.T, bits, None if groups is None else groups.size)
-    return _scaled(weight, codes, unpacked(_raised(zeros, bits) if has_lowered_zeros else zeros, bits).T, groups)
+    bits, blocks, has_lowered_zeros = weight.scheme.settings
+    words, scales, zeros = weight.codes, weight.part("scales").T, weight.part("qzeros", "zero points")
+    if zeros.shape[1] * _WORD_BITS != words.shape[1] * bits:
+        raise weight.misfit(words, zeros)
+    zero_points = unpacked(_raised(zeros, bits) if has_lowered_zeros else zeros, bits).T
+    if (groups := weight.optional("g_idx", "groups")) is not None:
+        return decoded_by_group(words.T, bits, groups.size, groups, scales, zero_points)
+    shape = _shape_of_gptq(weight)
+    return decoded_by_group(words.T, bits, shape[1], blocks_of(shape, scales.shape, blocks)[1], scales, zero_points)
 
 
 def _shape_of_awq(weight: Quantized) -> Shape:
@@ -96,13 +99,7 @@ def _shape_of_awq(weight: Quantized) -> Shape:
 
 def _decode_awq(weight: Quantized) -> View:
     codes, zeros = (unpacked(words, 4, order="evens first").T for words in (weight.codes, weight.part("qzeros")))
-    return _scaled(weight, codes, zeros, None)
-
-
-def _scaled(weight: Quantized, codes: View, zeros: View, groups: View | None) -> View:
     scales = weight.part("scales").T
     if zeros.shape != scales.shape or len(scales) != len(codes):
         raise weight.misfit(weight.codes, weight.part("qzeros"), weight.part("scales"))
-    if groups is not None:
-        return scaled_by_group(codes, groups, scales, zeros)
     return scaled(codes, blocks_of(codes.shape, scales.shape, weight.scheme.settings.blocks), scales, zeros)
