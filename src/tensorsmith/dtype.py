@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 from tensorsmith.errors import ArgumentError, suggestion
@@ -18,14 +17,30 @@ Kind = Literal["bool", "int", "uint", "float", "complex", "quantized", "opaque"]
 DTypeLike: TypeAlias = object
 
 
-@dataclass(frozen=True, eq=False, slots=True)
 class DType:
     """An element type. It prints as its name, and equals its name."""
+
+    # A frozen dataclass, by hand: importing that module would add a tenth to the time of listing a file.
+    __slots__ = __match_args__ = ("name", "kind", "block_bytes", "block_size")
 
     name: str
     kind: Kind
     block_bytes: int
-    block_size: int = 1
+    block_size: int
+
+    def __init__(self, name: str, kind: Kind, block_bytes: int, block_size: int = 1) -> None:
+        for field, value in zip(self.__slots__, (name, kind, block_bytes, block_size), strict=True):
+            object.__setattr__(self, field, value)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        raise AttributeError("a dtype can't be changed")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return DType, (self.name, self.kind, self.block_bytes, self.block_size)
+
+    def __setstate__(self, state: list[Any]) -> None:
+        """For the pickles of the first release."""
+        DType.__init__(self, *state)
 
     def __str__(self) -> str:
         return self.name

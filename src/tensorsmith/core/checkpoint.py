@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Hashable, ItemsView, Iterable, Iterator, Mapping, Sequence, ValuesView
 from copy import copy
-from dataclasses import dataclass, field, replace
 from itertools import compress
-from typing import Any, Self
+from types import MappingProxyType
+from typing import Any, NamedTuple, Self
 
 from tensorsmith.base.layout import Shape
 from tensorsmith.base.scope import Closeable, Handle, Scope, holdings_of
@@ -30,8 +30,7 @@ class TypedText(str):
         raise NotImplementedError
 
 
-@dataclass(frozen=True)
-class Origin:
+class Origin(NamedTuple):
     """What a reader learnt about a checkpoint besides its tensors and metadata."""
 
     format: str = "memory"
@@ -40,7 +39,7 @@ class Origin:
     folder: Place | None = None  # the model folder, whose config and tokenizer go with the tensors
     shards: tuple[Place, ...] = ()  # the files that `path`, an index, names
     metadata_in_tree: bool = False  # whether metadata keys are paths in the same tree as tensor names
-    stored_shapes: Mapping[Shape, Shape] = field(default_factory=dict)  # by real shape, where a GGUF file's differ
+    stored_shapes: Mapping[Shape, Shape] = MappingProxyType({})  # by real shape, where a GGUF file's differ
     foreign_classes: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()  # what was passed over, each as it follows "left out"
 
@@ -86,7 +85,7 @@ class Checkpoint(Mapping[str, Tensor], Handle):
         """A changed checkpoint, on the same open files unless it is given a scope."""
         derived = copy(self)
         derived.metadata = dict(self.metadata if metadata is None else metadata)
-        derived.origin = replace(self.origin, notes=(*self.origin.notes, *notes))
+        derived.origin = self.origin._replace(notes=(*self.origin.notes, *notes))
         derived._scope = scope or self._scope
         if tensors is not None:
             derived._tensors = _by_name(tensors)

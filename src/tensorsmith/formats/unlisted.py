@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import TYPE_CHECKING, Self, TypeGuard, TypeVar
 
 from tensorsmith.base.units import format_size
@@ -107,5 +106,5 @@ def _with_unlisted(checkpoint: Side) -> Side:
             tensors[name] = tensor
     metadata = {key: value for key, value in checkpoint.metadata.items() if key in checkpoint or key not in tensors}
     listed = checkpoint.derive(tensors.items(), metadata)
-    listed.origin = replace(listed.origin, notes=tuple(notes))
+    listed.origin = listed.origin._replace(notes=tuple(notes))
     return listed

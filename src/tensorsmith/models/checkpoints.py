@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 from tensorsmith import formats
 from tensorsmith.core.checkpoint import Checkpoint
 from tensorsmith.formats import partial
@@ -39,5 +37,5 @@ def _read_folder(source: Input, variant: str | None) -> Checkpoint:
     origin = checkpoint.origin
     has_own_config = entry.is_folder and origin.folder is not None and "config.json" not in source.names
     folder = origin.folder if has_own_config else source.path
-    checkpoint.origin = replace(origin, folder=folder, notes=(*origin.notes, *notes))
+    checkpoint.origin = origin._replace(folder=folder, notes=(*origin.notes, *notes))
     return checkpoint

@@ -8,7 +8,6 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import replace
 from typing import NamedTuple
 
 from tensorsmith.base import limits
@@ -65,7 +64,7 @@ def without_unread_note(model: Model) -> Model:
     """For a model that goes to a folder, where those weights are copied."""
     notes = tuple(note for note in model.origin.notes if not note.startswith(_unread_note(model)))
     model = model.derive()
-    model.origin = replace(model.origin, notes=notes)
+    model.origin = model.origin._replace(notes=notes)
     return model
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
 from types import MappingProxyType
 from typing import NamedTuple, Self
 
@@ -100,7 +99,7 @@ class Model(Checkpoint):
     def with_tensors_of(self, other: Model) -> Self:
         """This model's folder and metadata, around tensors from elsewhere."""
         model = self.restructured(other.items(), self.metadata | other.metadata, scope=scope_of(other))
-        model.origin = replace(self.origin, notes=other.origin.notes)
+        model.origin = self.origin._replace(notes=other.origin.notes)
         model.warnings = other.warnings
         return model
 
@@ -141,7 +140,7 @@ class Model(Checkpoint):
         prefix = component.prefix
         tensors = ((key.removeprefix(prefix), tensor) for key, tensor in self.tensors_of(component).items())
         part = self.derive(tensors, dict(self._metadata_of(component)))
-        part.origin = replace(component.origin, notes=self.origin.notes)
+        part.origin = component.origin._replace(notes=self.origin.notes)
         part.components = (component._replace(name=""),)
         if self.described is not None:
             own = (key for key in self.described if self.owner(key) is component)

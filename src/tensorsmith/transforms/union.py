@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
-from dataclasses import replace
 from itertools import chain
 
 from tensorsmith.base.units import counted
@@ -38,7 +37,7 @@ def _with(model: Model, other: Model, last_wins: bool) -> Model:
         notes.append(f"other values of the metadata {some_of(differing)} in {other.origin.path}")
     added = {key: value for key, value in other.metadata.items() if key not in model.metadata}
     both = model.restructured(dict(chain(model.items(), other.items())).items(), model.metadata | added, notes=notes)
-    both.origin = replace(both.origin, framework=model.origin.framework or other.origin.framework)
+    both.origin = both.origin._replace(framework=model.origin.framework or other.origin.framework)
     return both
 
 

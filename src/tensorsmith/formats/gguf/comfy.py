@@ -7,7 +7,6 @@ out on reading and make them anew on writing, so no rename, filter or permutatio
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import replace
 from math import prod
 
 from tensorsmith.base.layout import Layout, Shape, as_shape
@@ -60,7 +59,7 @@ def with_real_shapes(checkpoint: Checkpoint) -> Checkpoint:
     metadata = {key: value for key, value in checkpoint.metadata.items() if not key.startswith(_PREFIX)}
     notes = _note_on([_PREFIX + name for name in recorded if name not in tensors])
     result = checkpoint.derive(tensors.items(), metadata, notes=notes)
-    result.origin = replace(result.origin, stored_shapes=stored_shapes)
+    result.origin = result.origin._replace(stored_shapes=stored_shapes)
     return result
 
 

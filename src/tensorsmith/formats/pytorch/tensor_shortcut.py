@@ -7,9 +7,8 @@ from __future__ import annotations
 
 import re
 import struct
-from dataclasses import dataclass
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from tensorsmith.formats.pytorch import shortcuts
 from tensorsmith.formats.pytorch.records import Global, Record
@@ -40,8 +39,7 @@ def _pattern() -> re.Pattern[bytes]:
     return shortcuts.compiled(_PATTERN.replace(b"PUT", _PUT))
 
 
-@dataclass(eq=False, slots=True)
-class Form:
+class Form(NamedTuple):
     function: Global
     storage_class: str
     storage_size: int
