@@ -262,7 +262,7 @@ def test_a_dtype_pickles_and_is_frozen():
         b"\x80\x04\x8c\x11tensorsmith.dtype\x8c\x05DType\x93)\x81](\x8c\x07float64\x8c\x05floatK\x08K\x01eb."
     )
     dtype = ts.asarray([1.0]).dtype
-    for copy in (pickle.loads(pickle.dumps(dtype)), pickle.loads(from_first_release)):
-        assert (copy, copy.kind, copy.block_bytes, copy.block_size) == (dtype, "float", 8, 1)
+    for loaded in (pickle.loads(pickle.dumps(dtype)), pickle.loads(from_first_release)):
+        assert (loaded, loaded.kind, loaded.block_bytes, loaded.block_size) == (dtype, "float", 8, 1)
     with pytest.raises(AttributeError):
         dtype.name = "float32"
