@@ -72,7 +72,13 @@ def as_plain(tensors: Tensors, model_type: str, stored: Tensors) -> Tensors:
 
 def is_fused(name: str, tensor: Tensor) -> bool:
     """In any model's naming."""
-    return tensor.ndim == 3 and bool(re.search(r"experts?\b|moe\b", name)) and not re.search("bias|conv", name)
+    if tensor.ndim != 3 or not tensor.is_floating_point:
+        return False
+    return bool(re.search(r"experts?\b|moe\b", name)) and not re.search("bias|conv", name)
+
+
+def is_split(module: str) -> bool:
+    return bool(re.search(r"\.experts\.\d+\.", module))
 
 
 def must_be_split(model_type: str) -> bool:

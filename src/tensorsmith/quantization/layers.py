@@ -7,13 +7,13 @@ from collections.abc import Container, Iterable
 
 _HEADS = (
     "lm_head|embed_out|output_layer|output_projection|proj_out|score|classifier|cls|pooler|qa_outputs"
-    "|vocab_transform|vocab_projector"
+    "|vocab_transform|vocab_projector|generator_lm_head|lm_loss|pred_layer|unembedding_projection"
 )
 _TOWERS = r"\w*(vision|visual|image|audio|speech|projector)\w*|vit|vpm|mlp1|merger|connector|resampler|aligner"
 # Why a module stays as it is, by a pattern of one of the words between the dots of its name.
 _KEPT = {
     "a vision or audio tower": rf"(^|\.)({_TOWERS})(\.|$)",
-    "the head": rf"(^|\.)(({_HEADS})(\.|$)|(output|head)$)",
+    "the head": rf"(^|\.)(({_HEADS})(\.|$)|(output|head|decoder)$)",
     "an embedding": r"embed|(^|\.)(\w+_emb|emb|wte|wpe|shared|relative_attention_bias)$",
     "a norm": r"norm\w*$",
     "a router": r"(^|\.)(router(\.|$)|(gate|gating|wg|shared_expert_gate)$)",
@@ -35,9 +35,8 @@ _FUSED = (
     ("query", "key", "value"),
 )
 _EXPERT = re.compile(r"(.*\.experts\.)\d+\.")
-_WRAPPERS = r"^((model|language_model|thinker)\.)+"  # which libraries add to a composite model's names, or drop
-# Their layers are Conv1D, with transposed weights, and compressed-tensors handles only Linear.
-TYPES_WITHOUT_LINEAR_LAYERS = ("gpt2", "openai-gpt", "imagegpt", "decision_transformer", "clvp")
+_WRAPPERS = r"((model|language_model|thinker)\.)*"  # which libraries add to a composite model's names, or drop
+_MIXTURE = "block_sparse_moe"  # which transformers calls `mlp` once it is loaded
 
 
 def reason_to_keep(module: str) -> str | None:
@@ -60,19 +59,23 @@ def unit_of(module: str, modules: Container[str]) -> str:
     return expert[1] if expert else fused_with(module, modules)[0]
 
 
+def _ignore_entry(module: str, *, is_composite: bool) -> str:
+    """One that matches under whatever name a library gives the module."""
+    if reason := reason_to_keep(module):
+        return f"re:.*({_KEPT[reason]})"
+    if expert := _EXPERT.match(module):  # vLLM asks about the first one's gate_proj, even where that is stored as w1
+        module = expert[1]
+    is_prefix = module.endswith(".")
+    if not (is_prefix or is_composite or _MIXTURE in module):
+        return module
+    pattern = re.escape(re.sub(f"^{_WRAPPERS}", "", module)).replace(_MIXTURE, f"({_MIXTURE}|mlp)")
+    return f"re:{_WRAPPERS}{pattern}{'.*' if is_prefix else '$'}"
+
+
 def ignore_list(kept: Iterable[str], *, is_composite: bool) -> list[str]:
     """For the config. A head that is tied isn't among the tensors, and so is always listed.
 
     A name that ends in a dot stands for all that is under it.
     """
-
-    def entry(module: str) -> str:
-        if tower := re.search(rf"(?:^|\.)({_TOWERS})(\.|$)", module):  # which each library names in its own way
-            return rf"re:(.*\.)?{tower[1]}(\..*)?$"
-        is_moved = is_composite or ".block_sparse_moe." in module
-        pattern = re.escape(re.sub(_WRAPPERS, "", module)).replace("block_sparse_moe", "(block_sparse_moe|mlp)")
-        if module.endswith("."):
-            return rf"re:(.*\.)?{pattern}.*"
-        return rf"re:(.*\.)?{pattern}$" if is_moved else module
-
-    return list(dict.fromkeys(("lm_head", *map(entry, kept), rf"re:(.*\.)?({_HEADS})(\..*)?$")))
+    entries = (_ignore_entry(module, is_composite=is_composite) for module in ("lm_head", *kept))
+    return list(dict.fromkeys(("lm_head", *entries)))
