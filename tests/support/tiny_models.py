@@ -1,8 +1,12 @@
 """Small random models of many architectures, and what transformers makes of a folder."""
 
-import torch
-import transformers
+import copy
 
+import pytest
+import torch
+
+# Of the logits. A layer that is wrong gives an error near 1.
+TOLERANCES = {"fp8": 0.13, "fp8_block": 0.13, "w8a8": 0.06, "w8a16": 0.04, "w4a16": 0.35, "nvfp4": 0.3, "mxfp4": 0.35}
 SIZES = {
     "vocab_size": 96,
     "hidden_size": 128,
@@ -64,6 +68,9 @@ ARCHITECTURES = {
         {"text_config": TEXT, "vision_config": VISION, "mm_tokens_per_image": 4},
     ),
     "bert": ("BertForMaskedLM", SIZES),
+    "albert": ("AlbertForMaskedLM", SIZES),
+    "electra": ("ElectraForMaskedLM", SIZES),
+    "phimoe": ("PhimoeForCausalLM", {**MIXTURE, "num_local_experts": 2}),
     "t5": ("T5ForConditionalGeneration", {"vocab_size": 96, "d_model": 128, "d_ff": 256, "num_layers": 1}),
     "whisper": ("WhisperForConditionalGeneration", WHISPER),
     "mamba": ("MambaForCausalLM", {"vocab_size": 96, "hidden_size": 128, "num_hidden_layers": 1}),
@@ -76,14 +83,22 @@ ARCHITECTURES = {
 
 def built(name, dtype=torch.bfloat16, **changes):
     class_name, settings = ARCHITECTURES[name]
-    model_class = getattr(transformers, class_name)
+    pytest.importorskip("compressed_tensors")
+    model_class = getattr(pytest.importorskip("transformers"), class_name)
     torch.manual_seed(0)
-    model = model_class(model_class.config_class(**{**settings, **changes}))
+    model = model_class(model_class.config_class(**copy.deepcopy(settings) | changes))
     with torch.no_grad():
         for key, weight in model.named_parameters():
             if weight.ndim > 1 and "A_log" not in key:  # large enough for every layer to show in the logits
                 weight.normal_(std=0.05)
     return model.to(dtype).eval()
+
+
+def saved(name, folder, *, is_fused=False, **changes):
+    """Experts are fused, and names are as they are in memory, only on request."""
+    model = built(name, **changes)
+    model.save_pretrained(folder, save_original_format=not is_fused)
+    return model
 
 
 def logits(model):
