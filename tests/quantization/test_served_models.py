@@ -10,7 +10,7 @@ from tiny_models import ARCHITECTURES, TOLERANCES, built, error_of, saved
 import tensorsmith as ts
 
 pytestmark = pytest.mark.consumer
-NOT_PACKED = ("t5", "mamba", "falcon")
+NOT_PACKED = ("t5", "mamba", "falcon", "nomic_bert")
 
 
 @pytest.mark.parametrize("scheme", TOLERANCES)
@@ -30,7 +30,7 @@ def test_every_architecture(tmp_path, name):
 @pytest.mark.parametrize("name", NOT_PACKED)
 def test_a_model_that_cannot_be_packed_is_refused(tmp_path, name):
     saved(name, tmp_path / "source")
-    with pytest.raises(ts.TensorsmithError, match=f"load {name} in w4a16. Use --quantize fp8 or fp8_block or w8a8"):
+    with pytest.raises(ts.TensorsmithError, match=f"load {name} in w4a16. Use --quantize fp8 or .*w8a8"):
         convert(tmp_path / "source", tmp_path / "out", quantize="w4a16")
 
 

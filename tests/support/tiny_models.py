@@ -70,6 +70,7 @@ ARCHITECTURES = {
     "bert": ("BertForMaskedLM", SIZES),
     "albert": ("AlbertForMaskedLM", SIZES),
     "electra": ("ElectraForMaskedLM", SIZES),
+    "nomic_bert": ("NomicBertForMaskedLM", SIZES),
     "phimoe": ("PhimoeForCausalLM", {**MIXTURE, "num_local_experts": 2}),
     "t5": ("T5ForConditionalGeneration", {"vocab_size": 96, "d_model": 128, "d_ff": 256, "num_layers": 1}),
     "whisper": ("WhisperForConditionalGeneration", WHISPER),

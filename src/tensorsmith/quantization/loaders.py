@@ -8,17 +8,28 @@ from typing import NamedTuple
 from tensorsmith.models import experts
 from tensorsmith.quantization.encoding import ENCODINGS
 
-# compressed-tensors quantises only Linear layers, each with a weight of its own.
+# compressed-tensors quantises only plain Linear layers, each with a weight of its own.
 UNFIT_TYPES = {
     **dict.fromkeys(("gpt2", "openai-gpt", "imagegpt", "decision_transformer", "clvp"), "Conv1D layers"),
     **dict.fromkeys(("zamba", "zamba2"), "layers that share their weights"),
     "ibert": "QuantLinear layers",
+    "hy_v4": "layers that run in float32",
+    "ergo": "linear layers that are stored as bare matrices",
 }
 # As these are built, they look up each layer's `weight`, which a packed layer lacks.
 _TYPES_THAT_NEED_WEIGHT = (
     "t5", "mt5", "umt5", "longt5", "switch_transformers", "udop", "pix2struct", "kosmos-2", "falcon", "gpt_bigcode",
     "mamba", "mamba2", "falcon_mamba", "recurrent_gemma", "modernbert", "modernbert-decoder", "modernvbert", "nanochat",
+    "neomme", "pi05", "blt", "xlstm", "rwkv",
 )  # fmt: skip
+# These have a weight that is cut into several as it is loaded, and so are its parts, even its shape or global scale.
+_TYPES_THAT_CUT_WEIGHTS = ("gte", "nomic_bert", "jina_embeddings_v3", "hrm_text")
+_SCHEMES_BY_TYPE = {
+    **dict.fromkeys(_TYPES_THAT_NEED_WEIGHT, ("fp8", "fp8_block", "w8a8")),
+    **dict.fromkeys(_TYPES_THAT_CUT_WEIGHTS, ("fp8", "w8a8", "mxfp4")),
+    "olmo_hybrid": ("fp8", "fp8_block"),
+    "lara_mini": ("fp8",),
+}
 
 
 class Limit(NamedTuple):
@@ -27,8 +38,8 @@ class Limit(NamedTuple):
 
 
 def limits(model_type: str, quantized: Iterable[str], kept: Iterable[str]) -> Iterator[Limit]:
-    if model_type in _TYPES_THAT_NEED_WEIGHT:
-        yield Limit(model_type, ("fp8", "fp8_block", "w8a8"))
+    if schemes := _SCHEMES_BY_TYPE.get(model_type):
+        yield Limit(model_type, schemes)
     if not model_type or experts.must_be_split(model_type):
         return
     # It decodes split experts in order to fuse them, and there knows no blocks, plain int8 or global scale.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from tensorsmith.core.tensor import Tensor
@@ -28,11 +28,11 @@ def _holder_of(name: str) -> str:
     return re.sub(r"(experts?|moe)\b.*", r"\1", name)
 
 
-def _unknown_layout(model: Model, name: str, model_type: str) -> ArgumentError:
-    glob = f"*.{_holder_of(name).rpartition('.')[2]}.*"
+def _unknown_layout(model: Model, name: str, model_type: str, holders: Iterable[str]) -> ArgumentError:
+    options = sorted({f"--keep-dtype '*.{holder.rpartition('.')[2]}.*'" for holder in holders})
     return ArgumentError(
         f"{model.where}{name!r} holds the experts of {model_type or 'this model'} in one tensor, a layout that "
-        f"tensorsmith can't quantise. To quantise the other layers only, add --keep-dtype '{glob}'."
+        f"tensorsmith can't quantise. To quantise the other layers only, add {' '.join(options)}."
     )
 
 
@@ -52,7 +52,7 @@ def _with_experts_split(model: Model, model_type: str, is_asked: Callable[[str],
             tensors.update(matrices)
             kept.update({key.removesuffix(".weight"): _ASKED for key in matrices if is_kept})
         else:
-            raise _unknown_layout(model, name, model_type)
+            raise _unknown_layout(model, name, model_type, fused.values())
     return model.derive(tensors.items()), kept
 
 
