@@ -39,10 +39,10 @@ def test_the_schemes_that_hold_experts(tmp_path, scheme):
 
 
 @pytest.mark.parametrize("scheme", ["fp8_block", "w8a8", "nvfp4"])
-def test_the_other_schemes_hold_only_the_experts_of_llama4(tmp_path, scheme):
+def test_in_the_other_schemes_only_the_experts_of_llama4_load(tmp_path, scheme):
     saved("qwen3-moe", tmp_path / "qwen")
-    with pytest.raises(ts.TensorsmithError, match=r"quantised experts.*--quantize fp8 or w8a16 or w4a16 or mxfp4"):
-        convert(tmp_path / "qwen", tmp_path / "out", quantize=scheme)
+    (warning,) = convert(tmp_path / "qwen", tmp_path / "for-vllm", quantize=scheme).warnings
+    assert re.search("quantised experts.*--quantize fp8 or w8a16 or w4a16 or mxfp4", warning)
     original = saved("llama4-text", tmp_path / "llama4")
     convert(tmp_path / "llama4", tmp_path / "out", quantize=scheme)
     assert error_of(tmp_path / "out", original) < TOLERANCES[scheme]
@@ -51,8 +51,8 @@ def test_the_other_schemes_hold_only_the_experts_of_llama4(tmp_path, scheme):
 def test_keeping_one_expert_keeps_those_of_its_layer(tmp_path):
     original = saved("mixtral", tmp_path / "source", num_hidden_layers=2)
     kept = "*.0.block_sparse_moe.experts.1.w2.weight"
-    with pytest.raises(ts.TensorsmithError, match=r"kept experts.*Use --quantize fp8\.$"):
-        convert(tmp_path / "source", tmp_path / "out", quantize="w4a16", keep_dtype=kept)
+    (warning,) = convert(tmp_path / "source", tmp_path / "for-vllm", quantize="w4a16", keep_dtype=kept).warnings
+    assert re.search(r"kept experts.*use --quantize fp8\.$", warning)
     result = convert(tmp_path / "source", tmp_path / "out", quantize="fp8", keep_dtype=kept)
     assert {key.split(".")[2] for key in result.relative_errors if ".experts." in key} == {"1"}
     asked_by_vllm = [f"model.layers.{layer}.block_sparse_moe.experts.0.gate_proj" for layer in (0, 1)]

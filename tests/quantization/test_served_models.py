@@ -28,10 +28,10 @@ def test_every_architecture(tmp_path, name):
 
 
 @pytest.mark.parametrize("name", NOT_PACKED)
-def test_a_model_that_cannot_be_packed_is_refused(tmp_path, name):
+def test_a_model_that_cannot_be_packed_gets_a_warning(tmp_path, name):
     saved(name, tmp_path / "source")
-    with pytest.raises(ts.TensorsmithError, match=f"load {name} in w4a16. Use --quantize fp8 or .*w8a8"):
-        convert(tmp_path / "source", tmp_path / "out", quantize="w4a16")
+    warning, *_ = convert(tmp_path / "source", tmp_path / "out", quantize="w4a16").warnings
+    assert re.search(f"load {name} in w4a16.* use --quantize fp8 or .*w8a8", warning)
 
 
 def test_conv1d_layers_are_refused(tmp_path):
@@ -43,8 +43,8 @@ def test_conv1d_layers_are_refused(tmp_path):
 @pytest.mark.parametrize(("scheme", "dtype"), [("nvfp4", torch.float16), ("mxfp4", torch.float32)])
 def test_4_bit_floats_need_bfloat16(tmp_path, scheme, dtype):
     original = saved("llama", tmp_path / "source", dtype=dtype)
-    with pytest.raises(ts.TensorsmithError, match="Add --dtype bf16"):
-        convert(tmp_path / "source", tmp_path / "out", quantize=scheme)
+    (warning,) = convert(tmp_path / "source", tmp_path / "for-vllm", quantize=scheme).warnings
+    assert "Add --dtype bf16" in warning
     convert(tmp_path / "source", tmp_path / "out", quantize=scheme, dtype="bf16")
     assert error_of(tmp_path / "out", original) < TOLERANCES[scheme]
 

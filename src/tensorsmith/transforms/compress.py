@@ -42,14 +42,17 @@ def _loaded_dtype(choice: Choice) -> str:
     return str(stated or next(iter(choice.weights.values())).dtype.name)
 
 
-def _loading_problem(choice: Choice, model_type: str, scheme: str) -> str | None:
+def _loading_problems(choice: Choice, model_type: str, scheme: str) -> Iterator[str]:
+    """These are limits of transformers. The files are right, and another runtime may serve them."""
     limits = list(loaders.limits(model_type, choice.weights, choice.kept))
     if broken := next((limit for limit in limits if scheme not in limit.schemes), None):
         others = [each for each in ENCODINGS if all(each in limit.schemes for limit in limits)]
-        return f"transformers can't load {broken.subject} in {scheme}. Use --quantize {' or '.join(others)}."
+        yield (
+            f"transformers can't load {broken.subject} in {scheme}: it fails, or gives wrong outputs. "
+            f"Unless the model is for vLLM alone, use --quantize {' or '.join(others)}."
+        )
     if model_type and loaders.needs_bfloat16(scheme) and (dtype := _loaded_dtype(choice)) != "bfloat16":
-        return f"transformers runs {scheme} only in bfloat16, and this model is in {dtype}. Add --dtype bf16."
-    return None
+        yield f"transformers runs {scheme} only in bfloat16, and this model is in {dtype}. Add --dtype bf16."
 
 
 def _misfits(encoding: Encoding, weights: Mapping[str, Tensor]) -> dict[str, str]:
@@ -152,11 +155,9 @@ def compressed(model: Model, scheme: str, keep_dtype: Sequence[str], dtype: DTyp
     model_type = str(config.get("model_type") or "")
     _refuse_unfit(model, model_type, scheme, dtype)
     choice = chosen(model, model_type, keep_dtype)
-    if problem := _loading_problem(choice, model_type, scheme):
-        raise ArgumentError(model.where + problem)
     encoding = _fitted(choice, scheme)
     result = choice.model.derive(_tensors(choice, scheme, encoding))
-    for warning in _warnings(choice.weights, scheme, encoding):
+    for warning in (*_loading_problems(choice, model_type, scheme), *_warnings(choice.weights, scheme, encoding)):
         result = result.with_warning(warning)
     ignore = layers.ignore_list(choice.kept, is_composite="text_config" in config)
     result = _with_section(result, config_section(encoding, ignore))
