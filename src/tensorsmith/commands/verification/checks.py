@@ -69,6 +69,12 @@ def _is_mislabelled(tensor: Tensor) -> bool:
     return part is not None and part.is_codes and tensor.is_floating_point and tensor.itemsize > 1
 
 
+def _is_offset(tensor: Tensor) -> bool:
+    """The zero points of a symmetric scheme are all zero."""
+    part = tensor.source.part
+    return part is not None and "zero" in part.suffix
+
+
 def _about_values(name: str, tensor: Tensor, found: Summary | str | None) -> Iterator[Finding]:
     if isinstance(found, str):
         yield Finding("unreadable", name, found)
@@ -81,7 +87,7 @@ def _about_values(name: str, tensor: Tensor, found: Summary | str | None) -> Ite
                 name,
                 f"{counted(found.infinities, 'infinity', 'infinities')} in {counted(tensor.size, 'value')}",
             )
-        if found.zeros == tensor.size and tensor.ndim >= 2 and not is_state_tensor(name):
+        if found.zeros == tensor.size and tensor.ndim >= 2 and not is_state_tensor(name) and not _is_offset(tensor):
             yield Finding("zeros", name, "the matrix is all zeros")
 
 
