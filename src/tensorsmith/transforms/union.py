@@ -19,6 +19,16 @@ def _is_adapter(model: Model) -> bool:
     return bool(weights and weights.is_adapter) or any(re.search(_ADAPTER_TENSOR, name) for name in model)
 
 
+def _refuse_mixture(quantized: Model, plain: Model) -> None:
+    """One config can't describe a weight both ways, and its two forms may not even clash by name."""
+    for name, tensor in quantized.items():
+        part = tensor.source.part
+        if part and part.is_codes and part.scheme.decode:
+            other = plain.get(name.removesuffix(part.suffix) + part.scheme.result)
+            if other is not None and other.source.part is None:
+                refuse_part(tensor, "putting it together with the same weight in plain form")
+
+
 def _with(model: Model, other: Model, last_wins: bool) -> Model:
     clashes = [name for name in other if name in model]
     if clashes and not last_wins:
@@ -30,6 +40,8 @@ def _with(model: Model, other: Model, last_wins: bool) -> Model:
         for tensor in (model[name], other[name]):
             if not all(map(other.__contains__, group_of(name, tensor))):
                 refuse_part(tensor, "replacing it alone")
+    _refuse_mixture(model, other)
+    _refuse_mixture(other, model)
     notes = [note for note in other.origin.notes if note not in model.origin.notes]
     if clashes:
         notes.append(f"{counted(len(clashes), 'tensor')} that {other.origin.path} replaces")
