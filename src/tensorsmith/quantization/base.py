@@ -22,6 +22,8 @@ ACTIVATION_SCALES = (
     "scale_input", "qscale_act", "input_scale_ub", "activation_scale",
 )  # fmt: skip
 
+ONE_SHARD = "If this is one shard, give the model's whole folder"
+
 
 def _shape_of_codes(weight: Quantized) -> Shape:
     return weight.codes.shape
@@ -31,7 +33,7 @@ class Scheme(NamedTuple):
     """How one weight is stored. It names no weight, so that all which are alike share one."""
 
     label: str
-    suffixes: tuple[str, ...]  # of the parts that were found, after their stem. The codes come first
+    suffixes: tuple[str, ...]  # of the parts that it has or should have, after their stem. The codes come first
     decode: Callable[[Quantized], View] | None  # to float32. None if the parts mean nothing to a plain model
     settings: Any = None  # what the module's own functions need besides the parts. Hashable
     shape: Callable[[Quantized], Shape] = _shape_of_codes
@@ -61,7 +63,7 @@ class Quantized(NamedTuple):
 
     @property
     def names(self) -> list[str]:
-        """Of all the parts that it had when it was found."""
+        """Of all the parts that it had when it was found, or that its settings call for."""
         return [self.stem + suffix for suffix in self.scheme.suffixes]
 
     @property
@@ -71,10 +73,7 @@ class Quantized(NamedTuple):
     def part(self, suffix: str, what: str = "scales") -> Tensor:
         tensor = self.tensors.get(self.stem + suffix)
         if tensor is None:
-            raise ArgumentError(
-                f"its {self.scheme.label} {what} are missing ({self.stem + suffix!r}). "
-                f"If this is one shard, give the model's whole folder"
-            )
+            raise ArgumentError(f"its {self.scheme.label} {what} are missing ({self.stem + suffix!r}). {ONE_SHARD}")
         if problem := tensor.source.problem:
             raise ArgumentError(f"its {what} {self.stem + suffix!r} can't be read: {problem}")
         return tensor
@@ -86,6 +85,11 @@ class Quantized(NamedTuple):
     def misfit(self, *parts: View) -> ArgumentError:
         shapes = " and ".join(f"{part.dtype} {list(part.shape)}" for part in parts)
         return ArgumentError(f"its parts are {shapes}, which don't fit {self.scheme.label}")
+
+
+def including(suffixes: tuple[str, ...], required: tuple[str, ...]) -> tuple[str, ...]:
+    """Some parts are optional unless the settings call for them. Decoding without those would give wrong values."""
+    return suffixes + tuple(suffix for suffix in required if suffix not in suffixes)
 
 
 def _refuse(weight: Quantized) -> NoReturn:
@@ -115,6 +119,7 @@ class Context:
         self.metadata = metadata
         self.foreign_classes = foreign_classes
         self.method = method_of(settings)
+        self.is_described_by_comfy = "_quantization_metadata" in metadata  # or else each layer has `comfy_quant`
         self._possible: dict[tuple[str, ...], list[str]] = {}
         self._derived: dict[Callable[[Context], Any], Any] = {}
 

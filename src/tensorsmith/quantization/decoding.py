@@ -9,7 +9,7 @@ from typing import NamedTuple
 from tensorsmith.base.layout import Layout
 from tensorsmith.core.tensor import Tensor
 from tensorsmith.errors import ArgumentError, FormatError, some_of
-from tensorsmith.quantization.base import ACTIVATION_SCALES, Quantized
+from tensorsmith.quantization.base import ACTIVATION_SCALES, ONE_SHARD, Quantized
 from tensorsmith.quantization.schemes import fp8
 from tensorsmith.quantization.steps import FLOAT32
 from tensorsmith.sources.deferred import deferred_cast
@@ -90,7 +90,8 @@ def decoded(tensors: Mapping[str, Tensor]) -> Decoded:
             results[str(result.name)] = result
         elif stem + scheme.suffixes[0] not in tensors:
             problem = (
-                f"it is a part of a weight in {scheme.label}, whose codes {stem + scheme.suffixes[0]!r} are missing"
+                f"it is a part of a weight in {scheme.label}, whose codes {stem + scheme.suffixes[0]!r} are missing. "
+                f"{ONE_SHARD}"
             )
             results[name] = Tensor(_failure(problem).source, tensor.layout, name)
     unscaled = [name for name, tensor in results.items() if tensor.source.dtype.name in fp8.DTYPE_NAMES and tensor.size]

@@ -52,14 +52,16 @@ class _Marker:
                 tensor.source.part = parts.get(key) or parts.setdefault(key, Part(scheme, suffix, tensor.layout))
 
 
-def mark(context: Context, candidates: list[str], copies: MutableMapping[str, Tensor] | None = None) -> None:
+def mark_known(context: Context, candidates: list[str], copies: MutableMapping[str, Tensor] | None) -> None:
     """`candidates` name the tensors that may hold codes.
 
     Tensors that a caller holds are left as they are, if `copies` is given. It must be what `context.tensors` shows.
     """
-    marker, tensors = _Marker(context, copies), context.tensors
-    marker.mark(_matches(candidates, context))
+    _Marker(context, copies).mark(_matches(candidates, context))
+
+
+def mark_rest(context: Context, copies: MutableMapping[str, Tensor] | None) -> None:
+    tensors = context.tensors
     rest = [name for name, tensor in tensors.items() if tensor.source.part is None]
     narrow = {name for name in rest if tensors[name].source.dtype.name in MAY_HOLD_CODES}
-    if narrow or context.settings:
-        marker.mark(unknown.matches(rest, narrow, context, is_known=is_known(context.method)))
+    _Marker(context, copies).mark(unknown.matches(rest, narrow, context, is_known=is_known(context.method)))

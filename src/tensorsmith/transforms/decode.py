@@ -18,6 +18,7 @@ from tensorsmith.transforms.parts import settings_of
 
 # Where torchao and ComfyUI describe the quantised weights.
 _METADATA_KEYS = ("tensor_names", "_quantization_metadata")
+_PLAIN_TO_TORCHAO = '{"_type": "Tensor"}'
 
 
 def densified(model: Model, *, densify: bool) -> Model:
@@ -66,9 +67,23 @@ def _plain_metadata(model: Model, tensors: Mapping[str, Tensor]) -> dict[str, st
 
     def is_outdated(key: str) -> bool:
         owners = (key.rsplit(".", count)[0] for count in range(4))
-        return key in _METADATA_KEYS or any(owner in tensors and was_decoded(tensors[owner]) for owner in owners)
+        is_about_a_weight = any(owner in tensors and was_decoded(tensors[owner]) for owner in owners)
+        return is_about_a_weight or key.rpartition(".")[2] in _METADATA_KEYS  # a pipeline's have a prefix
 
-    return {key: value for key, value in model.metadata.items() if value in tensors or not is_outdated(key)}
+    entries = ((key, value) for key, value in model.metadata.items() if value != _PLAIN_TO_TORCHAO)
+    return {key: value for key, value in entries if value in tensors or not is_outdated(key)}
+
+
+def _with_version_warning(model: Model, component: Component) -> Model:
+    stored = model.tensors_of(component)
+    parts = ((name, tensor.source.part) for name, tensor in stored.items() if name.endswith("qweight"))
+    names = [name for name, part in parts if part and part.scheme.label.startswith("GPTQ int")]
+    if not names or settings_of(component, model):
+        return model
+    return model.with_warning(
+        f"{some_of(names)}: no config says how GPTQ stored the zero points, so the usual way is assumed. "
+        f"For a gptq_v2 checkpoint that gives wrong weights: give the model's whole folder."
+    )
 
 
 def dequantized(model: Model, *, dequantize: bool, quantize: str | None, dtype: DType | None) -> Model:
@@ -86,6 +101,7 @@ def dequantized(model: Model, *, dequantize: bool, quantize: str | None, dtype: 
         _refuse_settings(model, component, is_changed=result.is_changed)
         plain: Mapping[str, Tensor] = result.tensors
         if result.is_changed:
+            model = _with_version_warning(model, component)
             plain = experts.as_plain(plain, str(component.config.content.get("model_type")), stored)
             plain = dict(_in_dtype_of(component, plain)) if quantize and not dtype else plain
             component = component.edited(_forget_quantization)._replace(is_decoded=True)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import ChainMap
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tensorsmith.core.checkpoint import scope_of
 from tensorsmith.core.tensor import Tensor
@@ -14,6 +14,12 @@ from tensorsmith.formats.base import parsing
 from tensorsmith.models.config import QUANTIZATION_FILES, QUANTIZATION_KEYS, Config, sections
 from tensorsmith.models.model import Component, Model
 from tensorsmith.quantization import MAY_HOLD_CODES
+
+if TYPE_CHECKING:
+    from tensorsmith.quantization.base import Context, Quantized
+
+# Without any codes, as in one shard of several, these are a reason to ask the config.
+_SCALE_ENDINGS = ("_scale", "_scale_inv", ".scales", ".biases", ".SCB", "absmax", "quant_map")
 
 
 def settings_of(component: Component, model: Model) -> dict[str, Any]:
@@ -29,40 +35,55 @@ def settings_of(component: Component, model: Model) -> dict[str, Any]:
     return next(filter(None, files), {})
 
 
-def _candidates(tensors: Mapping[str, Tensor]) -> list[str]:
-    """Empty for a plain model, even with a generator's state or the like, so that it needn't load the schemes."""
-    names = [name for name, tensor in tensors.items() if tensor.source.dtype.name in MAY_HOLD_CODES]
-    is_likely = any(tensors[name].ndim > 1 or tensors[name].is_floating_point or "quant" in name for name in names)
-    return names if is_likely else []
+def _are_likely_codes(names: list[str], tensors: Mapping[str, Tensor]) -> bool:
+    """False for a plain model, even with a generator's state or the like, so that it needn't load the schemes."""
+    return any(tensors[name].ndim > 1 or tensors[name].is_floating_point or "quant" in name for name in names)
 
 
-def _mark(model: Model, others: Sequence[Model], copies: dict[str, Tensor] | None) -> None:
+def _suspects(
+    model: Model, others: Sequence[Model], copies: dict[str, Tensor] | None
+) -> Iterator[tuple[Context, list[str]]]:
+    """Each component that may be quantised, with the names of the tensors that may hold its codes."""
     for component in model.components:
         own = model.tensors_of(component)
-        if not (candidates := _candidates(own)):
+        candidates = [name for name, tensor in own.items() if tensor.source.dtype.name in MAY_HOLD_CODES]
+        has_codes = _are_likely_codes(candidates, own)
+        if not has_codes and not any(name.endswith(_SCALE_ENDINGS) for name in own):
             continue
-        from tensorsmith.quantization.base import Context
-        from tensorsmith.quantization.finding import mark
-
         settings, config = {}, {}
         with suppress(FormatError):  # a damaged config matters only to what needs its values
             settings, config = settings_of(component, model), component.config.content
-        layers: list[Any] = [own, *others] if copies is None else [copies, own]
-        tensors = ChainMap(*layers) if len(layers) > 1 else own
-        with parsing(component.origin.path):
-            mark(Context(tensors, settings, config, model.metadata, model.origin.foreign_classes), candidates, copies)
+        if has_codes or settings:
+            from tensorsmith.quantization.base import Context
+
+            layers: list[Any] = [own, *others] if copies is None else [copies, own]
+            tensors = ChainMap(*layers) if len(layers) > 1 else own
+            yield Context(tensors, settings, config, model.metadata, model.origin.foreign_classes), candidates
+
+
+def _mark(models: Sequence[Model], copies: dict[str, Tensor] | None) -> None:
+    """What is left over is known only when every source's schemes have claimed their parts."""
+    contexts = []
+    for model in models:
+        for context, candidates in _suspects(model, [other for other in models if other is not model], copies):
+            from tensorsmith.quantization.finding import mark_known, mark_rest
+
+            with parsing(model.origin.path):
+                mark_known(context, candidates, copies)
+            contexts.append(context)
+    for context in contexts:
+        mark_rest(context, copies)
 
 
 def mark_parts(models: Sequence[Model]) -> None:
     """Of sources that a job has just opened. One may have the scales for another's codes."""
-    for model in models:
-        _mark(model, [other for other in models if other is not model], None)
+    _mark(models, None)
 
 
 def with_parts_marked(model: Model) -> Model:
     """For tensors that a caller holds, which stay as they are."""
     copies: dict[str, Tensor] = {}
-    _mark(model, (), copies)
+    _mark([model], copies)
     return model.derive((name, copies.get(name, tensor)) for name, tensor in model.items()) if copies else model
 
 
@@ -94,6 +115,15 @@ def _parted(model: Model) -> Iterator[str]:
             yield name
 
 
+def _require_fit(weight: Quantized) -> None:
+    assert weight.scheme.decode is not None
+    weight.scheme.decode(weight)
+    codes, *others = (weight.tensors[name] for name in weight.names)
+    are_untouched = all(other.source.part and not _is_altered(other) for other in others)
+    if _is_altered(codes) and are_untouched and any(other.size > 1 for other in others):
+        raise ArgumentError("its scales are still those of the old codes")
+
+
 def _refuse_misfits(model: Model, altered: list[str]) -> None:
     """Parts that were all changed alike, as by joining three layers into one, may still be right."""
     from tensorsmith.quantization.base import Quantized
@@ -103,8 +133,8 @@ def _refuse_misfits(model: Model, altered: list[str]) -> None:
         assert weight is not None
         if weight.scheme.decode and all(map(model.__contains__, weight.names)):
             try:
-                weight.scheme.decode(weight)
-            except TensorsmithError as error:
+                _require_fit(weight)
+            except (TensorsmithError, LookupError, TypeError, ValueError, ArithmeticError) as error:
                 raise ArgumentError(
                     f"{name!r} was changed apart from the other parts of its quantised weight: {error}. "
                     f"Open the model with dequantize=True, and change the plain weight."

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 from tensorsmith.base.layout import Shape, as_shape
 from tensorsmith.core.tensor import Tensor
 from tensorsmith.errors import ArgumentError
-from tensorsmith.quantization.base import ACTIVATION_SCALES, Context, Match, Quantized, Scheme
+from tensorsmith.quantization.base import ACTIVATION_SCALES, Context, Match, Quantized, Scheme, including, undecodable
 from tensorsmith.quantization.blocks import blocks_of, configured_blocks, weight_settings
 from tensorsmith.quantization.steps import decoded_by_group, float_scales, floats, unpacked, with_input_scales
 from tensorsmith.sources.scaled import scaled, shifted
@@ -17,19 +19,38 @@ _WORD_BITS = 32
 _PARTS = ("weight_scale", "weight_zero_point", "weight_shape", "weight_g_idx", "pre_quant_scale", *ACTIVATION_SCALES)
 
 
-def _widths(context: Context) -> tuple[int, ...]:
-    return tuple(sorted({int(each["num_bits"]) for each in weight_settings(context.settings) if "num_bits" in each}))
+class _Integers(NamedTuple):
+    """What the config says of all its groups of integers."""
+
+    widths: tuple[int, ...]
+    required: tuple[str, ...]
+
+
+def _integers(context: Context) -> _Integers | None:
+    """None if the config is damaged."""
+    try:
+        groups = [each for each in weight_settings(context.settings) if each.get("type", "int") == "int"]
+        widths = sorted({int(each["num_bits"]) for each in groups if "num_bits" in each})
+    except (ValueError, TypeError, AttributeError, OverflowError):
+        return None
+    needs = {
+        "weight_zero_point": [each.get("symmetric") is False for each in groups],
+        "weight_g_idx": [each.get("actorder") in ("group", True) for each in groups],
+    }
+    return _Integers(tuple(widths), tuple(suffix for suffix, answers in needs.items() if set(answers) == {True}))
 
 
 def match(stem: str, leaf: str, tensor: Tensor, context: Context) -> Match | None:
     if (leaf, tensor.dtype.name) not in (("weight", "int8"), ("weight_packed", "int32")):
         return None
     suffixes, blocks = (leaf, *context.present(stem, _PARTS)), context.once(configured_blocks)
+    if (integers := context.once(_integers)) is None:
+        return stem, undecodable("compressed-tensors", suffixes, "the config_groups in its config.json are damaged")
+    widths, suffixes = integers.widths, including(suffixes, integers.required)
     if leaf == "weight":
-        is_comfy = f"{stem}comfy_quant" in context.tensors  # which may have rotated the weight
+        is_comfy = context.is_described_by_comfy or f"{stem}comfy_quant" in context.tensors  # and perhaps rotated
         is_scaled = "weight_scale" in suffixes or context.method == "compressed-tensors"
         return (stem, Scheme("int8", suffixes, _decode_int8, blocks)) if is_scaled and not is_comfy else None
-    widths = context.once(_widths)
     label = f"packed int{widths[0]}" if len(widths) == 1 else "packed integers"
     return stem, Scheme(label, suffixes, _decode_packed, (blocks, widths), _shape_of_packed)
 

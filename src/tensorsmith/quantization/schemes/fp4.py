@@ -25,7 +25,7 @@ def match(stem: str, leaf: str, tensor: Tensor, context: Context) -> Match | Non
     is_nv = "weight_global_scale" in found or "weight_scale_2" in found
     if not is_nv and leaf != "weight_packed":
         return None
-    if "comfy_quant" in found or "_quantization_metadata" in context.metadata:  # in other orders, under the same names
+    if "comfy_quant" in found or context.is_described_by_comfy:  # in other orders, under the same names
         return stem, undecodable("ComfyUI's NVFP4", (leaf, *found))
     label, block = ("NVFP4", _NV_BLOCK) if is_nv else ("MXFP4", _MX_BLOCK)
     return stem, Scheme(label, (leaf, *found), _decode_rows, block, _shape_of_rows)

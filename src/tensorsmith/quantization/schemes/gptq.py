@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from tensorsmith.base.layout import Shape
 from tensorsmith.core.tensor import Tensor
-from tensorsmith.quantization.base import Context, Match, Quantized, Scheme, undecodable
+from tensorsmith.quantization.base import ONE_SHARD, Context, Match, Quantized, Scheme, including, undecodable
 from tensorsmith.quantization.blocks import blocks_of, configured_blocks
 from tensorsmith.quantization.steps import decoded_by_group, unpacked
 from tensorsmith.sources.computed import Operand, Output, computed
@@ -43,13 +43,15 @@ def match(stem: str, leaf: str, tensor: Tensor, context: Context) -> Match | Non
     if layout not in ("", "gptq", "gptq_v2", "gemm"):
         return stem, undecodable(f"{label}'s {layout} layout", suffixes)
     if scales is None or zeros is None:
-        why = f"its {label} scales or zero points are missing. If this is one shard, give the model's whole folder"
+        why = f"its {label} scales or zero points are missing. {ONE_SHARD}"
         return stem, undecodable(label, suffixes, why)
     if tensor.dtype.name == zeros.dtype.name == "int32" and tensor.ndim == scales.ndim == zeros.ndim == 2:
         outputs, blocks = scales.shape[1], context.once(configured_blocks)
         bits = zeros.shape[1] * _WORD_BITS // max(outputs, 1)
         if tensor.shape[1] == outputs and bits in _WIDTHS and method != "awq":
             own = _Settings(bits, blocks, has_lowered_zeros=layout != "gptq_v2")
+            is_shuffled = settings.get("desc_act") and settings.get("group_size") != -1
+            suffixes = including(suffixes, ("g_idx",) if is_shuffled else ())
             return stem, Scheme(f"GPTQ int{bits}", suffixes, _decode_gptq, own, _shape_of_gptq)
         if 8 * tensor.shape[1] == outputs and bits == 4 and method != "gptq":
             return stem, Scheme("AWQ int4", suffixes, _decode_awq, _Settings(bits, blocks), _shape_of_awq)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from tensorsmith.base.layout import Shape
 from tensorsmith.core.tensor import Tensor
 from tensorsmith.dtype import DTYPES
-from tensorsmith.quantization.base import Context, Match, Quantized, Scheme, undecodable
+from tensorsmith.quantization.base import Context, Match, Quantized, Scheme, including, undecodable
 from tensorsmith.quantization.steps import along_rows, float4, float_scales, unpacked
 from tensorsmith.sources.reinterpreted import reinterpreted
 from tensorsmith.sources.scaled import scaled, shifted
@@ -39,10 +39,13 @@ def match(stem: str, leaf: str, tensor: Tensor, context: Context) -> Match | Non
     if bits is None or group is None:
         why = "MLX keeps the width of its codes in config.json, which is missing. Give the model's whole folder"
         return stem, undecodable("MLX", suffixes, why)
+    if not (isinstance(bits, int) and isinstance(group, int) and 0 < bits <= 8 and group > 0):
+        return stem, undecodable("MLX", suffixes, "the bits or the group_size in its config.json is damaged")
     mode = str(own.get("mode") or "affine")
     if mode != "affine" and mode not in _FLOAT_MODES:
         return stem, undecodable(f"MLX's {mode}", suffixes)
-    settings = _FLOAT_MODES.get(mode) or _Settings(mode, int(bits), int(group))
+    settings = _FLOAT_MODES.get(mode) or _Settings(mode, bits, group)
+    suffixes = including(suffixes, ("scales", "biases") if mode == "affine" else ("scales",))
     label = f"MLX int{settings.bits}" if mode == "affine" else f"MLX {mode.upper()}"
     return stem, Scheme(label, suffixes, _decode, settings, _shape)
 
@@ -59,6 +62,9 @@ def _decode(weight: Quantized) -> View:
         raise weight.misfit(weight.codes, scales)
     blocks = along_rows(codes, group)
     if mode == "affine":
-        return shifted(scaled(codes, blocks, scales), blocks, weight.part("biases", "biases"))
+        biases = weight.part("biases", "biases")
+        if biases.shape != scales.shape or not scales.is_floating_point:
+            raise weight.misfit(weight.codes, scales, biases)
+        return shifted(scaled(codes, blocks, scales), blocks, biases)
     values = float4(weight.codes) if bits == 4 else reinterpreted(codes, DTYPES["float8_e4m3fn"])
     return scaled(values, blocks, float_scales(scales, "float8_e4m3fn" if mode == "nvfp4" else "float8_e8m0fnu"))

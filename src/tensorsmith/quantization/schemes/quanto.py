@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+
 from tensorsmith.base.layout import Shape
 from tensorsmith.core.tensor import Tensor
 from tensorsmith.models.config import sections
@@ -16,6 +18,7 @@ from tensorsmith.sources.view import View
 METHODS = ("quanto",)
 
 _PARTS = ("weight._scale", "weight._shift", *ACTIVATION_SCALES)
+_CONVOLUTION = r"conv|(patch|pos)_embed"  # whose bias doesn't tell the shape of its kernel
 # The axis that has the model's hidden size.
 _HIDDEN_AXES = {
     "q_proj": 1,
@@ -50,6 +53,8 @@ def match(stem: str, leaf: str, tensor: Tensor, context: Context) -> Match | Non
 
 
 def _shape_from_outside(stem: str, size: int, context: Context) -> Shape | None:
+    if re.search(_CONVOLUTION, ".".join(stem.split(".")[-3:])):
+        return None
     axis, length = _HIDDEN_AXES.get(stem.removesuffix(".").rpartition(".")[2]), None
     if (bias := context.tensors.get(f"{stem}bias")) is not None:
         axis, length = 0, bias.size
@@ -57,7 +62,7 @@ def _shape_from_outside(stem: str, size: int, context: Context) -> Shape | None:
         len(widths := [each["hidden_size"] for _, each in sections(dict(context.config)) if "hidden_size" in each]) == 1
     ):
         length = widths[0]
-    if axis is None or not length or size % length:
+    if axis is None or not isinstance(length, int) or length <= 0 or size % length:
         return None
     return (size // length, length) if axis else (length, size // length)
 

@@ -12,8 +12,8 @@ from math import prod
 
 from tensorsmith.base.layout import Shape, as_shape
 from tensorsmith.core.tensor import Tensor
-from tensorsmith.errors import ArgumentError
-from tensorsmith.quantization.base import Context, Match, Quantized, Scheme, undecodable
+from tensorsmith.errors import ArgumentError, FormatError
+from tensorsmith.quantization.base import Context, Match, Quantized, Scheme, including, undecodable
 from tensorsmith.quantization.steps import looked_up, unpacked, with_input_scales
 from tensorsmith.sources.deferred import deferred_reshape
 from tensorsmith.sources.scaled import divided, scaled, shifted
@@ -35,12 +35,20 @@ def match(stem: str, leaf: str, tensor: Tensor, context: Context) -> Match | Non
         return name, _affine(tensor, suffixes, "", _pickled_class(context), _numbers(f"{name}.block_size", context))
     if leaf.startswith("_") and leaf.endswith("_qdata"):
         result = leaf[1:].removesuffix("_qdata")
-        suffixes = context.present(stem, tuple(f"_{result}_{each}" for each in _AFFINE))
+        return stem, _flattened(stem, result, tensor, context)
+    return None
+
+
+def _flattened(stem: str, result: str, codes: Tensor, context: Context) -> Scheme:
+    suffixes = context.present(stem, tuple(f"_{result}_{each}" for each in _AFFINE))
+    try:
         described = json.loads(context.metadata.get(stem + result, "{}"))
         blocks = described.get("_data", {}).get("block_size")
         blocks = as_shape(blocks) if isinstance(blocks, list) else ()
-        return stem, _affine(tensor, suffixes, result, described.get("_type"), blocks)
-    return None
+        listed = tuple(f"_{result}_{each}" for each in described.get("_tensor_data_names", ()))
+    except (ValueError, TypeError, AttributeError, RecursionError, FormatError):
+        return undecodable("torchao", suffixes, "its torchao settings, in the file's metadata, are damaged")
+    return _affine(codes, including(suffixes, listed), result, described.get("_type"), blocks)
 
 
 def _numbers(key: str, context: Context) -> Shape:
@@ -60,10 +68,14 @@ def _pickled_class(context: Context) -> str | None:
 def _affine(codes: Tensor, suffixes: tuple[str, ...], result: str, kind: str | None, blocks: Shape) -> Scheme:
     if kind not in (None, *_AFFINE_CLASSES):
         return undecodable(f"torchao's {kind}", suffixes)
-    if len(blocks) != codes.ndim:
+    if len(blocks) != codes.ndim or 0 in blocks:
         return undecodable("torchao", suffixes, "torchao keeps its block size in the file's metadata, which lacks it")
     label = "torchao FP8" if codes.is_floating_point else f"torchao {codes.dtype}"
     return Scheme(label, suffixes, _decode_affine, blocks, result=result)
+
+
+def _squeezed(shape: Shape) -> Shape:
+    return tuple(length for length in shape if length != 1)
 
 
 def _decode_affine(weight: Quantized) -> View:
@@ -71,7 +83,7 @@ def _decode_affine(weight: Quantized) -> View:
     codes, scales = weight.codes, weight.part(f"{prefix}scale")
     zeros = weight.optional(f"{prefix}zero_point", "zero points")
     grid = tuple(-(-length // block) for length, block in zip(codes.shape, blocks, strict=True))
-    is_fitting = [n for n in scales.shape if n != 1] == [n for n in grid if n != 1]
+    is_fitting = all(_squeezed(each.shape) == _squeezed(grid) for each in (scales, zeros) if each is not None)
     if not is_fitting or codes.dtype.kind == "uint" or (zeros is not None and zeros.is_floating_point):
         raise weight.misfit(codes, scales)
     return with_input_scales(scaled(codes, blocks, scales, zeros), weight, f"{prefix}act_pre_scale")
