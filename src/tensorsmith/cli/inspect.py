@@ -10,7 +10,7 @@ from tensorsmith.cli.folding import fold
 from tensorsmith.cli.options import Parser, keywords
 from tensorsmith.cli.progress import progress_bar
 from tensorsmith.cli.text import print_json, print_table, section, table
-from tensorsmith.commands.inspect import Listing, Traits
+from tensorsmith.commands.listing import Listing, Traits
 
 _STATISTICS = ("min", "max", "mean", "std", "zeros", "nan", "inf")
 

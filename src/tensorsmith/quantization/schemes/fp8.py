@@ -56,7 +56,7 @@ def _decode(weight: Quantized) -> View:
     if others and others[0] not in _OTHERS:
         raise ArgumentError(f"both {weight.stem + suffix!r} and {weight.stem + others[0]!r} could be its scales")
     codes, scales = weight.codes, float_scales(weight.part(suffix))
-    if (is_comfy or "comfy_quant" in others) and scales.size > 1:
+    if (is_comfy or "comfy_quant" in others) and scales.size > 1 and scales.dtype.name == "float8_e8m0fnu":
         raise ArgumentError("it is ComfyUI's MXFP8, whose scales are in an order that tensorsmith doesn't decode")
     if codes.ndim == 3 and scales.shape == (codes.shape[0], codes.shape[2], 1) and suffix == "down_proj_scale":
         scales = scales.transpose(0, 2, 1)  # fbgemm has one for each output, which is an expert's last axis
