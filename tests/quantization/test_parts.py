@@ -169,3 +169,10 @@ def test_verify_accepts_mislabelled_codes_and_zero_points_of_zero(scheme, tmp_pa
         packed.parts["weight"][0] = torch.nan
     result = ts.verify(packed.write(tmp_path / "in"))
     assert (result.faults, result.warnings) == ((), ())
+
+
+def test_showing_codes_says_what_they_are(tmp_path):
+    parts = {"a.weight": torch.ones(2, 2).to(torch.float8_e4m3fn), "a.weight_scale": torch.tensor(2.0)}
+    ts.save(parts, path := tmp_path / "a.safetensors")
+    assert "FP8 codes; --dequantize" in ts.show(path, "a.weight").title
+    assert ts.show(path, "a.weight", dequantize=True).title == "a.weight: float32 [2, 2]"

@@ -8,6 +8,7 @@ from typing import Any, Unpack
 from tensorsmith.base import indexing
 from tensorsmith.base.layout import Shape
 from tensorsmith.base.scope import Scope
+from tensorsmith.core.tensor import Tensor
 from tensorsmith.errors import ArgumentError
 from tensorsmith.jobs.keywords import taking
 from tensorsmith.jobs.opening import opened
@@ -51,6 +52,11 @@ def parse_index(text: str) -> indexing.Index:
         raise ArgumentError(f"{text!r} is not a slice. Write it as in NumPy, like '0:4, :8'.") from None
 
 
+def _about_codes(tensor: Tensor) -> str:
+    part = tensor.source.part
+    return f". These are {part.scheme.label} codes; --dequantize shows the weight" if part and part.is_codes else ""
+
+
 @taking(Reading)
 def show(
     source: PathLike,
@@ -80,7 +86,7 @@ def show(
         (summary,) = summarize([tensor], executor)
         part = f", slice [{slice.strip().strip('[]')}] of shape {list(tensor.shape)}" if slice else ""
         preview = Preview(
-            f"{name}: {whole.dtype} {list(whole.shape)}{part}",
+            f"{name}: {whole.dtype} {list(whole.shape)}{part}{_about_codes(whole)}",
             tensor.shape,
             str(tensor),
             summary.as_dict(tensor),
