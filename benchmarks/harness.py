@@ -1,5 +1,6 @@
 """Times contenders side by side. Rounds are interleaved, so that drift touches all of them alike."""
 
+import mmap
 import os
 import shutil
 import statistics
@@ -22,6 +23,14 @@ print(time.perf_counter() - started, mebibytes, os.waitstatus_to_exitcode(status
 """
 
 
+def _touch_pages(nbytes):
+    if nbytes:
+        with mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE) as pages:
+            if hasattr(mmap, "MADV_HUGEPAGE"):
+                pages.madvise(mmap.MADV_HUGEPAGE)
+            pages[:: mmap.PAGESIZE] = bytes(len(range(0, nbytes, mmap.PAGESIZE)))
+
+
 @dataclass
 class Command:
     """A whole process. Its output file is removed before each run."""
@@ -30,6 +39,8 @@ class Command:
     output: Path | None = None
     status: int = 0
     replaces: bool = False  # whether an empty output is there beforehand
+    # Touched and freed just before. A virtual machine may have handed its free pages back, and new ones cost far more.
+    warm_bytes: int = 0
 
     def _remove_output(self):
         if self.output and self.output.exists():
@@ -40,6 +51,7 @@ class Command:
         if self.replaces:
             self.output.touch()
         os.sync()
+        _touch_pages(self.warm_bytes)
         # Installed packages have their bytecode cached; let an editable checkout have that too.
         environment = {key: value for key, value in os.environ.items() if key != "PYTHONDONTWRITEBYTECODE"}
         launch = [sys.executable, "-S", "-c", _LAUNCHER, *map(str, self.arguments)]

@@ -89,16 +89,17 @@ def rows(folder):
     out, python = folder / "quantized-out", os.environ.get("LLMCOMPRESSOR_PYTHON")
     for number, (label, size) in enumerate(SIZES.items()):
         llama = models.made(folder / f"llama-{size[1]}", partial(write_llama, size))
-        copy = {"our plain copy": tensorsmith("convert", llama, f"{out}/", output=out)}
+        options = {"output": out, "warm_bytes": sum(path.stat().st_size for path in llama.iterdir()) * 5 // 4}
+        copy = {"our plain copy": tensorsmith("convert", llama, f"{out}/", **options)}
         for scheme, their_name in SCHEMES.items():
-            ours = tensorsmith("convert", llama, f"{out}/", "--quantize", scheme, output=out)
+            ours = tensorsmith("convert", llama, f"{out}/", "--quantize", scheme, **options)
             work, has_target = f"A {label} Llama to `{scheme}`", scheme != "nvfp4"
             if python and has_target:
-                theirs = Command([python, "-c", MODEL_FREE_PTQ, llama, out, their_name], output=out)
+                theirs = Command([python, "-c", MODEL_FREE_PTQ, llama, out, their_name], **options)
                 yield Row(work, ours, {"llm-compressor": theirs}, None if number else 10, is_long=number > 0)
             yield Row(work, ours, copy, 1 / 2.5 if has_target else None)
         for kind, (scheme, (parts_of, quantization)) in enumerate(PACKED.items()):
             write = partial(write_packed, llama, size, parts_of, quantization)
             packed = models.made(folder / f"packed-{kind}-{size[1]}", write)
-            ours = tensorsmith("convert", packed, f"{out}/", "--dequantize", "--dtype", "bf16", output=out)
+            ours = tensorsmith("convert", packed, f"{out}/", "--dequantize", "--dtype", "bf16", **options)
             yield Row(f"{scheme} to a {label} bfloat16 Llama", ours, copy, 1 / 2.5)

@@ -65,6 +65,7 @@ enum class FieldOrder { kLowFirst, kHighFirst, kEvensFirst };
 struct PackedColumns {
   const uint8_t* words;
   size_t inputs, outputs, bits;
+  size_t pitch;                   // of the rows of words, scales and zeros, in elements
   const uint32_t* groups;         // of each input
   const uint8_t *scales, *zeros;  // float32 [groups, outputs]
 };

@@ -168,29 +168,46 @@ void look_up(nb::handle codes_object, nb::handle table_object, nb::handle values
   active.kernels->look_up(codes.data(), padded, table.size() / sizeof(float), values.data(), codes.size());
 }
 
-// Without `groups`, each `group_size` inputs make one. Gives false if an input's group has no scale.
-bool decode_columns(nb::handle words_object, size_t bits, size_t outputs, nb::handle groups_object, size_t group_size,
-                    nb::handle scales_object, nb::handle zeros_object, nb::handle values_object) {
+int matrix_type(std::string_view name) {
+  require(name == "float16" || name == "bfloat16" || name == "float32", "this kernel takes no such dtype");
+  return type_id(name);
+}
+
+// Without `groups`, each `group_size` inputs make one. Gives None if an input's group has no scale, and
+// otherwise whether the dtype holds every value.
+nb::object decode_columns(nb::handle words_object, size_t bits, size_t outputs, nb::handle groups_object, size_t group_size,
+                          nb::handle scales_object, nb::handle zeros_object, nb::handle values_object,
+                          std::string_view type_name) {
   const Bytes words(words_object, PyBUF_SIMPLE), given(groups_object, PyBUF_SIMPLE), scales(scales_object, PyBUF_SIMPLE),
       zeros(zeros_object, PyBUF_SIMPLE), values(values_object, PyBUF_WRITABLE);
-  require(bits >= 1 && bits <= 8 && outputs > 0 && values.size() / 4 >= outputs, "there is nothing to decode");
-  const size_t inputs = values.size() / 4 / outputs, group_count = scales.size() / 4 / outputs;
+  const int type = matrix_type(type_name);
+  const size_t count = element_count(type, values);
+  require(bits >= 1 && bits <= 8 && outputs > 0 && count >= outputs, "there is nothing to decode");
+  const size_t inputs = count / outputs, group_count = scales.size() / 4 / outputs;
   require(words.size() / 4 / outputs >= (inputs * bits + 31) / 32 && zeros.size() == scales.size() &&
               (given.size() ? given.size() == 4 * inputs : group_size > 0),
           "the buffers don't match");
   std::vector<uint32_t> groups(inputs);  // a copy, which can't change once it is checked
   for (size_t i = 0; i < inputs && !given.size(); ++i) groups[i] = uint32_t(i / group_size);
   if (given.size()) memcpy(groups.data(), given.data(), given.size());
-  nb::gil_scoped_release released;
-  if (*std::max_element(groups.begin(), groups.end()) >= group_count) return false;
-  active.kernels->decode_columns({words.data(), inputs, outputs, bits, groups.data(), scales.data(), zeros.data()},
-                                 values.data());
-  return true;
-}
+  if (*std::max_element(groups.begin(), groups.end()) >= group_count) return nb::none();
 
-int matrix_type(std::string_view name) {
-  require(name == "float16" || name == "bfloat16" || name == "float32", "this dtype can't be quantised");
-  return type_id(name);
+  // A strip of float32 stays in the cache until it is cast, as the whole wouldn't.
+  const size_t strip = std::min<size_t>(16, outputs), row_bytes = inputs * active.kernels->types[type].block_bytes;
+  std::vector<uint8_t> decoded(4 * strip * inputs);
+  const int float32 = type_id("float32");
+  bool fits = true;
+  {
+    nb::gil_scoped_release released;
+    for (size_t top = 0; top < outputs && fits; top += strip) {
+      const size_t height = std::min(strip, outputs - top), skipped = 4 * top;
+      active.kernels->decode_columns({words.data() + skipped, inputs, height, bits, outputs, groups.data(),
+                                      scales.data() + skipped, zeros.data() + skipped},
+                                     decoded.data());
+      fits = active.kernels->cast(float32, decoded.data(), type, values.data() + top * row_bytes, height * inputs, false) < 0;
+    }
+  }
+  return nb::bool_(fits);
 }
 
 // Gives the sums of the squared errors and of the squares, or None if a value isn't finite.

@@ -81,12 +81,12 @@ constexpr size_t kOutputsAtOnce = 16, kInputsAtOnce = 64;
 TS_INLINE void decode_input(const PackedColumns& job, size_t input, size_t first_output, size_t count,
                             float* __restrict values) {
   const size_t shift = input * job.bits % 32;
-  const u8* words = job.words + 4 * (input * job.bits / 32 * job.outputs + first_output);
-  const size_t factors = 4 * (job.groups[input] * job.outputs + first_output);
+  const u8* words = job.words + 4 * (input * job.bits / 32 * job.pitch + first_output);
+  const size_t factors = 4 * (job.groups[input] * job.pitch + first_output);
   const u8 *scales = job.scales + factors, *zeros = job.zeros + factors;
   const u32 mask = (1 << job.bits) - 1;
   const bool crosses = shift + job.bits > 32;
-  const u8* next_words = crosses ? words + 4 * job.outputs : words;
+  const u8* next_words = crosses ? words + 4 * job.pitch : words;
   const u32 next_shift = (32 - shift) % 32, next_mask = crosses ? mask : 0;
   for (size_t i = 0; i < count; ++i) {
     const i32 code = (load<u32>(words, i) >> shift & mask) | (load<u32>(next_words, i) << next_shift & next_mask);
@@ -97,8 +97,8 @@ TS_INLINE void decode_input(const PackedColumns& job, size_t input, size_t first
 // Each word of a column is in a cache line of its own, too far from the last for the processor to fetch ahead.
 TS_INLINE void prefetch_words(const PackedColumns& job, size_t first_input, size_t first_output) {
   for (size_t row = first_input * job.bits / 32; row < (first_input + kInputsAtOnce) * job.bits / 32; ++row) {
-    prefetch(job.words, 4 * (row * job.outputs + first_output));
-    prefetch(job.words, 4 * (row * job.outputs + first_output + kOutputsAtOnce - 1));
+    prefetch(job.words, 4 * (row * job.pitch + first_output));
+    prefetch(job.words, 4 * (row * job.pitch + first_output + kOutputsAtOnce - 1));
   }
 }
 

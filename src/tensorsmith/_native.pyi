@@ -41,8 +41,9 @@ def decode_columns(
     scales: memoryview,
     zeros: memoryview,
     values: memoryview,
+    dtype: str,
     /,
-) -> bool: ...
+) -> bool | None: ...
 def quantize(
     matrix: memoryview,
     dtype: str,

@@ -218,3 +218,23 @@ def test_transformers_loads_what_compressed_tensors_wrote(preset, tmp_path):
 
     assert convert(tmp_path / "in", tmp_path / "out", dequantize=True).warnings == ()
     torch.testing.assert_close(logits(load_causal_model(tmp_path / "out")), logits(expected))
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.parametrize("bits", [3, 4])
+def test_gptq_is_cast_as_it_is_decoded(bits, dtype, tmp_path, instruction_set):
+    packed = files.gptq(bits, desc_act=True)
+    weight = ts.open(packed.write(tmp_path / "in"), dequantize=True)[WEIGHT].astype(dtype)
+    expected = torch.from_numpy(packed.values).float().to(getattr(torch, dtype))
+    for rows in (slice(None), slice(3, 22)):
+        assert torch.equal(torch.from_dlpack(weight[rows].copy()), expected[rows])
+
+
+def test_an_overflow_while_gptq_is_cast_follows_the_policy(tmp_path):
+    packed = files.gptq()
+    packed.parts["scales"][1, -1] = 60000
+    weight = ts.open(packed.write(tmp_path / "in"), dequantize=True)[WEIGHT]
+    with pytest.raises(ts.TensorsmithError, match=f"{WEIGHT}.* overflows float16"):
+        weight.astype("float16").copy()
+    clamped = weight.astype("float16", overflow="saturate").numpy()
+    np.testing.assert_array_equal(clamped, weight.numpy().clip(-65504, 65504).astype(np.float16))

@@ -8,7 +8,7 @@ from math import lcm
 from typing import Literal, NamedTuple
 
 from tensorsmith.base.layout import Shape
-from tensorsmith.dtype import DTYPES
+from tensorsmith.dtype import DTYPES, DType
 from tensorsmith.engines import kernels
 from tensorsmith.errors import ArgumentError, FormatError
 from tensorsmith.quantization.base import Quantized
@@ -81,10 +81,17 @@ class _DecodeColumns(NamedTuple):
     group_size: int
 
     def __call__(self, extent: Shape, operands: Sequence[memoryview], outputs: Sequence[memoryview]) -> None:
+        self.into(FLOAT32, extent, operands, outputs[0])
+
+    def into(self, dtype: DType, extent: Shape, operands: Sequence[memoryview], out: memoryview) -> bool:
         words, scales, zeros, *indexes = operands
         groups = indexes[0] if indexes else memoryview(b"")
-        if not kernels.decode_columns(words, self.bits, extent[0], groups, self.group_size, scales, zeros, outputs[0]):
+        fits = kernels.decode_columns(
+            words, self.bits, extent[0], groups, self.group_size, scales, zeros, out, dtype.name
+        )
+        if fits is None:
             raise FormatError("a quantised weight is damaged: its g_idx names a group that has no scale")
+        return fits
 
 
 def decoded_by_group(words: View, bits: int, inputs: int, groups: View | int, scales: View, zeros: View) -> View:

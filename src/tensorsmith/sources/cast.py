@@ -70,7 +70,7 @@ class Cast(Derived):
                 self._read_split_blocks(starts, counts, out)
         elif len(starts) == 1 and (memory := self.inner.resident()) is not None:
             self._cast(memory[inner.nbytes(starts[0]) : inner.nbytes(starts[0] + counts[0])], out)
-        else:
+        elif len(starts) != 1 or not self.inner.read_cast(starts[0], counts[0], self.dtype, out):
             with Scratch(inner.nbytes(sum(counts))) as raw:
                 self.inner.read_runs(starts, counts, raw)
                 self._cast(raw, out)

@@ -74,14 +74,18 @@ class Computation:
         """Of each output."""
         return [_box(shape, tile, tiles) for _, shape, tile in self.geometry.outputs]
 
+    def operands(self, tiles: Sequence[range], stack: ExitStack) -> list[memoryview]:
+        """Their boxes, which `stack` lends."""
+        boxes = []
+        for source, (layout, tile, is_column_major) in zip(self.sources, self.geometry.operands, strict=True):
+            box = layout.box(*_box(layout.shape, tile, tiles))
+            boxes.append(stack.enter_context(Scratch(source.dtype.nbytes(box.size))))
+            source.gather(box.permuted(range(len(tile))[::-1]) if is_column_major else box, boxes[-1])
+        return boxes
+
     def run(self, tiles: Sequence[range], outputs: Sequence[memoryview]) -> None:
         with ExitStack() as stack:
-            operands = []
-            for source, (layout, tile, is_column_major) in zip(self.sources, self.geometry.operands, strict=True):
-                box = layout.box(*_box(layout.shape, tile, tiles))
-                operands.append(stack.enter_context(Scratch(source.dtype.nbytes(box.size))))
-                source.gather(box.permuted(range(len(tile))[::-1]) if is_column_major else box, operands[-1])
-            self.kernel(self.boxes(tiles)[0][1], operands, outputs)
+            self.kernel(self.boxes(tiles)[0][1], self.operands(tiles, stack), outputs)
 
 
 class Computed(ArraySource):
@@ -132,10 +136,22 @@ class Computed(ArraySource):
         self.read_box(corner, (rows, *extent[1:]), out[:nbytes])
         self.read_box((corner[0] + rows, *corner[1:]), (extent[0] - rows, *extent[1:]), out[nbytes:])
 
+    def _tiles_of_rows(self, start: int, stop: int) -> list[range]:
+        row = prod(self.shape[1:])
+        return self._tiles_around((start // row, *[0] * len(self.shape[1:])), ((stop - start) // row, *self.shape[1:]))
+
+    def read_cast(self, start: int, count: int, dtype: DType, out: memoryview) -> bool:
+        """A kernel that can fill 16-bit floats has a method `into`, which says whether they all fit."""
+        into, band = getattr(self.computation.kernel, "into", None), self._tile[0] * prod(self.shape[1:])
+        if into is None or dtype.name not in ("float16", "bfloat16") or not count or start % band or count % band:
+            return False
+        tiles = self._tiles_of_rows(start, start + count)
+        with ExitStack() as stack:
+            return bool(into(dtype, self.computation.boxes(tiles)[0][1], self.computation.operands(tiles, stack), out))
+
     def read_all_outputs(self, start: int, stop: int, stack: ExitStack) -> list[tuple[int, memoryview]]:
         """For whole granules of this output: each output's bytes, which `stack` lends, and their offset in it."""
-        row = prod(self.shape[1:])
-        tiles = self._tiles_around((start // row, *[0] * len(self.shape[1:])), ((stop - start) // row, *self.shape[1:]))
+        tiles = self._tiles_of_rows(start, stop)
         buffers = self._buffers(tiles, stack)
         self.computation.run(tiles, buffers)
         outputs = zip(self.computation.geometry.outputs, self.computation.boxes(tiles), strict=True)

@@ -81,6 +81,10 @@ class Source(ABC):
         for box, part in self._boxes(layout, start, stop, out):
             self.gather(box, part)
 
+    def read_cast(self, start: int, count: int, dtype: DType, out: memoryview) -> bool:
+        """A shortcut for a Cast around it. False if there is none or a value overflows: the Cast then does it all."""
+        return False
+
     def _boxes(self, layout: Layout, start: int, stop: int, out: Block) -> Iterator[tuple[Layout, Block]]:
         merged = layout.merged()
         for corner, extent in boxes_of_range(merged.shape, start, stop):
