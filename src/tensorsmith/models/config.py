@@ -16,11 +16,10 @@ Section: TypeAlias = dict[str, Any]
 Edit: TypeAlias = Callable[[Section], None]  # changes the content in place
 
 QUANTIZATION_KEYS = ("quantization_config", "compression_config", "quantization")
-# Where ModelOpt, AutoGPTQ, AutoAWQ and quanto keep those settings instead.
-QUANTIZATION_FILES = (
-    "hf_quant_config.json", "quantize_config.json", "quant_config.json", "quantization_config.json",
-    "quanto_qmap.json", "quantization_map.json",
-)  # fmt: skip
+# Where ModelOpt, AutoGPTQ and AutoAWQ keep those settings instead.
+SETTINGS_FILES = ("hf_quant_config.json", "quantize_config.json", "quant_config.json")
+# All that describes the quantisation, and so is untrue of a decoded model.
+QUANTIZATION_FILES = (*SETTINGS_FILES, "quantization_config.json", "quanto_qmap.json", "quantization_map.json")
 WEIGHTS_KEY = "transformers_weights"  # names the file to load, in place of the usual ones
 LAYER_COUNT_KEYS = (
     "num_hidden_layers", "num_layers", "n_layer", "n_layers", "depth", "encoder_layers", "decoder_layers",
@@ -78,6 +77,11 @@ class Config:
     def value(self, key: str) -> Any:
         """The first that it or one of its parts' configs has."""
         return next((section[key] for _, section in sections(self.content) if section.get(key) is not None), None)
+
+    @property
+    def dtype(self) -> Any:
+        """As transformers 5 or 4 states it. None if neither does."""
+        return self.value("dtype") or self.value("torch_dtype")
 
     def edited(self, edit: Edit, keys_set: tuple[str, ...] = ()) -> Config:
         config = copy(self)

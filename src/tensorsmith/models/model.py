@@ -108,6 +108,13 @@ class Model(Checkpoint):
         model.components = tuple(components)
         return model
 
+    def without_stray_config(self) -> Self:
+        """Before an edit: a config that happens to lie beside a lone file isn't its own."""
+        first = self.components[0]
+        if self.origin.folder is not None or first.config.file is None:
+            return self
+        return self.with_components([first._replace(config=Config(None, scope_of(self)))])
+
     def with_warning(self, warning: str) -> Self:
         model = self.derive()
         model.warnings = (*self.warnings, warning)

@@ -5,11 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
 
-from tensorsmith.core.checkpoint import scope_of
 from tensorsmith.core.tensor import Tensor
 from tensorsmith.dtype import DTYPES, DType
 from tensorsmith.errors import ArgumentError, some_of
-from tensorsmith.models.config import Config, Section
+from tensorsmith.models.config import Section
 from tensorsmith.models.model import Model
 from tensorsmith.quantization import layers, loaders
 from tensorsmith.quantization.encoding import ENCODINGS, Encoding, config_section, encoded, global_scale, misfit
@@ -37,8 +36,7 @@ def _refuse_unfit(model: Model, model_type: str, scheme: str, dtype: DType | Non
 
 
 def _loaded_dtype(choice: Choice) -> str:
-    config = choice.model.components[0].config
-    stated = config.value("dtype") or config.value("torch_dtype")
+    stated = choice.model.components[0].config.dtype
     return str(stated or next(iter(choice.weights.values())).dtype.name)
 
 
@@ -135,10 +133,8 @@ def _state(section: Section, content: Section) -> None:
 
 
 def _with_section(model: Model, section: Section) -> Model:
-    (component,) = model.components
-    # A config that happens to lie beside a lone file isn't its own.
-    config = Config(None, scope_of(model)) if model.origin.folder is None else component.config
-    return model.with_components([component._replace(config=config.edited(partial(_state, section)))])
+    (component,) = model.without_stray_config().components
+    return model.with_components([component.edited(partial(_state, section))])
 
 
 def _forget_replaced(model: Model, before: Model) -> None:

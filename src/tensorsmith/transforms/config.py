@@ -7,9 +7,8 @@ from collections.abc import Sequence
 from functools import partial
 from numbers import Number
 
-from tensorsmith.core.checkpoint import scope_of
 from tensorsmith.errors import ArgumentError, some_of, suggestion
-from tensorsmith.models.config import PER_LAYER_KEYS, WEIGHTS_KEY, Config, Section, sections
+from tensorsmith.models.config import PER_LAYER_KEYS, WEIGHTS_KEY, Section, sections
 from tensorsmith.models.model import Component, Model
 
 _KINDS = ("model_type", "_class_name", "peft_type")  # how transformers, diffusers and peft tell what to build
@@ -19,10 +18,7 @@ def with_config(model: Model, *, config: Sequence[tuple[str, str]]) -> Model:
     """`config` has dotted keys, each with its value as JSON. In a pipeline a key starts with its component."""
     if not config:
         return model
-    if (
-        model.origin.folder is None and model.components[0].config.file is not None
-    ):  # a config that happens to lie beside a lone file isn't its own
-        model = model.with_components([model.components[0]._replace(config=Config(None, scope_of(model)))])
+    model = model.without_stray_config()
     for given, text in config:
         component, key = _addressed(model, given)
         if key == WEIGHTS_KEY:

@@ -55,7 +55,7 @@ def _refuse_settings(model: Model, component: Component, *, is_changed: bool) ->
 def _in_dtype_of(component: Component, tensors: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
     from tensorsmith.quantization.decoding import was_decoded
 
-    stated = component.config.value("dtype") or component.config.value("torch_dtype")
+    stated = component.config.dtype
     dtype = DTYPES[stated if stated in ("float16", "bfloat16") else "float32"]
     for name, tensor in tensors.items():
         yield name, deferred_cast(tensor, dtype) if was_decoded(tensor) and tensor.dtype != dtype else tensor

@@ -11,7 +11,7 @@ from tensorsmith.core.checkpoint import scope_of
 from tensorsmith.core.tensor import Tensor
 from tensorsmith.errors import ArgumentError, FormatError, TensorsmithError, some_of
 from tensorsmith.formats.base import parsing
-from tensorsmith.models.config import QUANTIZATION_FILES, QUANTIZATION_KEYS, Config, sections
+from tensorsmith.models.config import QUANTIZATION_KEYS, SETTINGS_FILES, Config, sections
 from tensorsmith.models.model import Component, Model
 from tensorsmith.quantization import MAY_HOLD_CODES
 
@@ -31,7 +31,7 @@ def settings_of(component: Component, model: Model) -> dict[str, Any]:
                 return dict(section[key])
     if config.file is None or component.is_decoded:
         return {}
-    files = (Config(config.file.parent / name, scope_of(model)).content for name in QUANTIZATION_FILES[:3])
+    files = (Config(config.file.parent / name, scope_of(model)).content for name in SETTINGS_FILES)
     return next(filter(None, files), {})
 
 
