@@ -13,7 +13,8 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
 
-nanobind_add_module(_native NOMINSIZE native/module.cpp native/dispatch.cpp native/exchange.cpp native/file_io.cpp)
+nanobind_add_module(_native NOMINSIZE
+  native/module.cpp native/arithmetic.cpp native/dispatch.cpp native/exchange.cpp native/file_io.cpp)
 
 # Contraction into fused multiply-adds would make results depend on the instruction set.
 # Without trapping math the compiler may turn branches into selects, which changes no value.

@@ -89,6 +89,44 @@ struct QuantizationError {
   bool is_finite;  // if the matrix isn't, the work has stopped part-way
 };
 
+// A program runs on registers that each hold a batch of float32 or float64. The names are those in Python.
+enum class Opcode : uint32_t {
+  kLoad, kConstant, kAdd, kSubtract, kMultiply, kDivide, kNegate, kAbsolute, kLess, kWhere, kStore, kTotal
+};
+
+// `target` and `operands` are registers. A load's first operand is an input, and a total's target is its number.
+struct Step {
+  Opcode opcode;
+  uint32_t target, operands[4];  // the last one pads
+  double constant;
+};
+
+constexpr size_t kRegisterLength = 512;
+
+struct Input {
+  const uint8_t* data;
+  int type;
+  bool is_scalar;
+};
+
+struct Program {
+  const Step* steps;
+  size_t step_count;
+  bool is_double;
+  const Input* inputs;
+  uint8_t* registers;  // aligned to 64 bytes
+  int output_type;
+  uint8_t* output;
+};
+
+// Row-major matrices of float32 or float64. Only the right one may have gaps between its rows.
+struct Product {
+  const uint8_t *left, *right;
+  uint8_t* output;
+  size_t rows, depth, columns, right_pitch;
+  bool is_double, accumulates;
+};
+
 struct Kernels {
   // A type's id is its index here.
   const TypeInfo* types;
@@ -118,6 +156,13 @@ struct Kernels {
   // These two take float16, bfloat16 or float32.
   QuantizationError (*quantize)(int type, const Quantization& job);
   double (*largest_magnitude)(int type, const uint8_t* data, size_t count);
+  // Runs a program on a range of elements, and adds to its totals. Returns whether the output's type holds every value.
+  bool (*evaluate)(const Program& program, size_t start, size_t stop, double* totals);
+  void (*multiply)(const Product& product);
+  // Float32 in [0, 1), which depend on the key and on their positions alone.
+  void (*uniform)(uint64_t key, uint64_t start, uint8_t* values, size_t count);
+  // Counts the 32-bit words whose bits above `shift + width` are `prefix`, by their `width` bits above `shift`.
+  void (*tally)(const uint8_t* words, size_t count, uint32_t prefix, int shift, int width, uint32_t* counts);
 };
 
 }  // namespace tensorsmith

@@ -1,46 +1,18 @@
 // The Python binding. Each function checks its extents, releases the GIL and calls one kernel.
-#include <nanobind/nanobind.h>
-#include <nanobind/stl/string_view.h>
-#include <nanobind/stl/vector.h>
-
 #include <algorithm>
 #include <cerrno>
 #include <cstring>
 #include <string_view>
 #include <vector>
 
-#include "dispatch.h"
+#include "binding.h"
 #include "exchange.h"
 #include "file_io.h"
-
-namespace nb = nanobind;
 
 namespace tensorsmith {
 namespace {
 
 using Integers = std::vector<int64_t>;
-
-InstructionSet active = supported_instruction_sets().back();
-
-void require(bool condition, const char* message) {
-  if (!condition) throw nb::value_error(message);
-}
-
-// The bytes of a Python object, pinned for as long as this lives.
-class Bytes {
- public:
-  Bytes(nb::handle object, int flags) {
-    if (PyObject_GetBuffer(object.ptr(), &view_, flags) != 0) throw nb::python_error();
-  }
-  Bytes(const Bytes&) = delete;
-  ~Bytes() { PyBuffer_Release(&view_); }
-
-  uint8_t* data() const { return static_cast<uint8_t*>(view_.buf); }
-  size_t size() const { return view_.len; }
-
- private:
-  Py_buffer view_;
-};
 
 // `names` are in the order of the enumeration.
 template <class Enum>
@@ -48,20 +20,6 @@ Enum named(std::string_view name, std::initializer_list<std::string_view> names)
   const auto found = std::find(names.begin(), names.end(), name);
   require(found != names.end(), "there is no such variant of this kernel");
   return Enum(found - names.begin());
-}
-
-int type_id(std::string_view name) {
-  for (int id = 0; id < active.kernels->type_count; ++id) {
-    if (name == active.kernels->types[id].name) return id;
-  }
-  return -1;
-}
-
-size_t element_count(int type, const Bytes& bytes) {
-  require(type >= 0, "there is no kernel for this dtype");
-  const TypeInfo& info = active.kernels->types[type];
-  require(bytes.size() % info.block_bytes == 0, "the buffer ends inside an element");
-  return bytes.size() / info.block_bytes * info.block_size;
 }
 
 int64_t cast(nb::handle source_object, std::string_view from_name, nb::handle target_object,
@@ -381,5 +339,6 @@ NB_MODULE(_native, module) {
   module.def("histogram", histogram);
   module.def("same_bytes", same_bytes);
   module.def("read_runs", read_runs);
+  bind_arithmetic(module);
   bind_exchange(module);
 }

@@ -4,7 +4,10 @@
 #include "compare.h"
 #include "copy.h"
 #include "dequantize.h"
+#include "evaluate.h"
 #include "in_place.h"
+#include "masks.h"
+#include "multiply.h"
 #include "quantize.h"
 #include "summarize.h"
 
@@ -15,7 +18,7 @@ namespace tensorsmith {
 extern const Kernels TS_KERNELS;
 const Kernels TS_KERNELS = {
     kTypes, kTypeCount, cast, copy, swap_bytes, negate, scale, compare, summarize, histogram,
-    unpack, look_up, decode_columns, quantize, largest_magnitude,
+    unpack, look_up, decode_columns, quantize, largest_magnitude, evaluate, multiply, uniform, tally,
 };
 
 }  // namespace tensorsmith

@@ -17,6 +17,11 @@ look_up = _native.look_up
 decode_columns = _native.decode_columns
 quantize = _native.quantize
 largest_magnitude = _native.largest_magnitude
+evaluate = _native.evaluate
+totals = _native.totals
+multiply = _native.multiply
+uniform = _native.uniform
+Tally = _native.Tally
 instruction_set = _native.instruction_set
 
 # Rare types, some with large code books, for which the gguf package stands in.
