@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING as _TYPE_CHECKING
 if _TYPE_CHECKING:
     from tensorsmith.arrays.creation import asarray as asarray
     from tensorsmith.arrays.creation import concatenate as concatenate
+    from tensorsmith.arrays.creation import stack as stack
     from tensorsmith.arrays.manager import Manager as Manager
     from tensorsmith.arrays.sparse import SparseTensor as SparseTensor
     from tensorsmith.commands.convert import convert as convert
@@ -48,6 +49,7 @@ _HOMES = {
     "open": "commands.open",
     "save": "commands.convert",
     "show": "commands.show",
+    "stack": "arrays.creation",
     "verify": "commands.verify",
 }
 __all__ = list(_HOMES)

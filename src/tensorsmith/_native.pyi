@@ -88,7 +88,6 @@ def to_dlpack(
 def from_dlpack(
     capsule: object, /
 ) -> tuple[object, int, tuple[int, int], tuple[int, int, int], list[int], list[int], bool]: ...
-
 def evaluate(
     code: bytes, working: str, inputs: Sequence[memoryview], dtypes: Sequence[str], out: memoryview, dtype: str, /
 ) -> bool: ...
@@ -96,7 +95,14 @@ def totals(
     code: bytes, working: str, inputs: Sequence[memoryview], dtypes: Sequence[str], rows: int, length: int, /
 ) -> list[float]: ...
 def multiply(
-    left: memoryview, right: memoryview, right_pitch: int, out: memoryview, rows: int, working: str, accumulates: bool, /
+    left: memoryview,
+    right: memoryview,
+    right_pitch: int,
+    out: memoryview,
+    rows: int,
+    working: str,
+    accumulates: bool,
+    /,
 ) -> None: ...
 def uniform(key: int, start: int, out: memoryview, /) -> None: ...
 

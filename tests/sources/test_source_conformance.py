@@ -27,9 +27,12 @@ from tensorsmith.engines.scratch import Scratch
 from tensorsmith.quantization import steps
 from tensorsmith.quantization.encoding import ENCODINGS, encoded
 from tensorsmith.sources import array_source, computed, gather
-from tensorsmith.sources.deferred import deferred_cast, deferred_reshape
+from tensorsmith.sources.deferred import deferred_cast, deferred_reshape, rounded
+from tensorsmith.sources.expression import evaluated, term
+from tensorsmith.sources.masks import Threshold, Uniform
 from tensorsmith.sources.mosaic import Mosaic, Piece, joined
 from tensorsmith.sources.prerequisite import Prerequisite, prerequisite
+from tensorsmith.sources.product import product
 from tensorsmith.sources.rearranged import Rearranged
 from tensorsmith.sources.reinterpreted import reinterpreted
 from tensorsmith.sources.scaled import divided, scaled, shifted
@@ -292,19 +295,51 @@ def one_of_two_outputs(stock):
     return encoded(stock.stored(values), ENCODINGS["w8a8"], None)["weight"], codes.astype(np.int8)
 
 
-class _Maximum(NamedTuple):
-    def of_chunk(self, tensor, chunk):
-        return np.frombuffer(chunk, np.float32).reshape(-1, COLUMNS).max(0)
-
-    def result(self, partials):
-        return np.tile(np.max(partials, 0), ROWS).tobytes()
+def _maximum(tensors, team):
+    partials = team.scan(tensors, lambda chunk: np.frombuffer(chunk, np.float32).reshape(-1, COLUMNS).max(0))
+    return np.tile(np.max(partials, 0), ROWS).tobytes()
 
 
 @case("Prerequisite", 1, has_identity=True)
 def reduced(stock):
     values = stock.normal()
-    view = prerequisite(_Maximum(), [stock.stored(values)], DTYPES["float32"])
+    view = prerequisite(_maximum, [stock.stored(values)], DTYPES["float32"])
     return dense(view.source), np.tile(values.max(0), (ROWS, 1))
+
+
+@case("Computed", 2.1, has_identity=True)
+def expression(stock):
+    values, row = stock.normal(), stock.normal((COLUMNS,))
+    return evaluated(term(stock.stored(values)) * stock.stored(row) - 0.5), values * row - np.float32(0.5)
+
+
+@case("Rounded", 2, has_identity=True)
+def rounded_result(stock):
+    result = evaluated(term(stock.stored(stock.normal())) * 3)
+    return rounded(result, DTYPES["float16"]), (stock.normal() * 3).astype(np.float16)
+
+
+@case("Product", 0.2, has_identity=True)
+def matrix_product(stock):
+    left, right = stock.normal((ROWS, 2)), stock.normal((2, COLUMNS))
+    return product(stock.stored(left), stock.stored(right)), left[:, :1] * right[0] + left[:, 1:] * right[1]
+
+
+@case("Uniform", 0, has_identity=True)
+def uniform(stock):
+    bits = np.uint64(stock.seed) + np.arange(1, SIZE + 1, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15)
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):  # SplitMix64
+        bits = (bits ^ bits >> np.uint64(shift)) * np.uint64(factor)
+    return dense(Uniform(stock.seed)), ((bits >> np.uint64(40)) / 2**24).astype(np.float32).reshape(SHAPE)
+
+
+@case("Threshold", 4, has_identity=True)
+def threshold(stock):
+    magnitudes = abs(stock.normal()).round(stock.seed) + np.float32(1)
+    last = np.argsort(-magnitudes.ravel(), stable=True)[SIZE // 3 - 1]
+    cut = magnitudes.flat[last]
+    expected = np.where(np.arange(SIZE) <= last, np.nextafter(cut, np.float32(0)), cut).reshape(SHAPE)
+    return dense(Threshold(stock.stored(magnitudes), SIZE // 3, "w")), expected
 
 
 @case("Scattered", 8)  # one group has all the entries, with 20 bytes each, and every chunk reads it
@@ -474,7 +509,9 @@ def test_scratch_stays_within_the_footprint(made, select, monkeypatch):
     monkeypatch.setattr(Scratch, "__exit__", lambda self, *_: lent.append(lent[-1] - self._nbytes) or leave(self))
     view = VIEWS[select](made[0])
     count = view.size - 1
-    if isinstance(view.source, Prerequisite):  # whose one pass takes a chunk's buffers, whatever is read of it
+    if isinstance(
+        view.source, Prerequisite | Threshold
+    ):  # whose one pass takes a chunk's buffers, whatever is read of it
         filled(4, lambda out: view.source.read_runs([0], [1], out))
         lent[1:] = []
     nbytes = view.dtype.nbytes(count)

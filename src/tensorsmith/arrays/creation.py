@@ -9,8 +9,8 @@ from tensorsmith.core.tensor import Tensor, as_tensor
 from tensorsmith.dtype import DTypeLike
 from tensorsmith.exchange.intake import as_view
 from tensorsmith.sources.cast import Overflow
-from tensorsmith.sources.mosaic import joined
-from tensorsmith.streaming.reading import materialized
+from tensorsmith.sources.mosaic import joined, stacked
+from tensorsmith.streaming.reading import computed_from
 
 
 def asarray(
@@ -31,8 +31,10 @@ def asarray(
 def concatenate(tensors: Iterable[object], axis: int = 0) -> Tensor:
     """Join tensors of one dtype. The result is deferred if any of them is stored."""
     parts = [as_view(tensor) for tensor in tensors]
-    result = as_tensor(joined(parts, axis))
-    buffers = [part.memory for part in parts if part.memory]
-    if len(buffers) < len(parts):
-        return result
-    return materialized(result, buffers[0].engine, next((buffer.owner for buffer in buffers if buffer.owner), None))
+    return computed_from(parts, as_tensor(joined(parts, axis)))
+
+
+def stack(tensors: Iterable[object], axis: int = 0) -> Tensor:
+    """Join tensors of one dtype and shape along a new axis. The result is deferred if any of them is stored."""
+    parts = [as_view(tensor) for tensor in tensors]
+    return computed_from(parts, as_tensor(stacked(parts, axis)))

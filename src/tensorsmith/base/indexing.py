@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Iterable, Sequence
+from itertools import zip_longest
 from math import prod
 from types import EllipsisType
 from typing import SupportsIndex, TypeAlias
@@ -110,6 +111,16 @@ def broadcast(layout: Layout, shape: ShapeLike) -> Layout:
         raise ArgumentError(f"the shape {layout.shape} can't be broadcast to {shape}")
     kept = (stride * (old == new) for old, new, stride in zip(layout.shape, shape[added:], layout.strides, strict=True))
     return Layout(shape, (*(0,) * added, *kept), layout.offset)
+
+
+def common_shape(shapes: Sequence[Shape]) -> Shape:
+    """The one that they are all broadcast to."""
+    common: list[int] = []
+    for lengths in zip_longest(*(shape[::-1] for shape in shapes), fillvalue=1):
+        if len(longer := set(lengths) - {1}) > 1:
+            raise ArgumentError(f"the shapes {' and '.join(map(str, dict.fromkeys(shapes)))} can't be broadcast to one")
+        common.append(min(longer, default=1))
+    return tuple(common[::-1])
 
 
 def resolved_shape(shape: ShapeLike, size: int) -> Shape:

@@ -5,7 +5,8 @@ The modules behind most of them are imported on first use, since no command need
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+import operator
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from math import prod
 from typing import TYPE_CHECKING, Any, Self, SupportsIndex
 
@@ -18,11 +19,11 @@ from tensorsmith.engines.cpu import CPU
 from tensorsmith.engines.dlpack import BufferExporter
 from tensorsmith.errors import ArgumentError
 from tensorsmith.sources.cast import Overflow, as_overflow
-from tensorsmith.sources.deferred import deferred_cast, deferred_reshape
+from tensorsmith.sources.deferred import deferred_reshape, requested_cast
 from tensorsmith.sources.rearranged import Rearranged
 from tensorsmith.sources.source import Closed
 from tensorsmith.sources.view import View, label, spread
-from tensorsmith.streaming.reading import computed, materialized, to_bytes
+from tensorsmith.streaming.reading import computed, computed_from, materialized, to_bytes
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -32,7 +33,7 @@ class Tensor(View, BufferExporter, Handle):
     """An n-dimensional array, stored in a file or in memory.
 
     A stored tensor is read-only, and operations on it read nothing until values are asked for.
-    In memory, views share memory, and `astype`, `copy` and `copy_rows` compute at once.
+    In memory, views share memory, and arithmetic, `astype`, `copy` and `copy_rows` compute at once.
     """
 
     __slots__ = ()
@@ -56,7 +57,7 @@ class Tensor(View, BufferExporter, Handle):
 
     def astype(self, dtype: DTypeLike, *, overflow: Overflow = "error", copy: bool = True) -> Tensor:
         """Round to nearest, ties to even. With `copy=False`, a tensor of that dtype already is shared."""
-        cast = deferred_cast(self, as_dtype(dtype), as_overflow(overflow))
+        cast = requested_cast(self, as_dtype(dtype), as_overflow(overflow))
         return cast if cast.source is self.source and not copy else computed(self, cast)
 
     def copy_rows(self, ranges: Iterable[Sequence[SupportsIndex]]) -> Tensor:
@@ -69,6 +70,38 @@ class Tensor(View, BufferExporter, Handle):
             )
         source = Rearranged(self.source, self.layout, [n * row for n in starts], [n * row for n in counts])
         return computed(self, Tensor(source, Layout.row_major((sum(counts), *self.shape[1:])), self.name))
+
+    # Arithmetic. On stored tensors a chain of it is computed as it is read, and rounded once.
+
+    def __add__(self, other: Tensor | complex) -> Tensor:
+        return _arithmetic(operator.add, self, other)
+
+    def __radd__(self, other: complex) -> Tensor:
+        return _arithmetic(operator.add, other, self)
+
+    def __sub__(self, other: Tensor | complex) -> Tensor:
+        return _arithmetic(operator.sub, self, other)
+
+    def __rsub__(self, other: complex) -> Tensor:
+        return _arithmetic(operator.sub, other, self)
+
+    def __mul__(self, other: Tensor | complex) -> Tensor:
+        return _arithmetic(operator.mul, self, other)
+
+    def __rmul__(self, other: complex) -> Tensor:
+        return _arithmetic(operator.mul, other, self)
+
+    def __truediv__(self, other: Tensor | complex) -> Tensor:
+        return _arithmetic(operator.truediv, self, other)
+
+    def __rtruediv__(self, other: complex) -> Tensor:
+        return _arithmetic(operator.truediv, other, self)
+
+    def __neg__(self) -> Tensor:
+        return _arithmetic(operator.neg, self)
+
+    def __matmul__(self, other: Tensor) -> Tensor:
+        return _arithmetic(operator.matmul, self, other) if isinstance(other, Tensor) else NotImplemented
 
     # Changing it
 
@@ -226,3 +259,13 @@ class Tensor(View, BufferExporter, Handle):
 
 def as_tensor(view: View) -> Tensor:
     return view if isinstance(view, Tensor) else Tensor(view.source, view.layout, view.name, view.history)
+
+
+def _arithmetic(operation: Callable[..., Any], *values: Tensor | complex) -> Tensor:
+    """An array or a scalar of NumPy's is left to NumPy, which reads the tensor and gives an array."""
+    if not all(isinstance(value, Tensor) or type(value) in (bool, int, float, complex) for value in values):
+        return NotImplemented  # type: ignore[no-any-return]  # only operators call this
+    from tensorsmith.core.arithmetic import result_of
+
+    tensors = [value for value in values if isinstance(value, Tensor)]
+    return computed_from(tensors, as_tensor(result_of(operation, *values)))

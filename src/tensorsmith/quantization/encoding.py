@@ -7,6 +7,7 @@ import struct
 import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 from tensorsmith.base.layout import Shape
@@ -16,6 +17,7 @@ from tensorsmith.errors import ArgumentError
 from tensorsmith.sources.cast import values_of
 from tensorsmith.sources.computed import ALL, Operand, Output, computed, constant
 from tensorsmith.sources.prerequisite import prerequisite
+from tensorsmith.sources.team import Team
 from tensorsmith.sources.view import View, label, label_for
 
 ROW = 0  # as a block's width
@@ -134,25 +136,23 @@ def _rounded(value: float, dtype: DType) -> float:
     return abs(values_of(stored, dtype)[0])
 
 
-class _GlobalScale(NamedTuple):
-    dtype: DType  # of the weights
+def _largest_magnitude(weight: View, chunk: memoryview) -> float:
+    largest = kernels.largest_magnitude(chunk, weight.dtype.name)
+    if not math.isfinite(largest):
+        raise _not_finite(label(weight), chunk, weight.dtype)
+    return largest
 
-    def of_chunk(self, tensor: View, chunk: memoryview) -> float:
-        largest = kernels.largest_magnitude(chunk, tensor.dtype.name)
-        if not math.isfinite(largest):
-            raise _not_finite(label(tensor), chunk, tensor.dtype)
-        return largest
 
-    def result(self, partials: Sequence[float]) -> bytes:
-        """In the weights' dtype, as compressed-tensors has it, unless that overflows, as float16 often does."""
-        largest = max(partials)
-        scales = (_rounded(_LARGEST_NVFP4 * _rounded(1 / largest, each), each) for each in (self.dtype, _FLOAT32))
-        return struct.pack("<f", next(filter(math.isfinite, scales), 1) if largest else 1)
+def _global_scale(weights: Sequence[View], team: Team) -> bytes:
+    """In the weights' dtype, as compressed-tensors has it, unless that overflows, as float16 often does."""
+    largest = max(max(team.scan([weight], partial(_largest_magnitude, weight))) for weight in weights)
+    scales = (_rounded(_LARGEST_NVFP4 * _rounded(1 / largest, each), each) for each in (weights[0].dtype, _FLOAT32))
+    return struct.pack("<f", next(filter(math.isfinite, scales), 1) if largest else 1)
 
 
 def global_scale(weights: Sequence[View]) -> View:
     """NVFP4's, which the weights of one fused layer must share."""
-    return prerequisite(_GlobalScale(weights[0].dtype), weights, _FLOAT32)
+    return prerequisite(_global_scale, weights, _FLOAT32)
 
 
 def encoded(weight: View, encoding: Encoding, global_scale: View | None) -> dict[str, View]:

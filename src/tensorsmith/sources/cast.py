@@ -54,6 +54,8 @@ def require_castable(source: Source, dtype: DType, name: str | None) -> None:
 class Cast(Derived):
     __slots__ = ("_name", "_overflow")
 
+    _widening = "Leave it wider (--keep-dtype)"  # as advice
+
     def __init__(self, inner: Source, dtype: DType, overflow: Overflow, name: str | None) -> None:
         """`name` is the tensor's, for errors."""
         require_castable(inner, dtype, name)
@@ -154,7 +156,7 @@ class Cast(Derived):
             value = values_of(block, raw_dtype)[position % raw_dtype.block_size]
             shown = f"{value:.9g}" if isinstance(value, float) else value
             raise CastOverflowError(
-                f"{label_for(self._name)} holds {shown}, which overflows {self.dtype}. Leave it wider (--keep-dtype), "
+                f"{label_for(self._name)} holds {shown}, which overflows {self.dtype}. {self._widening}, "
                 f"clamp such values (--overflow saturate), or allow infinity or NaN (--overflow ieee)."
             )
 
@@ -165,3 +167,11 @@ class Cast(Derived):
     @property
     def footprint(self) -> float:
         return self.dtype.itemsize + self.inner.footprint
+
+
+class Rounded(Cast):
+    """The one rounding at the end of some arithmetic. More arithmetic, or a cast that is asked for, goes before it."""
+
+    __slots__ = ()
+
+    _widening = "Ask for a wider dtype (--dtype)"

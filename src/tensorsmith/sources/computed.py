@@ -11,7 +11,7 @@ from functools import lru_cache
 from math import prod
 from typing import NamedTuple, Protocol
 
-from tensorsmith.base.layout import Layout, Shape
+from tensorsmith.base.layout import Layout, Shape, boxes_of_range
 from tensorsmith.base.units import MIB
 from tensorsmith.dtype import DType
 from tensorsmith.engines import kernels
@@ -142,12 +142,18 @@ class Computed(ArraySource):
 
     def read_cast(self, start: int, count: int, dtype: DType, out: memoryview) -> bool:
         """A kernel that can fill 16-bit floats has a method `into`, which says whether they all fit."""
-        into, band = getattr(self.computation.kernel, "into", None), self._tile[0] * prod(self.shape[1:])
-        if into is None or dtype.name not in ("float16", "bfloat16") or not count or start % band or count % band:
+        into = getattr(self.computation.kernel, "into", None)
+        if into is None or dtype.name not in ("float16", "bfloat16"):
             return False
-        tiles = self._tiles_of_rows(start, start + count)
-        with ExitStack() as stack:
-            return bool(into(dtype, self.computation.boxes(tiles)[0][1], self.computation.operands(tiles, stack), out))
+        for corner, extent in boxes_of_range(self.shape, start, start + count):
+            tiles, nbytes = self._tiles_around(corner, extent), dtype.nbytes(prod(extent))
+            if self.computation.boxes(tiles)[0][1] != extent:
+                return False
+            with ExitStack() as stack:
+                if not into(dtype, extent, self.computation.operands(tiles, stack), out[:nbytes]):
+                    return False
+            out = out[nbytes:]
+        return True
 
     def read_all_outputs(self, start: int, stop: int, stack: ExitStack) -> list[tuple[int, memoryview]]:
         """For whole granules of this output: each output's bytes, which `stack` lends, and their offset in it."""

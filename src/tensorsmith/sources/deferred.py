@@ -6,7 +6,7 @@ from tensorsmith.base import indexing
 from tensorsmith.base.layout import Layout, Shape
 from tensorsmith.dtype import DTYPES, DType
 from tensorsmith.errors import ArgumentError
-from tensorsmith.sources.cast import Cast, Overflow
+from tensorsmith.sources.cast import Cast, Overflow, Rounded
 from tensorsmith.sources.rearranged import Rearranged
 from tensorsmith.sources.source import Source
 from tensorsmith.sources.view import AnyView, View, label, view_of
@@ -21,6 +21,8 @@ def deferred_reshape(tensor: AnyView, shape: Shape) -> AnyView:
     """A view, or else a reordering that happens as the result is read."""
     if (layout := indexing.reshaped(tensor.layout, shape)) is not None:
         return view_of(tensor, layout)
+    if isinstance(tensor.source, Rounded):
+        return rounded(deferred_reshape(unrounded(tensor), shape), tensor.dtype)
     return type(tensor)(_in_order(tensor), Layout.row_major(shape), tensor.name)
 
 
@@ -52,3 +54,25 @@ def deferred_cast(tensor: AnyView, dtype: DType, overflow: Overflow = "error") -
 def widened(tensor: AnyView) -> AnyView:
     """A new handle on the same values in which any view is possible: packed ones are read as float32."""
     return deferred_cast(tensor, DTYPES["float32"] if tensor.dtype.block_size > 1 else tensor.dtype)
+
+
+def rounded(result: AnyView, dtype: DType, overflow: Overflow = "error") -> AnyView:
+    """The result of arithmetic, in the dtype that it is to have."""
+    is_exact = dtype.name == result.dtype.name
+    source = result.source if is_exact else Rounded(result.source, dtype, overflow, result.name)
+    return type(result)(source, result.layout, result.name, result.history)
+
+
+def unrounded(tensor: AnyView) -> AnyView:
+    """The result of arithmetic as it was computed. Any other tensor as it is."""
+    source = tensor.source
+    return (
+        type(tensor)(source.inner, tensor.layout, tensor.name, tensor.history)
+        if isinstance(source, Rounded)
+        else tensor
+    )
+
+
+def requested_cast(tensor: AnyView, dtype: DType, overflow: Overflow = "error") -> AnyView:
+    """As `deferred_cast`, in place of the rounding of a result. Quantising starts from the rounded values."""
+    return deferred_cast(unrounded(tensor) if dtype.block_size == 1 else tensor, dtype, overflow)

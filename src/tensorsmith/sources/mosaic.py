@@ -15,7 +15,8 @@ from tensorsmith.engines import kernels
 from tensorsmith.engines.scratch import Scratch
 from tensorsmith.errors import ArgumentError
 from tensorsmith.sources.array_source import ArraySource
-from tensorsmith.sources.deferred import deferred_cast, widened
+from tensorsmith.sources.cast import Rounded
+from tensorsmith.sources.deferred import deferred_cast, rounded, unrounded, widened
 from tensorsmith.sources.reinterpreted import as_blocks, reinterpreted
 from tensorsmith.sources.source import Source, inherited
 from tensorsmith.sources.view import View
@@ -105,6 +106,10 @@ def joined(tensors: Sequence[View], axis: int = 0) -> View:
             raise ArgumentError(f"can't concatenate {first.dtype} with {tensor.dtype}. Cast one with astype() first.")
         if tensor.ndim != first.ndim or tensor.layout.narrow(axis, 0, 0).shape != first.layout.narrow(axis, 0, 0).shape:
             raise ArgumentError(f"can't concatenate the shapes {first.shape} and {tensor.shape} along axis {axis}")
+    if any(isinstance(tensor.source, Rounded) for tensor in tensors):
+        results = list(map(unrounded, tensors))
+        widest = max((result.dtype for result in results), key=attrgetter("itemsize"))
+        return rounded(_along(axis, [deferred_cast(result, widest) for result in results]), first.dtype)
     if first.dtype.kind != "quantized":
         return deferred_cast(_along(axis, list(map(widened, tensors))), first.dtype)
     blocks = _along(axis, list(map(as_blocks, tensors)))  # decoding and quantising again would change the values
@@ -117,3 +122,14 @@ def _along(axis: int, tensors: Sequence[View]) -> View:
         pieces.append(Piece(tuple(length if each == axis else 0 for each in range(tensor.ndim)), tensor))
         length += tensor.shape[axis]
     return Mosaic(tensors[0].dtype, tensors[0].layout.narrow(axis, 0, length).shape, pieces).view()
+
+
+def stacked(tensors: Sequence[View], axis: int = 0) -> View:
+    """As `joined`, along a new axis."""
+    if not tensors:
+        raise ArgumentError("there is nothing to stack")
+    first = tensors[0]
+    if others := [tensor.shape for tensor in tensors if tensor.shape != first.shape]:
+        raise ArgumentError(f"can't stack the shapes {first.shape} and {others[0]}")
+    index = (*[slice(None)] * as_axis(axis, first.ndim + 1), None)
+    return joined([tensor[index] for tensor in tensors], axis)

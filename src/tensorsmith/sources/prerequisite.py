@@ -1,90 +1,72 @@
-"""A small value that takes a pass over whole tensors, and that a Source needs before its first chunk."""
+"""A value that takes a pass over whole tensors, and that a Source needs before its first chunk."""
 
 from __future__ import annotations
 
 import threading
+import weakref
 from collections.abc import Callable, Hashable, Sequence
-from concurrent.futures import Future
-from functools import partial
-from itertools import count
-from typing import Generic, Protocol, TypeVar
+from typing import Protocol
 
-from tensorsmith.base.layout import Layout
+from tensorsmith.base.layout import Layout, Shape
+from tensorsmith.base.units import KIB
 from tensorsmith.dtype import DType
 from tensorsmith.engines import kernels
-from tensorsmith.engines.scratch import Scratch
-from tensorsmith.sources.source import CHUNK_BYTES, Source
+from tensorsmith.sources.source import Source
+from tensorsmith.sources.team import Team
 from tensorsmith.sources.view import View, tie_key
+from tensorsmith.storage import system
 
-Partial = TypeVar("Partial")
-
-_CHUNKS_IN_A_SHARE = 4
+_MOST_KEPT_BYTES = 1 * KIB  # a larger value lasts only while some thread works on its tensor
 _starting = threading.Lock()
 
 
-class Reduction(Hashable, Protocol[Partial]):
-    def of_chunk(self, tensor: View, chunk: memoryview, /) -> Partial: ...
+class Reduction(Hashable, Protocol):
+    """Equal reductions compute the same."""
 
-    def result(self, partials: Sequence[Partial], /) -> bytes:
-        """From those of all chunks, in order."""
-
-
-class _Pass(Generic[Partial]):
-    """Every thread that needs the result takes shares of the work, so none is started and none idles."""
-
-    def __init__(self, shares: Sequence[Callable[[], list[Partial]]]) -> None:
-        self._shares = shares
-        self._futures: list[Future[list[Partial]]] = [Future() for _ in shares]
-        self._numbers = count()
-
-    def partials(self) -> list[Partial]:
-        while (number := next(self._numbers)) < len(self._shares):
-            try:
-                self._futures[number].set_result(self._shares[number]())
-            except BaseException as error:  # the other shares are still taken, by whoever waits for them
-                self._futures[number].set_exception(error)
-                raise
-        return [each for future in self._futures for each in future.result()]
+    def __call__(self, tensors: Sequence[View], team: Team, /) -> bytes | memoryview: ...
 
 
-class Prerequisite(Source, Generic[Partial]):
+class _Holdings(threading.local):
+    def __init__(self) -> None:
+        self.teams: set[Team] = set()
+
+
+_holdings = _Holdings()
+
+
+def release_held() -> None:
+    """This thread has finished with a tensor, and with the large values that it needed."""
+    _holdings.teams.clear()
+
+
+class Prerequisite(Source):
     """It is computed when it is first read, so the tensors are still in the page cache for their second pass."""
 
-    __slots__ = ("_reduction", "_state", "_tensors")
+    __slots__ = ("_kept", "_reduction", "_team", "_tensors")
 
-    def __init__(self, reduction: Reduction[Partial], tensors: Sequence[View], dtype: DType) -> None:
+    def __init__(self, reduction: Reduction, tensors: Sequence[View], dtype: DType) -> None:
         super().__init__(dtype)
         self._reduction, self._tensors = reduction, tensors
-        self._state: bytes | _Pass[Partial] | None = None
+        self._kept: bytes | None = None
+        self._team: Callable[[], Team | None] | None = None  # a weak reference
 
-    def _share(self, tensor: View, starts: range) -> list[Partial]:
-        partials = []
-        for start in starts:
-            stop = min(tensor.size, start + starts.step)
-            with Scratch(tensor.dtype.nbytes(stop - start)) as chunk:
-                tensor.source.read_range(tensor.layout, start, stop, chunk)
-                partials.append(self._reduction.of_chunk(tensor, chunk))
-        return partials
-
-    def _shares(self) -> list[Callable[[], list[Partial]]]:
-        shares: list[Callable[[], list[Partial]]] = []
-        for tensor in self._tensors:
-            starts = range(0, tensor.size, max(1, int(CHUNK_BYTES / tensor.source.footprint)))
-            most = max(1, len(starts)) if tensor.source.sequential else _CHUNKS_IN_A_SHARE
-            shares += [partial(self._share, tensor, starts[at : at + most]) for at in range(0, len(starts), most)]
-        return shares
-
-    def _value(self) -> bytes:
+    def value(self) -> memoryview:
         with _starting:
-            state = self._state = self._state or _Pass(self._shares())
-        if not isinstance(state, bytes):
-            state = self._state = self._reduction.result(state.partials())
-        return state
+            if self._kept is not None:
+                return memoryview(self._kept)
+            team = self._team() if self._team else None
+            if team is None or team.has_failed:
+                team = Team()
+                self._team = weakref.ref(team)
+        value = team.outcome(lambda: memoryview(self._reduction(self._tensors, team)))
+        if len(value) <= _MOST_KEPT_BYTES:
+            self._kept, self._team = bytes(value), None
+        else:
+            _holdings.teams.add(team)
+        return value
 
     def read_runs(self, starts: Sequence[int], counts: Sequence[int], out: memoryview) -> None:
-        kernels.copy_runs(
-            memoryview(self._value()), self.dtype.each_nbytes(starts), self.dtype.each_nbytes(counts), out
-        )
+        kernels.copy_runs(self.value(), self.dtype.each_nbytes(starts), self.dtype.each_nbytes(counts), out)
 
     @property
     def inputs(self) -> Sequence[Source]:
@@ -95,6 +77,22 @@ class Prerequisite(Source, Generic[Partial]):
         return self._reduction, *map(tie_key, self._tensors)
 
 
-def prerequisite(reduction: Reduction[Partial], tensors: Sequence[View], dtype: DType) -> View:
-    """For a result of one element."""
-    return View(Prerequisite(reduction, tensors, dtype), Layout.row_major((1,)))
+def prerequisite(reduction: Reduction, tensors: Sequence[View], dtype: DType, shape: Shape = (1,)) -> View:
+    return View(Prerequisite(reduction, tensors, dtype), Layout.row_major(shape))
+
+
+def _read_whole(tensors: Sequence[View], team: Team) -> memoryview:
+    (tensor,) = tensors
+    nbytes = tensor.dtype.nbytes
+    whole = system.allocate_pages(tensor.nbytes, huge=False)
+
+    def read(start: int, stop: int) -> None:
+        tensor.source.read_range(tensor.layout, start, stop, whole[nbytes(start) : nbytes(stop)])
+
+    team.over_chunks(tensors, read)
+    return whole
+
+
+def holder(tensor: View) -> Prerequisite:
+    """For a small tensor that every chunk of a large one needs. It is read once, and stays in memory meanwhile."""
+    return Prerequisite(_read_whole, [tensor], tensor.dtype)

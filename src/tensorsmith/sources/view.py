@@ -143,6 +143,18 @@ def label_for(name: str | None) -> str:
     return "the tensor" if name is None else f"the tensor {name!r}"
 
 
+class Incidental(str):
+    """A tensor's name, in a kernel that needs it for messages alone. All are equal, so that tied tensors stay tied."""
+
+    __slots__ = ()
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Incidental)
+
+    def __hash__(self) -> int:
+        return 0
+
+
 def require_readable(tensor: View) -> None:
     if problem := tensor.source.problem:
         raise FormatError(f"{label(tensor)} can't be read: {problem}")

@@ -14,6 +14,7 @@ from typing import Generic, TypeAlias, TypeVar
 
 from tensorsmith.engines.scratch import keeping_large_buffers
 from tensorsmith.errors import ArgumentError, TensorsmithError
+from tensorsmith.sources.prerequisite import release_held
 from tensorsmith.sources.stored import network_under
 from tensorsmith.storage import system
 from tensorsmith.storage.spool import spooling
@@ -104,6 +105,7 @@ class _Run(Generic[Result]):
         self._batch_work = batch_work
         self._tasks = tasks
         self._next_to_plan = 0
+        self._last_items: dict[int, int] = {}  # by thread
         self._crew = Crew()
         self._lock = threading.Lock()
         self._errors_lock = threading.Lock()  # apart, since planning may hold the other while it waits for a network
@@ -177,6 +179,7 @@ class _Run(Generic[Result]):
                 except BaseException as error:
                     self._fail(number, error)
                 task = self._take()
+        release_held()
 
     def _perform(self, number: int, parts: list[Stretch | Batch]) -> _Outcome[Result]:
         outcome = _Outcome[Result]()
@@ -191,6 +194,9 @@ class _Run(Generic[Result]):
 
     def _perform_stretch(self, number: int, stretch: Stretch, outcome: _Outcome[Result]) -> None:
         item, first, end, step, is_wide = stretch
+        if self._last_items.get(threading.get_ident()) != item:
+            self._last_items[threading.get_ident()] = item
+            release_held()
         # Only a stream, or an item that asks for order, has several wide chunks in one stretch.
         with spooling() if is_wide and end - first > step else _NO_SLOT:
             for start in range(first, end, step):

@@ -68,6 +68,14 @@ def computed(original: View, deferred: AnyView) -> AnyView:
     return deferred if memory is None else materialized(deferred, memory.engine, memory.owner)
 
 
+def computed_from(originals: Sequence[View], deferred: AnyView) -> AnyView:
+    """As `computed`. It stays deferred if any of them is stored."""
+    buffers = [original.memory for original in originals if original.memory]
+    if len(buffers) < len(originals):
+        return deferred
+    return materialized(deferred, buffers[0].engine, next((buffer.owner for buffer in buffers if buffer.owner), None))
+
+
 def to_bytes(tensor: View) -> bytes:
     is_dense = tensor.is_contiguous and tensor.source.resident() is not None
     with chunk_of(tensor if is_dense else materialized(tensor), 0, tensor.size) as data:

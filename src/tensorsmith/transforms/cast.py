@@ -13,7 +13,7 @@ from tensorsmith.errors import ArgumentError, some_of
 from tensorsmith.models.config import Section, sections
 from tensorsmith.models.model import Component, Model
 from tensorsmith.sources.cast import Overflow
-from tensorsmith.sources.deferred import deferred_cast
+from tensorsmith.sources.deferred import requested_cast, rounded, unrounded
 from tensorsmith.sources.view import after_step
 from tensorsmith.transforms.parts import refuse_part
 from tensorsmith.transforms.patterns import matcher, require_matches
@@ -35,6 +35,8 @@ def cast(
     require_matches(model, "--keep-dtype", keep_dtype, model.where)
     has_blocks = format is not None and "quantized" in formats.writer_named(format).abilities
     blocks = DTYPES[quantize] if quantize and has_blocks else None
+    if overflow != "error":
+        model = model.derive((name, _rounded_with(overflow, tensor)) for name, tensor in model.items())
     if dtype is None and blocks is None:
         return model
     is_kept = matcher(*keep_dtype)
@@ -53,6 +55,10 @@ def cast(
     notes = [f"the cast of {some_of(names)}, kept in {kept} for llama.cpp" for kept, names in spared.items()]
     result = _with_quantized_noted(model.derive(zip(model, results, strict=True), notes=notes), is_kept)
     return result if dtype is None else _described_as(dtype, result, model)
+
+
+def _rounded_with(overflow: Overflow, tensor: Tensor) -> Tensor:
+    return rounded(unrounded(tensor), tensor.dtype, overflow)
 
 
 def _stays_quantized(tensor: Tensor, dtype: DType | None) -> bool:
@@ -79,7 +85,7 @@ def _with_quantized_noted(model: Model, is_kept: Callable[[str], bool]) -> Model
 def _cast(tensor: Tensor, dtype: DType, overflow: Overflow) -> Tensor:
     if tensor.dtype.name == dtype.name:
         return tensor
-    return after_step(tensor, sys.intern(f"cast from {tensor.dtype.name}"), deferred_cast(tensor, dtype, overflow))
+    return after_step(tensor, sys.intern(f"cast from {tensor.dtype.name}"), requested_cast(tensor, dtype, overflow))
 
 
 def _has_whole_blocks(model: Model, tensor: Tensor, blocks: DType) -> bool:
