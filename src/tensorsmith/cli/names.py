@@ -5,6 +5,7 @@ COMMANDS = {
     "inspect": "List a checkpoint's tensors and metadata.",
     "show": "Print part of one tensor, with a histogram.",
     "convert": "Write a checkpoint in another format or dtype.",
+    "merge": "Average checkpoints, or merge models by a recipe.",
     "diff": "Compare two checkpoints, and explain how they differ.",
     "verify": "Read a checkpoint through, and list its faults.",
     "generate": "Write test tensors in any format.",

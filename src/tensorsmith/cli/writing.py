@@ -2,7 +2,8 @@
 
 import time
 from argparse import Namespace
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from itertools import chain, islice
 
 from tensorsmith.base.text import printable, without_secrets
@@ -10,7 +11,7 @@ from tensorsmith.base.units import counted, format_size
 from tensorsmith.cli.options import Parser, keywords
 from tensorsmith.cli.progress import progress_bar
 from tensorsmith.cli.text import print_table, table
-from tensorsmith.errors import some_of
+from tensorsmith.errors import OutputExistsError, StorageError, some_of
 from tensorsmith.formats import BUILT_IN
 from tensorsmith.jobs.options import Encoding, Running, declared
 from tensorsmith.output.report import Conversion, PlannedTensor
@@ -58,6 +59,22 @@ def _file_lines(result: Conversion, *, is_dry_run: bool) -> Iterator[str]:
     for verb, names in zip(verbs, (result.copied, result.replaced), strict=True):
         if names:
             yield f"{verb} {some_of(names, len(names) if is_dry_run else _FILES_NAMED)}"
+
+
+@contextmanager
+def suspecting_shifted_arguments(sources: Sequence[str], output: str, *, is_likely: bool = False) -> Iterator[None]:
+    """A forgotten DST or an unquoted glob shifts the arguments, and --force would then replace a source."""
+    try:
+        yield
+    except StorageError as error:
+        is_about_a_name = isinstance(error, OutputExistsError) or isinstance(error.__cause__, FileNotFoundError)
+        if not (is_about_a_name and (len(sources) > 1 or is_likely)):
+            raise
+        listing, output = some_of(list(map(without_secrets, sources))), without_secrets(output)
+        raise StorageError(
+            f"{str(error).rstrip('.')}. But check first: the sources are {listing}, and the last argument, {output!r}, "
+            f"is the output. A glob needs quotes, and a flag of its own."
+        ) from error
 
 
 def run_writing(command: Callable[..., Conversion], options: Namespace) -> int:

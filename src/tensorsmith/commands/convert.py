@@ -5,7 +5,7 @@ from __future__ import annotations
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Unpack
+from typing import Any, Unpack
 
 from tensorsmith.base.scope import Scope
 from tensorsmith.core.checkpoint import Checkpoint
@@ -67,7 +67,13 @@ def convert(source: Sources, destination: PathLike, **options: Unpack[Converting
     `scheduler` may also be a `concurrent.futures.Executor`.
     """
     target = Destination.parse(destination, options)
-    spec = JobSpec.of(each_source(source), options, target)
+    return run(JobSpec.of(each_source(source), options, target), options)
+
+
+def run(spec: JobSpec, options: Mapping[str, Any]) -> Conversion:
+    """A job from its sources' paths to its destination."""
+    target = spec.destination
+    assert target is not None
     refuse_unfit(spec, target, options)
     if options.get("force") and not options.get("dry_run") and (finished := _finished_earlier(spec, target.path)):
         return finished
@@ -93,7 +99,7 @@ def _finished_earlier(spec: JobSpec, output: Place) -> Conversion | None:
     if files is None:
         return None
     warning = f"finished an interrupted run of this conversion of {output}, and did no more"
-    warnings.warn(warning, stacklevel=4)
+    warnings.warn(warning, stacklevel=5)
     with Scope() as scope:
         written = opened(JobSpec.of([output.again()], {"variant": spec.option("variant")}), scope)
         return Conversion(files, tuple(written), (), warnings=(warning,))

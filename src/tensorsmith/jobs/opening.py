@@ -13,6 +13,7 @@ from tensorsmith.jobs import steps
 from tensorsmith.jobs.spec import JobSpec
 from tensorsmith.models.model import Model
 from tensorsmith.models.reading import read_model
+from tensorsmith.transforms.decode import with_plain_weights
 from tensorsmith.transforms.parts import mark_parts, with_parts_marked
 from tensorsmith.transforms.patterns import Misses
 from tensorsmith.transforms.union import union
@@ -33,7 +34,7 @@ def opened_together(specs: Sequence[JobSpec], scope: Scope) -> list[Model]:
     misses = Misses()
     for spec, models in zip(specs, sources, strict=True):
         for number in range(len(models)):
-            models[number] = steps.apply(steps.SOURCE_STEPS, models[number], spec)
+            models[number] = _prepared(models[number], number, spec)
             misses.add(models[number].misses.items())
     misses.refuse_errors()
     return [_joined(spec, models, misses) for spec, models in zip(specs, sources, strict=True)]
@@ -48,9 +49,25 @@ def _read(spec: JobSpec, scope: Scope) -> list[Model]:
     return models
 
 
+def _prepared(model: Model, number: int, spec: JobSpec) -> Model:
+    """The source with this number, after the steps that it takes alone."""
+    if spec.recipe is not None:
+        model = with_plain_weights(model, in_stated_dtype=not spec.option("dtype"))
+        spec = spec.with_options(lora=tuple(place for source, place in spec.recipe.adapters if source == number))
+    return steps.apply(steps.SOURCE_STEPS, model, spec)
+
+
+def _combined(spec: JobSpec, models: list[Model]) -> Model:
+    if spec.recipe is None:
+        return union(models, last_wins=spec.option("last_wins"))
+    from tensorsmith.transforms.merge.merging import merged
+
+    return merged(models, spec.recipe, spec.option("overflow"))
+
+
 def _joined(spec: JobSpec, models: list[Model], misses: Misses) -> Model:
     notes = misses.notes({key for model in models for key in model.misses})
-    model = union(models, last_wins=spec.option("last_wins")).derive(notes=notes)
+    model = _combined(spec, models).derive(notes=notes)
     model.misses = {}  # they are settled, also for a later job that starts from this model
     return steps.apply(steps.MODEL_STEPS, model, spec)
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any, NamedTuple, TypeAlias, TypedDi
 
 from tensorsmith.dtype import DTypeLike
 from tensorsmith.jobs import values
-from tensorsmith.jobs.values import FLAG, GLOBS, TEXT, Kind, Patterns, Permutations, Renames
+from tensorsmith.jobs.values import FLAG, GLOBS, TEXT, Kind, Numbers, Paths, Patterns, Permutations, Renames
 from tensorsmith.sources.cast import Overflow
 from tensorsmith.streaming.executor import Progress
 
@@ -26,16 +26,37 @@ class Option(NamedTuple):
     metavar: str | None = None
 
 
-class Reading(TypedDict, total=False):
-    """What is read, in the order in which the options apply."""
+class Decoding(TypedDict, total=False):
+    """Which of a source's weights are read, and as what."""
 
     variant: Annotated[str | None, Option(TEXT, "take this variant of a folder's weights, such as fp16", "NAME")]
     dequantize: Annotated[bool, Option(FLAG, "decode quantised weights, to float32")]
     densify: Annotated[bool, Option(FLAG, "allow sparse tensors to be written as dense ones")]
+
+
+class Adapting(TypedDict, total=False):
+    """The adapters that are merged into them."""
+
+    lora: Annotated[
+        Paths, Option(values.PATHS, "merge this LoRA adapter, a folder or a file, into the weights", "PATH")
+    ]
+    lora_scale: Annotated[
+        Numbers, Option(values.NUMBERS, "multiply what the adapters add: one for all, or one for each", "X")
+    ]
+
+
+class Selecting(TypedDict, total=False):
+    """Which tensors are taken, and under what names."""
+
     root: Annotated[str | None, Option(TEXT, "take only this subtree or component, and drop its prefix", "KEY")]
     include: Annotated[Patterns, Option(GLOBS, "take only matching names; * crosses dots", "GLOB")]
     exclude: Annotated[Patterns, Option(GLOBS, "leave out matching names", "GLOB")]
     rename: Annotated[Renames, Option(values.RULES, "rewrite names, as re.sub does", "REGEX=NEW")]
+
+
+class Reading(Decoding, Adapting, Selecting, total=False):
+    """What is read, in the order in which the options apply."""
+
     last_wins: Annotated[bool, Option(FLAG, "let a later source replace a tensor of an earlier one")]
     permute: Annotated[Permutations, Option(values.PERMUTATIONS, "reorder the axes of matching tensors", "GLOB=1,0")]
 
@@ -109,6 +130,10 @@ class Saving(Changing, Writing, total=False):
 
 class Converting(Reading, Saving, Distributing, total=False):
     """The keywords of `convert`."""
+
+
+class Merging(Decoding, Selecting, Saving, Distributing, total=False):
+    """The keywords that `merge` shares with `convert`."""
 
 
 def declared(*groups: Any) -> dict[str, Option]:

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from tensorsmith.errors import ArgumentError
 from tensorsmith.jobs.destination import Destination
 from tensorsmith.jobs.options import Changing, Encoding, Reading, declared
 from tensorsmith.models.model import Model
 from tensorsmith.storage.places import PathLike, Place, as_place, portable
+
+if TYPE_CHECKING:
+    from tensorsmith.transforms.merge.recipe import Recipe
 
 Sources: TypeAlias = "PathLike | Sequence[PathLike]"
 
@@ -32,6 +35,7 @@ class JobSpec(NamedTuple):
     sources: tuple[Place | Model, ...]  # or one Model that is open already, which can't be sent or hashed
     options: tuple[tuple[str, Any], ...]  # all of them, each in its frozen form
     destination: Destination | None = None
+    recipe: Recipe | None = None  # by which the sources are merged. Without one, their tensors are put side by side
 
     @classmethod
     def of(
@@ -50,6 +54,10 @@ class JobSpec(NamedTuple):
     def option(self, name: str) -> Any:
         return dict(self.options)[name]
 
+    def with_options(self, **options: Any) -> JobSpec:
+        """They are in their frozen form."""
+        return self._replace(options=tuple((dict(self.options) | options).items()))
+
     @property
     def places(self) -> list[Place]:
         """Of the sources that aren't open already."""
@@ -63,7 +71,8 @@ class JobSpec(NamedTuple):
     def portable(self) -> JobSpec:
         if not self.is_portable:
             raise ArgumentError("on a cluster every source must be a path, which the workers can open")
-        return self._replace(sources=tuple(map(portable, self.places)))
+        spec = self.with_options(lora=tuple(map(portable, self.option("lora"))))
+        return spec._replace(sources=tuple(map(portable, self.places)))
 
     def digest(self) -> str:
         """Equal for the same job, however it was spelled, whatever has become of its sources."""
@@ -71,4 +80,11 @@ class JobSpec(NamedTuple):
 
         from tensorsmith.core.metadata import plain
 
-        return sha256(json.dumps(plain([list(map(str, self.portable().sources)), self.options])).encode()).hexdigest()
+        spec = self.portable()
+        options = dict(spec.options)
+        paths = list(map(str, (*spec.sources, *options.pop("lora"))))
+        if not spec.option("lora"):  # so that a run of the first release can be resumed
+            del options["lora_scale"]
+        if recipe := spec.recipe:
+            options["recipe"] = repr(recipe._replace(adapters=())), [f"{n} {path}" for n, path in recipe.adapters]
+        return sha256(json.dumps(plain([paths, tuple(options.items())])).encode()).hexdigest()

@@ -10,7 +10,19 @@ from typing import TypeAlias
 
 from tensorsmith.jobs.spec import JobSpec
 from tensorsmith.models.model import Model
-from tensorsmith.transforms import cast, checks, config, decode, metadata, parts, permute, quantize, rename, select
+from tensorsmith.transforms import (
+    cast,
+    checks,
+    config,
+    decode,
+    lora,
+    metadata,
+    parts,
+    permute,
+    quantize,
+    rename,
+    select,
+)
 
 Step: TypeAlias = Callable[..., Model]
 
@@ -18,6 +30,7 @@ Step: TypeAlias = Callable[..., Model]
 SOURCE_STEPS: Sequence[Step] = (
     decode.densified,
     decode.dequantized,
+    lora.with_adapters,
     select.subtree,
     select.filtered,
     rename.renamed,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from numbers import Integral, Number
@@ -12,12 +13,15 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 from tensorsmith.dtype import as_dtype
 from tensorsmith.errors import ArgumentError
 from tensorsmith.sources.cast import as_overflow
+from tensorsmith.storage.places import PathLike, Place, as_place
 
 Patterns: TypeAlias = str | Iterable[str]
 # Rules as "REGEX=NEW" or as (regex, new) pairs, or a mapping.
 Renames: TypeAlias = str | Iterable[str | tuple[str, str]] | Mapping[str, str]
 # Rules as "GLOB=1,0", or a mapping of globs to axes.
 Permutations: TypeAlias = str | Iterable[str | tuple[str, str]] | Mapping[str, Sequence[int]]
+Paths: TypeAlias = "PathLike | Iterable[PathLike] | None"
+Numbers: TypeAlias = float | str | Iterable[float | str] | None
 
 _AXES = r"[\[(]?\s*-?\d+([,\s]+-?\d+)*[,\s]*[\])]?"
 _PYTHON_WORDS = {"true": True, "false": False, "none": None}  # in any letter case
@@ -40,6 +44,31 @@ class Kind(NamedTuple):
 
 def _globs(patterns: Patterns) -> tuple[str, ...]:
     return (patterns,) if isinstance(patterns, str) else tuple(patterns)
+
+
+def _places(paths: Paths) -> tuple[Place, ...]:
+    if paths is None:
+        return ()
+    return (
+        tuple(map(as_place, paths))
+        if isinstance(paths, Iterable) and not isinstance(paths, str)
+        else (as_place(paths),)
+    )
+
+
+def numbers(given: Numbers) -> tuple[float, ...]:
+    """Text may have several, between commas or spaces."""
+    if given is None:
+        return ()
+    if not isinstance(given, str) and isinstance(given, Iterable):
+        return tuple(number for each in given for number in numbers(each))
+    try:
+        parsed = tuple(map(float, re.split(r"[,\s]+", given.strip("[](), ")) if isinstance(given, str) else [given]))
+    except (TypeError, ValueError):
+        parsed = (math.nan,)
+    if not all(map(math.isfinite, parsed)):
+        raise ArgumentError(f"expected a number such as 0.5, or several between commas, not {given!r:.80}")
+    return parsed
 
 
 def _rules(rules: Renames) -> tuple[tuple[str, str], ...]:
@@ -113,6 +142,8 @@ COUNT = Kind(None, "value", (Integral, NoneType), "an integer", from_text=int)
 DTYPE = Kind(None, "value", freeze=lambda dtype: None if dtype is None else as_dtype(dtype))
 SCHEME = TEXT._replace(freeze=_scheme)
 GLOBS = Kind((), "repeated", (Iterable,), "a glob or a list of globs", _globs)
+PATHS = Kind((), "repeated", freeze=_places)
+NUMBERS = Kind((), "repeated", freeze=numbers)
 RULES = Kind((), "repeated", (Iterable,), "a rule like 'PATTERN=VALUE', a list of them or a mapping", _rules)
 PERMUTATIONS = RULES._replace(freeze=_permutations)
 METADATA = Kind(None, "pairs", (Mapping, NoneType), "a mapping", _metadata)

@@ -16,10 +16,11 @@ from tensorsmith.errors import FormatError, some_of
 from tensorsmith.formats import partial
 from tensorsmith.formats.base import Input
 from tensorsmith.formats.names import INDEX, WEIGHTS, is_training_state, visible_names
-from tensorsmith.models import pipelines
+from tensorsmith.models import pipelines, tokenizer
 from tensorsmith.models.config import QUANTIZATION_FILES
 from tensorsmith.models.model import Model
 from tensorsmith.models.weights import ADAPTER_CONFIG, entry_points
+from tensorsmith.storage.places import portable
 
 # Where transformers' tokenizers and processors keep files, some of which are named like weights.
 _PROCESSOR_FOLDERS = ("additional_chat_templates", "speaker_embeddings")
@@ -46,7 +47,17 @@ def companions(model: Model, scope: Scope) -> Companions:
         return found
     top = Input(model.origin.folder, scope)
     _Sorter(model, found).sort(top, "")
+    merged = set(map(portable, model.merged_files))
+    outdated = [path for path, file in found.carried.items() if portable(file.path) in merged]
+    for path in (*outdated, *(tokenizer.SETTINGS if model.tokenizer_folder else ())):
+        found.carried.pop(path, None)
+    found.carried.update(other_tokenizer(model, scope))
     return found
+
+
+def other_tokenizer(model: Model, scope: Scope) -> dict[str, Input]:
+    """The files that take the place of its own tokenizer's."""
+    return tokenizer.files_in(Input(model.tokenizer_folder, scope)) if model.tokenizer_folder else {}
 
 
 def with_unread_noted(model: Model, folder: Input) -> Model:

@@ -4,19 +4,16 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from tensorsmith.base.layout import Shape
 from tensorsmith.base.units import counted
 from tensorsmith.errors import some_of
 from tensorsmith.models.config import LAYER_COUNT_KEYS, PER_LAYER_KEYS, WEIGHTS_KEY, Config, Section, sections
+from tensorsmith.models.layers import LAYER, is_computed, role_of, stacks_of
 from tensorsmith.models.model import Model
 
-_LAYER = re.compile(r"(.*?\.)(\d+)\.")  # the stack, and the place in it
-_ROLES = {"decoder": "decoder", "vision": "vision", "visual": "vision", "audio": "audio", "single": "single"}
-# Buffers that older versions saved, and that a library computes.
-_COMPUTED = r".*\.(inv_freq|position_ids|token_type_ids|masked_bias|attn\.bias|attention\.bias|causal_mask)"
 _HEADS = r"(.*\.)?(lm_head|predictions\.decoder|vocab_projector|proj_out)\.weight"  # tied, unless the config says not
 _WRAPPERS = ("model.", "base_model.model.", "transformer.")  # prefixes that a library adds by itself
 # Keys that are the length of an axis, each with a pattern of the tensors to look for it in.
@@ -39,17 +36,6 @@ class _Count(NamedTuple):
     new: object
 
 
-def _stacks(names: Iterable[str]) -> dict[str, set[int]]:
-    stacks: dict[str, set[int]] = {}
-    for match in filter(None, map(_LAYER.match, names)):
-        stacks.setdefault(match[1], set()).add(int(match[2]))
-    return stacks
-
-
-def _role(text: str) -> str | None:
-    return next((role for word, role in _ROLES.items() if word in text), None)
-
-
 def _counts(config: Config) -> Iterator[_Count]:
     now = dict(sections(config.content))
     for path, section in sections(config.original):
@@ -62,7 +48,7 @@ def _counts_of(stack: str, length: int, config: Config) -> list[_Count]:
     """The keys that may count a stack. DeepSeek's last layer, which predicts further tokens, isn't counted."""
     uncounted = config.original.get("num_nextn_predict_layers") or 0
     counts = [count for count in _counts(config) if length in (count.old, count.old + uncounted)]
-    return [count for count in counts if _role(count.key) == _role(stack)] or counts
+    return [count for count in counts if role_of(count.key) == role_of(stack)] or counts
 
 
 def _successor(stack: str, stacks: Mapping[str, set[int]]) -> str | None:
@@ -79,8 +65,8 @@ class _Check:
         self._gone_layers: set[str] = set()  # each as the start of its tensors' names
 
     def layers(self) -> Iterator[str]:
-        stacks = _stacks(self._model)
-        for old_stack, before in _stacks(self._described).items():
+        stacks = stacks_of(self._model)
+        for old_stack, before in stacks_of(self._described).items():
             counts, stack = _counts_of(old_stack, len(before), self._config), _successor(old_stack, stacks)
             if not counts or stack is None:
                 continue
@@ -166,12 +152,10 @@ class _Check:
         return any(not re.fullmatch(_SETTINGS, key) for key in unknown)
 
     def _is_dispensable(self, name: str) -> bool:
-        layer = _LAYER.match(name)
+        layer = LAYER.match(name)
         is_tied_head = re.fullmatch(_HEADS, name) and self._config.content.get("tie_word_embeddings", True)
         is_alias = self._model.metadata.get(name) in self._model
-        return bool(
-            (layer and layer[0] in self._gone_layers) or is_tied_head or is_alias or re.fullmatch(_COMPUTED, name)
-        )
+        return bool((layer and layer[0] in self._gone_layers) or is_tied_head or is_alias or is_computed(name))
 
     def _is_found(self, name: str) -> bool:
         """Under its own name, one without a prefix such as `_orig_mod.`, or one that a library tries too."""

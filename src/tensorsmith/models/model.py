@@ -13,6 +13,7 @@ from tensorsmith.core.tensor import Tensor
 from tensorsmith.models.config import Config, Edit
 from tensorsmith.models.weights import WeightsName, weights_name
 from tensorsmith.storage.hidden import DRAFT_PREFIX
+from tensorsmith.storage.places import Place
 
 
 class Component(NamedTuple):
@@ -63,6 +64,8 @@ class Model(Checkpoint):
     # The tensors that the configs describe. None as long as no transform has changed names or shapes.
     described: Mapping[str, Shape] | None = None
     warnings: tuple[str, ...] = ()  # for whoever writes it
+    tokenizer_folder: Place | None = None  # if the tokenizer is not that of its own folder
+    merged_files: tuple[Place, ...] = ()  # of adapters that are in its weights, and that no library may apply again
     # By option and value, each of the user's patterns that was tried here. None for one that matched.
     misses: Mapping[tuple[str, str], Miss | None] = MappingProxyType({})
 

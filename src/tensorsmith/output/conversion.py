@@ -48,7 +48,7 @@ def write(model: Model, spec: JobSpec, run: Mapping[str, Any]) -> Conversion:
             plan.publication.check_room()
         cautions = warnings_for(model, destination, is_quantized=bool(spec.option("quantize")))
         for caution in cautions:  # beforehand, while there is time to stop
-            warnings.warn(caution, stacklevel=4)
+            warnings.warn(caution, stacklevel=5 if spec.is_portable else 4)  # the caller of convert, or of save
         errors: dict[str, float] = {}
         if not run.get("dry_run"):
             errors = _carry_out(plan, model, spec, sharing, executor, scope, verify=bool(run.get("verify")))

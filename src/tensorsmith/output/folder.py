@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain, islice
@@ -14,8 +14,9 @@ from tensorsmith.base.scope import Scope
 from tensorsmith.base.units import batches
 from tensorsmith.errors import ArgumentError, some_of
 from tensorsmith.formats import safetensors
-from tensorsmith.formats.base import FilePlan, bytes_of
-from tensorsmith.models.companions import companions
+from tensorsmith.formats.base import FilePlan, Input, bytes_of
+from tensorsmith.models import tokenizer
+from tensorsmith.models.companions import companions, other_tokenizer
 from tensorsmith.models.config import WEIGHTS_KEY, Config, Section
 from tensorsmith.models.model import Component, Model
 from tensorsmith.models.pipelines import PIPELINE_INDEXES
@@ -51,6 +52,9 @@ def plan_folder(model: Model, folder: Place, max_shard_size: int, scope: Scope) 
     is_diffusers = model.is_pipeline and any(each.weights and each.weights.is_diffusers for each in model.components)
     if not is_in_place(model, folder):
         _add_companions(plan, model, scope, without=emptied)
+    elif model.tokenizer_folder is not None:
+        _copy(plan, other_tokenizer(model, scope))
+        plan.family += map(re.escape, tokenizer.SETTINGS)
     for component, part in parts:
         if component not in emptied:
             _add_config(plan, component, is_in_diffusers=is_diffusers)
@@ -70,14 +74,17 @@ def _refuse_strays(model: Model) -> None:
         )
 
 
+def _copy(plan: FolderPlan, files: Mapping[str, Input]) -> None:
+    for path, file in files.items():
+        content = bytes_of(file.storage)
+        plan.files[path] = FilePlan(content.nbytes, [], [(0, content)])
+        plan.copied.append(path)
+
+
 def _add_companions(plan: FolderPlan, model: Model, scope: Scope, without: list[Component]) -> None:
     carried, left = companions(model, scope)
     absent = tuple(component.path_of("") for component in without)
-    for path, file in carried.items():
-        if not path.startswith(absent):
-            content = bytes_of(file.storage)
-            plan.files[path] = FilePlan(content.nbytes, [], [(0, content)])
-            plan.copied.append(path)
+    _copy(plan, {path: file for path, file in carried.items() if not path.startswith(absent)})
     if left := [*left, *absent]:
         plan.notes.append(f"the folder's {some_of(left, 8)}")
 

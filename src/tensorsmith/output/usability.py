@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,9 +11,12 @@ from tensorsmith.base.scope import Scope
 from tensorsmith.errors import some_of
 from tensorsmith.formats.base import Input
 from tensorsmith.jobs.destination import Destination
+from tensorsmith.models.config import LAYER_COUNT_KEYS, Config
 from tensorsmith.models.model import Model
 from tensorsmith.models.weights import ADAPTER_CONFIG
 from tensorsmith.storage.places import Place
+
+_STRUCTURAL_KEYS = ("tie_word_embeddings", "vocab_size", "architectures", *LAYER_COUNT_KEYS)
 
 
 def warnings_for(model: Model, destination: Destination, *, is_quantized: bool) -> tuple[str, ...]:
@@ -33,7 +37,19 @@ def _about_codes(model: Model, destination: Destination, is_quantized: bool) -> 
         )
 
 
+def _structural_changes(config: Config) -> list[str]:
+    if not config.is_edited:
+        return []
+    changed = (key for key in _STRUCTURAL_KEYS if config.content.get(key) != config.original.get(key))
+    return [f"{key}={json.dumps(config.content.get(key))}" for key in changed]
+
+
 def _about_file(model: Model, destination: Destination) -> Iterator[str]:
+    if changes := _structural_changes(model.components[0].config):
+        yield (
+            f"the model now needs {' and '.join(changes)} in its config, and one file has none. "
+            f"For a folder with that config, give the source's folder, and end the destination with '/'."
+        )
     if model.is_pipeline:
         yield (
             "the folder's components are now in one file, each under its name and without its config, and no library "
@@ -55,7 +71,7 @@ def _joins_an_adapter(model: Model, folder: Place) -> bool:
     """Whether the local folder has one that the source's doesn't replace."""
     if model.origin.folder is None or not isinstance(folder, Path) or not os.path.exists(folder / ADAPTER_CONFIG):
         return False
-    return not Input(model.origin.folder / ADAPTER_CONFIG, Scope()).exists
+    return bool(model.merged_files) or not Input(model.origin.folder / ADAPTER_CONFIG, Scope()).exists
 
 
 def _about_folder(model: Model, destination: Destination) -> Iterator[str]:

@@ -12,6 +12,7 @@ from tensorsmith.base.layout import Layout, Shape
 from tensorsmith.dtype import DTYPES
 from tensorsmith.engines import kernels
 from tensorsmith.engines.scratch import Scratch
+from tensorsmith.sources import quickselect
 from tensorsmith.sources.deferred import deferred_cast
 from tensorsmith.sources.expression import Expression, evaluated, term
 from tensorsmith.sources.prerequisite import Prerequisite
@@ -127,8 +128,10 @@ def _fill(out: memoryview, bits: int) -> None:
 
 
 def largest(values: Expression, count: int, name: str) -> Expression:
-    """Exactly `count` elements, by magnitude in float32. Of equal ones, the earlier are chosen."""
+    """Exactly `count` elements, by magnitude in float32. Of equal ones in a large tensor, the earlier are chosen."""
     magnitudes = deferred_cast(evaluated(abs(values)), _FLOAT32, "ieee")
     if not 0 < count < magnitudes.size:
         return term(count > 0)
+    if magnitudes.size <= quickselect.MOST_ELEMENTS:
+        return term(quickselect.largest(magnitudes, count, name))
     return term(View(Threshold(magnitudes, count, name), magnitudes.layout)) < magnitudes

@@ -5,15 +5,16 @@ This comes before selection, since a filter for a weight seldom matches its scal
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 from tensorsmith.core.tensor import Tensor
 from tensorsmith.dtype import DTYPES, DType
 from tensorsmith.errors import ArgumentError, some_of
 from tensorsmith.models.config import QUANTIZATION_KEYS, Section, sections
 from tensorsmith.models.model import Component, Model
-from tensorsmith.sources.deferred import deferred_cast
+from tensorsmith.sources.deferred import rounded
 from tensorsmith.sources.source import Tagged
+from tensorsmith.storage.places import Place
 from tensorsmith.transforms.parts import settings_of
 
 # Where torchao and ComfyUI describe the quantised weights.
@@ -58,7 +59,7 @@ def _in_dtype_of(component: Component, tensors: Mapping[str, Tensor]) -> Iterato
     stated = component.config.dtype
     dtype = DTYPES[stated if stated in ("float16", "bfloat16") else "float32"]
     for name, tensor in tensors.items():
-        yield name, deferred_cast(tensor, dtype) if was_decoded(tensor) and tensor.dtype != dtype else tensor
+        yield name, rounded(tensor, dtype) if was_decoded(tensor) else tensor
 
 
 def _plain_metadata(model: Model, tensors: Mapping[str, Tensor]) -> dict[str, str]:
@@ -86,10 +87,16 @@ def _with_version_warning(model: Model, component: Component) -> Model:
     )
 
 
-def dequantized(model: Model, *, dequantize: bool, quantize: str | None, dtype: DType | None) -> Model:
-    """To float32. On the way to another scheme, and unless a dtype is given, to the one that the config states."""
-    if not dequantize:
+def dequantized(
+    model: Model, *, dequantize: bool, lora: Sequence[Place], quantize: str | None, dtype: DType | None
+) -> Model:
+    """To float32. On the way to a merge or another scheme, and unless a dtype is given, to the config's dtype."""
+    if not dequantize and not lora:
         return model
+    return with_plain_weights(model, in_stated_dtype=bool(quantize or lora) and not dtype)
+
+
+def with_plain_weights(model: Model, *, in_stated_dtype: bool) -> Model:
     from tensorsmith.models import experts
     from tensorsmith.quantization.decoding import decoded
 
@@ -103,7 +110,7 @@ def dequantized(model: Model, *, dequantize: bool, quantize: str | None, dtype: 
         if result.is_changed:
             model = _with_version_warning(model, component)
             plain = experts.as_plain(plain, str(component.config.content.get("model_type")), stored)
-            plain = dict(_in_dtype_of(component, plain)) if quantize and not dtype else plain
+            plain = dict(_in_dtype_of(component, plain)) if in_stated_dtype else plain
             component = component.edited(_forget_quantization)._replace(is_decoded=True)
         tensors.update(plain)
         notes += result.notes

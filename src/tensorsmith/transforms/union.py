@@ -14,7 +14,7 @@ from tensorsmith.transforms.parts import group_of, refuse_part
 _ADAPTER_TENSOR = r"lora[._](A|B|a|b|down|up|embedding_[AB])\b|hada_w1|lokr_w1|ia3_l|^prompt_embeddings$"
 
 
-def _is_adapter(model: Model) -> bool:
+def is_adapter(model: Model) -> bool:
     weights = model.components[0].weights
     return bool(weights and weights.is_adapter) or any(re.search(_ADAPTER_TENSOR, name) for name in model)
 
@@ -58,10 +58,10 @@ def union(models: Sequence[Model], *, last_wins: bool) -> Model:
     whole, *others = models
     for other in others:
         whole = _with(whole, other, last_wins)
-    adapters = [model for model in models if _is_adapter(model)] if others else []
+    adapters = [model for model in models if is_adapter(model)] if others else []
     if 0 < len(adapters) < len(models):
         return whole.with_warning(
             f"{adapters[0].origin.path} is an adapter, and was not merged: its tensors are only written beside the "
-            f"model's, whose weights are unchanged. To merge it, use peft's merge_and_unload()."
+            f"model's, whose weights are unchanged. To merge it, give it as --lora."
         )
     return whole
