@@ -32,7 +32,7 @@ def write_folder(path, tensors, size, quantization=None):
 
 
 def write_llama(size, path):
-    shapes = models.language_model_shapes(*size)
+    shapes = models.language_model_shapes(*size) | {"model.norm.weight": (size[1],)}
     described = [f"{name}={'x'.join(map(str, shape))}" for name, shape in shapes.items()]
     ts.generate(weights := path.with_suffix(".safetensors"), described, dtype="bfloat16", fill="normal:0,0.02")
     with ts.open(weights) as tensors:

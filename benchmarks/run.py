@@ -14,6 +14,7 @@ import formats
 import frontier
 import harness
 import in_memory
+import merging
 import quantizing
 import remote
 import scale
@@ -24,6 +25,7 @@ SUITES = {
     "consolidating": consolidating.rows,
     "dequantizing": dequantizing.rows,
     "quantizing": quantizing.rows,
+    "merging": merging.rows,
     "formats": formats.rows,
     "frontier": frontier.rows,
     "remote": remote.rows,

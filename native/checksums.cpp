@@ -21,6 +21,35 @@ void report(const char* kernel, const char* from, const char* to, const void* da
   printf("%s %s %s %016llx\n", kernel, from, to, static_cast<unsigned long long>(sum));
 }
 
+void report_arithmetic(const tensorsmith::Kernels& kernels, const Bytes& input, Bytes& output, int type, bool is_double) {
+  using tensorsmith::Opcode;
+  const char* name = kernels.types[type].name;
+  std::vector<tensorsmith::Step> steps = {{Opcode::kLoad, 0, {0}, 0}, {Opcode::kLoad, 1, {1}, 0}, {Opcode::kConstant, 2, {}, 0.3}};
+  for (uint32_t code = uint32_t(Opcode::kAdd); code <= uint32_t(Opcode::kWhere); ++code) {
+    steps.push_back({Opcode(code), 3, {code % 2, 2, 1}, 0});
+    steps.push_back({Opcode::kAdd, 0, {0, 3}, 0});
+  }
+  steps.push_back({Opcode::kTotal, 0, {0}, 0});
+  steps.push_back({Opcode::kStore, 0, {0}, 0});
+  alignas(64) static uint8_t registers[4 * sizeof(double) * tensorsmith::kRegisterLength];
+  const tensorsmith::Input inputs[] = {{input.data(), type, false}, {input.data() + 64, type, false}};
+  double total = 0;
+  kernels.evaluate({steps.data(), steps.size(), is_double, inputs, registers, type, output.data()}, 0, 3001, &total);
+  report("evaluate", name, "", output.data(), output.size());
+  report("total", name, "", &total, sizeof total);
+  kernels.multiply({input.data(), input.data() + 64, output.data(), 7, 101, 75, 80, is_double, false});
+  report("multiply", name, "", output.data(), output.size());
+}
+
+void report_masks(const tensorsmith::Kernels& kernels, Bytes& output) {
+  kernels.uniform(12345, 678, output.data(), 3001);
+  report("uniform", "", "", output.data(), output.size());
+  std::vector<uint32_t> counts(1 << 16);
+  kernels.tally(output.data(), 3001, 0, 16, 16, counts.data());
+  kernels.tally(output.data(), 3001, 0x3F00, 0, 16, counts.data());
+  report("tally", "", "", counts.data(), sizeof(uint32_t) * counts.size());
+}
+
 }  // namespace
 
 int main() {
@@ -56,7 +85,9 @@ int main() {
       report("quantize", name, "", output.data(), output.size());
       report("error", name, "", &error, 2 * sizeof(double));
     }
+    for (const bool is_double : {false, true}) report_arithmetic(kernels, input, output, type, is_double);
   }
+  report_masks(kernels, output);
   for (const int64_t item : {1, 2, 4, 8, 16}) {
     const tensorsmith::Axis axes[] = {{101, item, 150 * item}, {150, 101 * item, item}};
     kernels.copy(input.data(), output.data(), axes, 2, item);

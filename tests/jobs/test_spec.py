@@ -18,6 +18,8 @@ DECIDING = {
     "variant": ("--variant fp16", "fp16"),
     "dequantize": ("--dequantize", True),
     "densify": ("--densify", True),
+    "lora": ("--lora a --lora b", ["a", "b"]),
+    "lora_scale": ("--lora-scale 0.5", 0.5),
     "root": ("--root model", "model"),
     "include": ("--include 'a*' --include b", ["a*", "b"]),
     "exclude": ("--exclude 'a*'", "a*"),
@@ -36,6 +38,7 @@ DECIDING = {
     "byte_order": ("--byte-order big", "big"),
     "max_shard_size": ("--max-shard-size 2KB", 2000),
 }
+NEEDS = {"lora_scale": "lora"}  # an option that means nothing without another
 DESTINATIONS = {"quantize": "out.gguf", "format": "out.bin", "byte_order": "out.h5"}
 
 
@@ -65,11 +68,14 @@ def test_every_deciding_option_is_tried_here():
 @pytest.mark.parametrize("name", DECIDING)
 def test_an_option_gives_one_spec_however_it_is_spelled(spec_of, name):
     (typed, value), destination = DECIDING[name], DESTINATIONS.get(name, "out/")
-    spec = spec_of(ts.convert, "in", destination, **{name: value})
+    needed = {NEEDS[name]: "x"} if name in NEEDS else {}
+    typed += "".join(f" --{option} x" for option in needed)
+    spec = spec_of(ts.convert, "in", destination, **{name: value}, **needed)
     from_command_line = spec_of(run, ["convert", "in", destination, *shlex.split(typed)])
     assert spec == from_command_line == pickle.loads(pickle.dumps(spec))
     assert spec.digest() == from_command_line.digest()
-    assert spec.digest() != spec_of(ts.convert, "in", "out.gguf" if name == "format" else destination).digest()
+    without = spec_of(ts.convert, "in", "out.gguf" if name == "format" else destination, **needed)
+    assert spec.digest() != without.digest()
 
 
 def test_how_a_job_is_run_is_no_part_of_it(spec_of):
