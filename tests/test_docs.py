@@ -1,12 +1,14 @@
 """The manual's examples do what it says."""
 
 import doctest
+import glob
 import re
 import shlex
 import warnings
 from pathlib import Path
 
 import pytest
+import tiny_models
 import torch
 import torch.distributed.checkpoint as dcp
 from sharded_files import write_zero
@@ -14,6 +16,11 @@ from sharded_files import write_zero
 import tensorsmith as ts
 
 ROOT = Path(__file__).parent.parent
+CONVERTING, MERGING = (ROOT / "docs/recipes.md").read_text("utf-8").split("## Merging")
+
+
+def blocks(language, text):
+    return re.findall(rf"```{language}\n(.*?)\n```", text, re.DOTALL)
 
 
 @pytest.fixture
@@ -47,12 +54,93 @@ def inputs_of_recipes(tmp_path):
 
 
 @pytest.mark.usefixtures("inputs_of_recipes")
-@pytest.mark.parametrize("recipe", re.findall(r"```sh\n(.*?)\n```", (ROOT / "docs/recipes.md").read_text(), re.DOTALL))
+@pytest.mark.parametrize("recipe", blocks("sh", CONVERTING))
 def test_a_recipe(cli, recipe):
     for line in recipe.splitlines():
         _, command, *arguments = shlex.split(line)
         outcome = cli(command, *arguments)
         assert (outcome.status, outcome.err) == (int(command == "diff"), "")
+
+
+@pytest.fixture
+def follow(cli, tmp_path, monkeypatch):
+    """Runs the recipe for merging that writes this folder."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(folder):
+        for text in blocks("yaml", MERGING):
+            Path(text.split()[1]).write_text(text)
+        (recipe,) = [text for text in blocks("(?:sh|python)", MERGING) if folder in text]
+        if not recipe.startswith("tensorsmith"):
+            exec(recipe, {})
+            return
+        arguments = [path for word in shlex.split(recipe)[1:] for path in sorted(glob.glob(word)) or [word]]
+        outcome = cli(*arguments)
+        assert (outcome.status, outcome.err) == (0, "")
+
+    return run
+
+
+def llama_plus(change, folder=None):
+    model = tiny_models.built("llama", torch.float32)
+    with torch.no_grad():
+        model.model.norm.weight += torch.as_tensor(change)
+    if folder:
+        model.save_pretrained(folder)
+    return model
+
+
+@pytest.mark.consumer
+def test_the_recipe_for_an_adapter(follow):
+    peft = pytest.importorskip("peft")
+    adapted = peft.get_peft_model(tiny_models.saved("llama", "base"), peft.LoraConfig(init_lora_weights=False))
+    adapted.save_pretrained("adapter")
+    follow("merged/")
+    assert tiny_models.error_of("merged", adapted.merge_and_unload()) < tiny_models.TOLERANCES["fp8"]
+    assert tiny_models.error_of("merged", tiny_models.built("llama")) > 2 * tiny_models.TOLERANCES["fp8"]
+
+
+@pytest.mark.consumer
+def test_the_recipe_for_a_mean(follow):
+    for step, change in ((100, 1), (200, 2), (300, 6)):
+        llama_plus(change, f"run/checkpoint-{step}")
+    follow("mean/")
+    assert tiny_models.error_of("mean", llama_plus(3)) < 1e-5
+
+
+@pytest.mark.consumer
+def test_the_recipe_for_two_tuned_models(follow):
+    for folder, change in (("base", 0), ("code", [2, 0.1] * 64), ("maths", [0.1, -3] * 64)):
+        llama_plus(change, folder)
+    follow("both/")
+    assert tiny_models.error_of("both", llama_plus([2, -3] * 64)) < 1e-5
+
+
+@pytest.mark.consumer
+def test_the_recipe_for_dropping_layers(follow):
+    model = tiny_models.saved("llama", "base", num_hidden_layers=4, dtype=torch.float32)
+    follow("pruned/")
+    del model.model.layers[1:3]
+    assert tiny_models.error_of("pruned", model) == 0
+
+
+@pytest.mark.consumer
+def test_the_recipe_for_splitting(follow):
+    model = tiny_models.saved("phi3", "phi3", num_key_value_heads=1, dtype=torch.float32)
+    follow("split/")
+    loader = pytest.importorskip("transformers").AutoModelForCausalLM
+    split, report = loader.from_pretrained("split", output_loading_info=True)
+    assert (type(split).__name__, any(report.values())) == ("MistralForCausalLM", False)
+    torch.testing.assert_close(tiny_models.logits(split), tiny_models.logits(model))
+
+
+@pytest.mark.consumer
+def test_the_recipe_for_stacking(follow):
+    model = tiny_models.saved("qwen3-moe", "moe", dtype=torch.float32)
+    with pytest.warns(UserWarning, match="experts"):
+        follow("stacked/")
+    ts.assert_close(ts.open("stacked"), model.state_dict(), rtol=0, atol=0)
+    assert tiny_models.error_of("stacked", model) == 0
 
 
 @pytest.mark.usefixtures("clone")
