@@ -15,7 +15,7 @@ def add_arguments(parser: Parser) -> None:
     group = parser.add_argument_group("merging")
     group.add_argument("--method", metavar="NAME", help=f"{', '.join(METHODS)} (default: linear)")
     group.add_argument(
-        "--weights", metavar="X,Y", action="append", help="one for all models, or one for each (default: equal)"
+        "--weights", metavar="X,Y", action="append", help="one for all models, or one for each (default: 1)"
     )
     group.add_argument("--base", metavar="SRC", help="the model that the others were tuned from")
     group.add_argument("--density", metavar="X,Y", action="append", help="the fraction of each one's changes to keep")
@@ -35,5 +35,5 @@ def add_arguments(parser: Parser) -> None:
 
 
 def run(options: Namespace) -> int:
-    with suspecting_shifted_arguments(options.sources, options.destination):
+    with suspecting_shifted_arguments(options.sources, options.destination, is_likely=bool(options.base)):
         return run_writing(ts.merge, options)

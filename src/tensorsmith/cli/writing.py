@@ -48,9 +48,8 @@ def _print_errors(errors: Mapping[str, float]) -> None:
     if errors:
         median = list(errors.values())[len(errors) // 2]
         print(f"Quantised {counted(len(errors), 'weight')}. Relative error: median {100 * median:.3g}%, and worst")
-        print(
-            table(([name, f"{100 * error:.3g}%"] for name, error in islice(errors.items(), _ERRORS_SHOWN)), "<>", "  ")
-        )
+        worst = islice(errors.items(), _ERRORS_SHOWN)
+        print(table(([name, f"{100 * error:.3g}%"] for name, error in worst), "<>", "  "))
 
 
 def _file_lines(result: Conversion, *, is_dry_run: bool) -> Iterator[str]:

@@ -15,8 +15,7 @@ from tensorsmith.jobs.spec import JobSpec, Sources, each_source
 from tensorsmith.jobs.values import Numbers, numbers
 from tensorsmith.output.report import Conversion
 from tensorsmith.storage.places import PathLike
-from tensorsmith.transforms.merge import validation
-from tensorsmith.transforms.merge.arguments import request_of
+from tensorsmith.transforms.merge import arguments, validation
 from tensorsmith.transforms.merge.recipe import Request
 
 
@@ -46,14 +45,19 @@ def merge(
         raise ArgumentError("merge() needs a destination")
     if recipe is None and len(paths) == 1 and str(paths[0]).lower().endswith((".yml", ".yaml")):
         recipe = paths.pop()
+    weights, density = numbers(weights), numbers(density)
+    if weights or density:
+        arguments.refuse_stray_numbers([*paths, destination])
     if recipe is None:
-        request = request_of(paths, method or "linear", base, numbers(weights), numbers(density))
+        request = arguments.request_of(paths, method or "linear", base, weights, density)
     else:
-        stated = {"sources": paths, "--method": method, "--weights": numbers(weights), "--base": base}
-        request = _in_recipe(recipe, stated | {"--density": numbers(density)})
+        given = {"the sources": paths, "--method": method, "--weights": weights, "--base": base, "--density": density}
+        request = _in_recipe(recipe, given)
     validation.check(request.recipe)
     options["dtype"] = options.get("dtype") or request.out_dtype
-    spec = JobSpec.of(request.sources, options, Destination.parse(destination, options))
+    target = Destination.parse(destination, options)
+    arguments.refuse_replacing_a_save(request.sources, target.path)
+    spec = JobSpec.of(request.sources, options, target)
     seeded = request.recipe if seed is None else request.recipe._replace(seed=operator.index(seed))
     return run(spec._replace(recipe=seeded), options)
 

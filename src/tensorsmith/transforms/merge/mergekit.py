@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import os
-import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import NamedTuple
 
 from tensorsmith.dtype import as_dtype
 from tensorsmith.errors import ArgumentError
-from tensorsmith.storage.places import PathLike, Place, as_place, portable
+from tensorsmith.storage.places import PathLike, as_place
 from tensorsmith.transforms.merge.methods import METHODS, method_named
 from tensorsmith.transforms.merge.recipe import Input, Recipe, Request, Setting, Settings, Slice
+from tensorsmith.transforms.merge.references import References
+from tensorsmith.transforms.merge.validation import PARAMETERS
 from tensorsmith.transforms.merge.yaml_file import Node, read_yaml
 
 _STRUCTURES = ("models", "slices", "modules")
@@ -20,12 +19,6 @@ _KEYS = (
     "merge_method", *_STRUCTURES, "base_model", "parameters", "dtype", "out_dtype", "tokenizer", "tokenizer_source",
     "random_seed",
 )  # fmt: skip
-_HUB_NAME = r"(\w[\w.-]*)/\w[\w.-]*(@[\w./-]+)?"
-
-
-class _Reference(NamedTuple):
-    model: Place
-    adapter: Place | None
 
 
 def request_in(recipe: PathLike | Mapping[str, object]) -> Request:
@@ -82,103 +75,64 @@ def _structure(owner: Node, known: tuple[str, ...]) -> str:
     return given[0]
 
 
+def _refuse_misplaced_parameters(top: Node) -> None:
+    if names := [key for key in top.entries() if key in PARAMETERS]:
+        raise top.error(f"{names[0]} is a parameter, so indent it under the key parameters")
+
+
 class _Reader:
     def __init__(self, top: Node, folder: Path) -> None:
-        self._top, self._folder = top, folder
-        self._keys = top.entries(_KEYS)
+        _refuse_misplaced_parameters(top)
+        self._top, self._keys = top, top.entries(_KEYS)
         self._method = method_named(top.at("merge_method").text())
-        self._numbers: dict[_Reference, int] = {}  # by its absolute paths
-        self._references: list[_Reference] = []
+        self._references = References(folder)
 
     def request(self) -> Request:
         top = self._top
         slices = tuple(self._slices(top, _settings(top)))
-        base = self._base(top)
-        dtype, seed = (
-            _dtype(top.at("dtype")),
-            top.at("random_seed").whole_number() if "random_seed" in self._keys else 0,
-        )
-        adapters = tuple((n, portable(each.adapter)) for n, each in enumerate(self._references) if each.adapter)
-        template = base if base is not None else (slices[0].base or slices[0].inputs[0]).model
-        recipe = Recipe(self._method, slices, template, self._tokenizer(), adapters, dtype, seed)
-        return Request(recipe, [each.model for each in self._references], _dtype(top.at("out_dtype")) or dtype)
-
-    # Models
-
-    def _is_local(self, text: str) -> bool:
-        return any(os.path.exists(folder / os.path.expanduser(text)) for folder in (Path(), self._folder))
-
-    def _place(self, text: str) -> Place:
-        """From the current folder, or else from the recipe's, or else on the Hub."""
-        hub = re.fullmatch(_HUB_NAME, text)
-        if hub and not self._is_local(text) and not self._is_local(hub[1]):
-            return as_place(f"hf://{text}")
-        place = as_place(text)
-        is_beside = isinstance(place, Path) and not os.path.exists(place) and self._is_local(text)
-        return self._folder / text if is_beside else place
-
-    def _path(self, node: Node) -> str:
-        if isinstance(node.value, os.PathLike):
-            return str(os.fspath(node.value))
-        if not isinstance(node.value, Mapping):
-            return node.text()
-        has_revision = "revision" in node.entries(("path", "revision"))
-        return node.at("path").text() + (f"@{node.at('revision').text()}" if has_revision else "")
-
-    def _reference(self, node: Node) -> _Reference:
-        if isinstance(node.value, Mapping) and "path" not in node.value:
-            has_adapter = "lora" in node.entries(("model", "lora"))
-            model, adapter = self._path(node.at("model")), self._path(node.at("lora")) if has_adapter else ""
-        elif self._is_local(model := self._path(node)):
-            adapter = ""
-        else:
-            model, _, adapter = model.rpartition("+") if "+" in model else (model, "", "")
-        return _Reference(self._place(model.strip()), self._place(adapter.strip()) if adapter else None)
-
-    def _model(self, node: Node) -> int:
-        reference = self._reference(node)
-        key = _Reference(portable(reference.model), reference.adapter and portable(reference.adapter))
-        if key not in self._numbers:
-            self._numbers[key] = len(self._references)
-            self._references.append(reference)
-        return self._numbers[key]
+        template = self._base(top)
+        if template is None:
+            template = (slices[0].base or slices[0].inputs[0]).model
+        dtype = _dtype(top.at("dtype"))
+        seed = top.at("random_seed").whole_number() if "random_seed" in self._keys else 0
+        recipe = Recipe(self._method, slices, template, self._tokenizer(), self._references.adapters, dtype, seed)
+        return Request(recipe, self._references.sources, _dtype(top.at("out_dtype")) or dtype)
 
     def _base(self, owner: Node) -> int | None:
-        node = owner.at("base_model") if owner.at("base_model").value is not None else self._top.at("base_model")
-        return None if node.value is None else self._model(node)
+        """Its own, or else the recipe's."""
+        nodes = (owner.at("base_model"), self._top.at("base_model"))
+        return next((self._references.number(node) for node in nodes if node.value is not None), None)
+
+    def _tokenizer_source(self) -> Node:
+        if "tokenizer" not in self._keys:
+            return self._top.at("tokenizer_source")
+        if "tokenizer_source" in self._keys:
+            raise self._top.error("expected tokenizer or tokenizer_source, and found both")
+        section = self._keys["tokenizer"]
+        return section.entries(("source",)).get("source", section._replace(value="union"))
 
     def _tokenizer(self) -> int | None:
-        """None for the base's, or else the first model's."""
-        if "tokenizer" in self._keys and "tokenizer_source" in self._keys:
-            raise self._top.error("expected tokenizer or tokenizer_source, and found both")
-        node = self._top.at("tokenizer_source")
-        if "tokenizer" in self._keys:
-            node = (
-                self._keys["tokenizer"]
-                .entries(("source",))
-                .get("source", self._keys["tokenizer"]._replace(value="union"))
-            )
+        """None for the template's."""
+        node = self._tokenizer_source()
         if node.value in (None, "base"):
             return None
         if node.value == "union":
             raise node.error(
                 "a union of tokenizers is not supported. If the models have one vocabulary, leave this key out."
             )
-        count = len(self._references)
-        number = self._model(
-            node._replace(value=node.value.removeprefix("model:")) if isinstance(node.value, str) else node
-        )
+        if isinstance(node.value, str):
+            node = node._replace(value=node.value.removeprefix("model:"))
+        count = len(self._references.sources)
+        number = self._references.number(node)
         if number >= count:
             raise node.unexpected("base, or one of the models that are merged")
         return number
-
-    # Layers
 
     def _slices(self, owner: Node, outer: Settings) -> Iterator[Slice]:
         structure = _structure(owner, _STRUCTURES)
         node = owner.at(structure)
         if structure == "models":
-            yield self._slice(node, self._base(self._top), outer)
+            yield self._of_models(node, outer)
         elif structure == "slices":
             for each in node.elements():
                 each.entries(("sources", "base_model", "parameters"))
@@ -190,9 +144,18 @@ class _Reader:
 
     def _input(self, node: Node) -> Input:
         if not isinstance(node.value, Mapping):
-            return Input(self._model(node))
+            return Input(self._references.number(node))
         node.entries(("model", "layer_range", "parameters"))
-        return Input(self._model(node.at("model")), _layers(node.at("layer_range")), _settings(node))
+        return Input(self._references.number(node.at("model")), _layers(node.at("layer_range")), _settings(node))
+
+    def _of_models(self, models: Node, settings: Settings) -> Slice:
+        """A base that isn't listed is one more model, also to a method without a base, if a weight applies to it."""
+        base = self._base(self._top)
+        slice = self._slice(models, base, settings)
+        if base is None or any(member.model == base for member in slice.members):
+            return slice
+        has_weight = any(each.parameter == "weight" for each in settings)
+        return slice._replace(inputs=(*slice.inputs, Input(base))) if has_weight else slice
 
     def _slice(self, sources: Node, base: int | None, settings: Settings) -> Slice:
         inputs = [self._input(each) for each in sources.elements()]

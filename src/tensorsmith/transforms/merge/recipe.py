@@ -5,7 +5,6 @@ Its structure and its rules for parameters are those of mergekit's files.
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from typing import NamedTuple, TypeAlias
 
 from tensorsmith.storage.places import Place
@@ -22,19 +21,18 @@ class Setting(NamedTuple):
         """`depth` runs from 0 to 1."""
         place = depth * (len(self.gradient) - 1)
         below, fraction = int(place), place % 1
-        return (
-            (1 - fraction) * self.gradient[below] + fraction * self.gradient[below + 1]
-            if fraction
-            else self.gradient[below]
-        )
+        if not fraction:
+            return self.gradient[below]
+        return (1 - fraction) * self.gradient[below] + fraction * self.gradient[below + 1]
 
 
 Settings: TypeAlias = tuple[Setting, ...]
 
 
-def value_of(parameter: str, settings: Iterable[Setting], name: str, depth: float) -> float | None:
+def value_of(parameter: str, settings: Settings, name: str, depth: float, default: float | None) -> float | None:
     """The first setting that applies wins."""
-    return next((each.at(depth) for each in settings if each.parameter == parameter and each.filter in name), None)
+    applying = (each for each in settings if each.parameter == parameter and each.filter in name)
+    return next((each.at(depth) for each in applying), default)
 
 
 class Input(NamedTuple):
@@ -53,6 +51,13 @@ class Slice(NamedTuple):
     @property
     def members(self) -> tuple[Input, ...]:
         return self.inputs if self.base is None else (*self.inputs, self.base)
+
+    def lead(self, template: int) -> int:
+        """The place among `members` of the one that gives the order, the dtypes, and whatever is not merged."""
+        models = [member.model for member in self.members]
+        if self.base is not None:
+            return len(models) - 1
+        return models.index(template) if template in models else 0
 
 
 class Recipe(NamedTuple):

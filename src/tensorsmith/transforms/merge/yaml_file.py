@@ -46,9 +46,8 @@ class Node(NamedTuple):
         return FormatError(f"{self.file}: {f'at {self.path}, ' if self.path else ''}{problem}")
 
     def unexpected(self, wanted: str) -> FormatError:
-        return self.error(
-            f"expected {wanted}, and found {'nothing' if self.value is None else reprlib.repr(self.value)}"
-        )
+        found = "nothing" if self.value is None else reprlib.repr(self.value)
+        return self.error(f"expected {wanted}, and found {found}")
 
     def _child(self, value: object, path: str) -> Node:
         self.budget.spend()
@@ -63,7 +62,7 @@ class Node(NamedTuple):
         entries = {str(key): self.at(key) for key, value in self.value.items() if value is not None}
         for key in entries:
             if known is not None and key not in known:
-                hint = suggestion(key, known) or f" The keys here are {', '.join(known)}."
+                hint = suggestion(key, known) or f" Leave it out. The keys here are {', '.join(known)}."
                 raise self.error(f"the key {key!r} is not supported.{hint}")
         return entries
 
