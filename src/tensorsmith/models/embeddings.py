@@ -11,9 +11,13 @@ from tensorsmith.sources.view import tie_key
 
 TIE_KEY = "tie_word_embeddings"
 _EMBEDDING = r"(.*\.)?(embed_tokens|wte|word_embeddings|shared|embed_in|tok_embeddings|tokens_embed|embeddings)\.weight"
-_HEAD = r"(.*\.)?(lm_head(\.decoder)?|predictions\.decoder|vocab_projector|embed_out|output_projection)\.weight"
-_WHISPER_HEAD = "proj_out.weight"  # a diffusion model has many modules of this name, but deeper
-_HEAD_NAMES = {"gpt_neox": "embed_out.weight", "biogpt": "output_projection.weight"}  # by model_type
+_HEAD = (
+    r"(.*\.)?((generator_)?lm_head(\.decoder)?|predictions\.decoder|vocab_projector|embed_out|output_projection)"
+    r"\.weight"
+)
+_TOP_HEADS = ("proj_out.weight", "decoder.weight")  # Whisper's and ModernBERT's. Deeper down, these are other modules
+# By model_type.
+_HEAD_NAMES = {"gpt_neox": "embed_out.weight", "biogpt": "output_projection.weight", "whisper": "proj_out.weight"}
 
 
 def is_embedding(name: str) -> bool:
@@ -21,7 +25,7 @@ def is_embedding(name: str) -> bool:
 
 
 def is_head(name: str) -> bool:
-    return name == _WHISPER_HEAD or bool(re.fullmatch(_HEAD, name))
+    return name in _TOP_HEADS or bool(re.fullmatch(_HEAD, name))
 
 
 def embedding_of(tensors: Mapping[str, Tensor]) -> str | None:
@@ -34,6 +38,15 @@ def head_of(tensors: Mapping[str, Tensor]) -> str | None:
     return next(filter(is_head, tensors), None)
 
 
+def head_beside_bias(tensors: Mapping[str, Tensor]) -> str | None:
+    """A masked-word model stores the bias of its tied head, which tells the head's name."""
+    for module in (name.removesuffix(".bias") for name in tensors if name.endswith(".bias")):
+        has_decoder = module.endswith("predictions") or f"{module}.dense.weight" in tensors
+        if is_head(head := f"{module}.decoder.weight" if has_decoder else f"{module}.weight"):
+            return head
+    return None
+
+
 def usual_head(config: Config) -> str:
     """Of a model that generates text."""
     return _HEAD_NAMES.get(str(config.content.get("model_type")), "lm_head.weight")
@@ -43,6 +56,8 @@ def is_tied(tensors: Mapping[str, Tensor], config: Config) -> bool:
     """Whether a head, if the model has one, is its embedding."""
     embedding, head = embedding_of(tensors), head_of(tensors)
     if embedding is None or (head and tensors[head].shape != tensors[embedding].shape):
+        return False
+    if head and config.value("scale_decoder_outputs") is False:  # T5 1.1, which transformers 5 saves as if tied
         return False
     if (stated := config.value(TIE_KEY)) is not None:
         return bool(stated)

@@ -12,16 +12,25 @@ from tensorsmith.storage.places import Place
 
 def with_adapters(model: Model, *, lora: Sequence[Place], lora_scale: Sequence[float], root: str | None) -> Model:
     """One after another. If an adapter fits several subtrees, such as a model and its EMA, `root` tells which."""
-    if len(lora_scale) not in (0, len(lora)) and not (lora and len(lora_scale) == 1):
-        raise ArgumentError(
-            f"--lora-scale was given {counted(len(lora_scale), 'time')} for {counted(len(lora), 'adapter')}. "
-            f"Give it once for all of them, or once for each --lora."
-        )
+    strengths = _strengths(lora_scale, len(lora))
     if not lora:
         return model
     from tensorsmith.transforms.lora.merging import with_adapter
 
-    strengths = lora_scale if len(lora_scale) == len(lora) else [*lora_scale, 1.0][:1] * len(lora)
+    base = model
     for place, strength in zip(lora, strengths, strict=True):
-        model = with_adapter(model, place, strength, root)
+        model = with_adapter(model, base, place, strength, root)
     return model
+
+
+def _strengths(given: Sequence[float], count: int) -> list[float]:
+    if not given:
+        return [1.0] * count
+    if len(given) == count:
+        return list(given)
+    if len(given) == 1 and count:
+        return [given[0]] * count
+    raise ArgumentError(
+        f"--lora-scale was given {counted(len(given), 'time')} for {counted(count, 'adapter')}. "
+        f"Give it once for all of them, or once for each --lora."
+    )

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from tensorsmith.base.scope import Scope
 from tensorsmith.core.checkpoint import Checkpoint
-from tensorsmith.core.tensor import Tensor
+from tensorsmith.core.tensor import Tensor, as_tensor
 from tensorsmith.errors import ArgumentError, FormatError, some_of
 from tensorsmith.formats.base import Input
 from tensorsmith.models import checkpoints
@@ -19,6 +19,7 @@ from tensorsmith.storage.places import Place
 from tensorsmith.transforms.checks import refuse_unreadable
 from tensorsmith.transforms.lora.names import Address, address_of
 from tensorsmith.transforms.lora.settings import Settings
+from tensorsmith.transforms.lora.weights import factor
 
 _NAMED = r"(\.[^.]+)?"  # a state dict has the adapter's name here, such as `default`
 _FACTOR = r"[._]lora(_linear_layer)?[._]"
@@ -47,6 +48,7 @@ _OTHER_KINDS = {
 }
 _WRAPPED = r"\.(token_adapter\.)?base_layer(?=\.(weight|bias)$)"
 _COPY = rf"\.modules_to_save{_NAMED}(?=\.[^.]+$)"
+_FOR_TRAINING = r"\.(original_module\.|lora_velora_|lora_monteclora_)"  # these take no part in inference
 _METADATA_KEY = "lora_adapter_metadata"
 
 
@@ -57,6 +59,12 @@ class Module(NamedTuple):
     key: str  # of one of its tensors, for messages
     tensors: dict[str, Tensor]  # by role
     settings: Settings | None
+
+    def scale(self, rank: int) -> float:
+        if self.settings is not None:
+            return self.settings.scale(self.address.path, rank)
+        alpha = self.tensors.get("alpha")
+        return 1 if alpha is None else float(as_tensor(factor(alpha))) / rank
 
 
 class Replacement(NamedTuple):
@@ -75,22 +83,27 @@ class Adapter(NamedTuple):
     modules: list[Module]
     replacements: list[Replacement]
 
+    @property
+    def task(self) -> str | None:
+        return self.settings.task if self.settings else None
+
 
 def read_adapter(place: Place, scope: Scope) -> Adapter:
     given = Input(place, scope)
     checkpoint = checkpoints.read(_entry_of(given))
     file = checkpoint.origin.path or place
-    config = Config(file.parent / ADAPTER_CONFIG, scope)
-    is_pefts = _is_named_as_pefts(file.name) or any(key.startswith("base_model.") for key in checkpoint)
+    config_file = file.parent / ADAPTER_CONFIG
+    config = Config(config_file, scope)
     if _is_named_as_pefts(file.name) and not config.exists and _METADATA_KEY not in checkpoint.metadata:
         raise ArgumentError(f"{file}: its scale is in {ADAPTER_CONFIG}, which is missing. Put that beside it.")
+    is_pefts = _is_named_as_pefts(file.name) or any(key.startswith("base_model.") for key in checkpoint)
     has_config = (is_pefts or given.is_folder) and config.exists
-    settings = Settings(config.content, file.parent / ADAPTER_CONFIG) if has_config else None
+    settings = Settings(config.content, config_file) if has_config else None
     refuse_unreadable(checkpoint)
-    files = (file, file.parent / ADAPTER_CONFIG, *checkpoint.origin.shards)
-    adapter = Adapter(place, file.parent if has_config else None, files, settings, [], [])
-    _sort(checkpoint, adapter)
-    return adapter
+    modules, others = _grouped(checkpoint, settings)
+    files = (file, config_file, *checkpoint.origin.shards)
+    folder = file.parent if has_config else None
+    return Adapter(place, folder, files, settings, modules, _replacements(others, settings, checkpoint))
 
 
 def _is_named_as_pefts(file: str) -> bool:
@@ -106,9 +119,9 @@ def _entry_of(given: Input) -> Input:
     return given.child(max(own, key=lambda name: name.endswith(".safetensors"))) if own else given
 
 
-def _sort(checkpoint: Checkpoint, adapter: Adapter) -> None:
-    """Puts each tensor among the adapter's modules or its replacements."""
-    roles = _ROLES if adapter.settings else _KOHYA_ROLES | _ROLES
+def _grouped(checkpoint: Checkpoint, settings: Settings | None) -> tuple[list[Module], dict[str, Tensor]]:
+    """The modules, and the tensors that belong to none."""
+    roles = _ROLES if settings else _KOHYA_ROLES | _ROLES
     ending = re.compile("(?:" + "|".join(f"(?P<{role}>{pattern})" for role, pattern in roles.items()) + ")$")
     embedded = _embedded_settings(checkpoint)
     modules: dict[Address, Module] = {}
@@ -120,8 +133,8 @@ def _sort(checkpoint: Checkpoint, adapter: Adapter) -> None:
             others[key] = tensor
             continue
         address = address_of(key[: match.start()])
-        settings = adapter.settings or embedded.get(key.partition(".")[0]) or embedded.get("")
-        module = modules.setdefault(address, Module(address, key, {}, settings))
+        own_settings = settings or embedded.get(key.partition(".")[0]) or embedded.get("")
+        module = modules.setdefault(address, Module(address, key, {}, own_settings))
         if (earlier := module.tensors.setdefault(match.lastgroup, tensor)) is not tensor:
             raise ArgumentError(f"{checkpoint.where}{earlier.name!r} and {key!r} are for one weight. Keep one adapter.")
     if not modules:
@@ -131,8 +144,7 @@ def _sort(checkpoint: Checkpoint, adapter: Adapter) -> None:
         )
     for module in modules.values():
         _require_whole(module, checkpoint)
-    adapter.modules.extend(modules.values())
-    adapter.replacements.extend(_replacements(others, adapter.settings, checkpoint))
+    return list(modules.values()), others
 
 
 def _refuse_other_kind(key: str, checkpoint: Checkpoint) -> None:
@@ -161,7 +173,7 @@ def _replacements(
                 f"{checkpoint.where}{key!r} is no part of a LoRA, so the adapter can't be merged exactly"
             )
         name = re.sub(_COPY, "", re.sub(_WRAPPED, "", key))
-        if ".original_module." in key or (name in found and name != key):
+        if re.search(_FOR_TRAINING, key) or (name in found and name != key):
             continue
         is_listed = settings is not None and settings.has_own_copy_of(name.rpartition(".")[0])
         found[name] = Replacement(address_of(name), tensor, is_listed or bool(re.search(_COPY, key)))

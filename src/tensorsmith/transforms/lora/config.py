@@ -12,17 +12,14 @@ from tensorsmith.models import embeddings
 from tensorsmith.models.config import Section, sections
 from tensorsmith.models.model import Component
 from tensorsmith.transforms.lora.adapter import Adapter
+from tensorsmith.transforms.lora.settings import TASKS
 from tensorsmith.transforms.lora.tying import architecture_of
 
-# By peft's task_type, the end of the architecture's name.
-_TASKS = {
-    "SEQ_CLS": "ForSequenceClassification",
-    "TOKEN_CLS": "ForTokenClassification",
-    "QUESTION_ANS": "ForQuestionAnswering",
-}
+_FAMILIES = {"gemma3_text": "Gemma3Text"}  # by model_type, where the classes for tasks have another name
+_OTHER_CLASSIFIERS = ("ImageClassification", "AudioClassification", "VideoClassification")  # peft has no task for them
 _TASK_HEAD = r"(.*\.)?(classifier|pre_classifier|classification_head|score|qa_outputs|pooler)\..*"
 _LABELS = r"(.*\.)?(classifier(\.out_proj|\.1)?|classification_head\.out_proj|score)\.weight"
-_HEAD_BIAS = r"(.*\.)?(lm_head(\.decoder)?|predictions(\.decoder)?|vocab_projector)\.bias"
+_HEAD_BIAS = r"(.*\.)?(lm_head|predictions)\.bias"  # BERT's and RoBERTa's, above the module with the weight
 
 
 def is_task_head(name: str) -> bool:
@@ -30,7 +27,8 @@ def is_task_head(name: str) -> bool:
 
 
 def has_a_row_for_each_token(name: str) -> bool:
-    return embeddings.is_embedding(name) or embeddings.is_head(name) or bool(re.fullmatch(_HEAD_BIAS, name))
+    weight = re.sub(r"\.bias$", ".weight", name)
+    return embeddings.is_embedding(name) or embeddings.is_head(weight) or bool(re.fullmatch(_HEAD_BIAS, name))
 
 
 def _resize_vocabulary(old: int, new: int, content: Section) -> None:
@@ -58,10 +56,8 @@ def _with_vocabulary(
     if embedding is None:
         return component
     old = len(before[embedding])
-    lengths = {
-        name: len(after[name]) for name in before if has_a_row_for_each_token(name) and before[name].shape[:1] == (old,)
-    }
-    lengths |= {name: len(after[name]) for name in after if name not in before and embeddings.is_head(name)}
+    names = (name for name in after if name not in before or before[name].shape[:1] == (old,))
+    lengths = {name: len(after[name]) for name in names if has_a_row_for_each_token(name)}
     new = lengths[embedding]
     if other := next((name for name in lengths if lengths[name] != new), None):
         raise ArgumentError(
@@ -75,12 +71,12 @@ def _with_task(component: Component, adapter: Adapter) -> Component:
     heads = [each for each in adapter.replacements if is_task_head(each.address.path)]
     if counts := [len(each.tensor) for each in heads if re.fullmatch(_LABELS, each.address.path)]:
         component = component.edited(partial(_number_labels, counts[0]))
-    ending = _TASKS.get(adapter.settings.task) if adapter.settings else None
     architecture = architecture_of(component.config)
-    if not (heads and ending and architecture) or architecture.endswith("Classification"):
+    if not (heads and architecture) or adapter.task not in TASKS or architecture.endswith(_OTHER_CLASSIFIERS):
         return component
     family = re.sub(r"(For[A-Z]\w*|LMHeadModel|Model)$", "", architecture)
-    return component.edited(partial(_name_architecture, family + ending))
+    family = _FAMILIES.get(str(component.config.content.get("model_type")), family)
+    return component.edited(partial(_name_architecture, family + TASKS[adapter.task]))
 
 
 def followed(

@@ -55,13 +55,15 @@ class Experts(NamedTuple):
                 yield name, product(left[number * rows : (number + 1) * rows], right)
 
 
-def parameter_of(module: Module) -> Address | None:
+def parameter_of(module: Module, finder: Finder, tensors: Mapping[str, Tensor]) -> Address | None:
     """The parameter that it adapts, if its settings name that and not a module."""
     path = re.sub(r"(\.base_layer)+$", "", module.address.path)
     names = module.settings.parameters_of(path) if module.settings else []
-    names = sorted(names, key=lambda name: (_ORDER.index(name) if name in _ORDER else 0, name))
-    depth = module.address.path[len(path) :].count(".")
-    return module.address._replace(path=f"{path}.{names[-1 - depth]}") if depth < len(names) else None
+    names.sort(key=lambda name: (_ORDER.index(name) if name in _ORDER else 0, name), reverse=True)
+    named = (module.address._replace(path=f"{path}.{name}") for name in names)
+    outermost_first = [each for each in named if finder.tensor(each) or find_experts(each, finder, tensors)]
+    depth = module.address.path.removeprefix(path).count(".")
+    return outermost_first[depth] if depth < len(outermost_first) else None
 
 
 def find_experts(parameter: Address, finder: Finder, tensors: Mapping[str, Tensor]) -> Experts | None:

@@ -39,6 +39,7 @@ _PARTS = {
         r"lora_te3_|(text_encoder_3|text_encoders\.t5xxl)\.", r"(text_encoder_3|text_encoders\.t5xxl)\."
     ),
 }
+_AUTOENCODERS = ("vae.", "first_stage_model.")
 _WRAPPERS = re.compile(
     r"(?<![^_])((base|language|text|diffusion)_model|model|transformer(?!_blocks)|processor|base_layer|orig_mod"
     r"|((fsdp|checkpoint)_wrapped_)?module|(?<=vision_tower_)vision_model)_"
@@ -47,6 +48,7 @@ _QKV = ("q", "k", "v")
 # In plain form: a name in memory, and what some checkpoints call that tensor.
 _RENAMED = (
     (r"_mlp_", "_block_sparse_moe_"),  # Mixtral
+    (r"_mlp_router_", "_block_sparse_moe_gate_"),  # PhiMoE
     (r"^lm_head_", "embed_out_"),  # GPT-NeoX
     (r"_to_out_(?=weight|bias)", "_to_out_0_"),  # diffusers' old attention processors
     (r"LayerNorm_weight$", "LayerNorm_gamma"),  # BERT
@@ -99,8 +101,14 @@ def _plain(name: str) -> str:
     return re.sub("_+", "_", _WRAPPERS.sub("", name.replace(".", "_"))).lstrip("_")
 
 
+def _paths_in(part: str, names: Collection[str]) -> dict[str, str]:
+    """The names in one part of a model, each with what follows that part's prefix."""
+    prefix = re.compile(rf"(state_dict\.)?({_PARTS[part].in_model})")
+    return {match.string: match.string[match.end() :] for match in filter(None, map(prefix.match, names))}
+
+
 class _Index:
-    """Of the names in one part of a model, each with what follows that part's prefix."""
+    """Of a model's names, by the plain forms of their paths."""
 
     def __init__(self, paths: dict[str, str]) -> None:
         self.paths = paths
@@ -130,16 +138,15 @@ class Finder:
         self._indexes: dict[str | None, _Index] = {}
 
     def _index(self, part: str | None) -> _Index:
-        """A model that has no parts is searched whole."""
         if part not in self._indexes:
-            patterns = {each: re.compile(rf"(state_dict\.)?({_PARTS[each].in_model})") for each in _PARTS}
-            if part is None or not any(each.match(name) for name in self._names for each in patterns.values()):
-                paths = {name: name for name in self._names}
-            else:
-                matches = filter(None, map(patterns[part].match, self._names))
-                paths = {match.string: match.string[match.end() :] for match in matches}
-            self._indexes[part] = _Index(paths)
+            self._indexes[part] = _Index(self._searched_for(part))
         return self._indexes[part]
+
+    def _searched_for(self, part: str | None) -> dict[str, str]:
+        """A model that has no parts is searched whole."""
+        if part is None or not any(_paths_in(each, self._names) for each in _PARTS):
+            return {name: name for name in self._names}
+        return _paths_in(part, self._names)
 
     def _spellings(self, path: str) -> Iterator[str]:
         first, _, rest = path.partition(".")
@@ -148,18 +155,25 @@ class Finder:
             yield plain
             yield from (re.sub(old, new, plain) for old, new in _RENAMED if re.search(old, plain))
 
-    def tensor(self, address: Address) -> str | None:
-        if (name := address.prefix + address.path) in self._names and not self._root:
-            return name
+    def _candidates(self, address: Address) -> list[str]:
         index = self._index(address.part)
         spellings = list(self._spellings(address.path))
         found = [name for plain in spellings for name in index.whole.get(plain, ())]
         if not found or self._root:
             found += [name for plain in spellings for name in index.endings.get(plain, ())]
-        found = [each for each in found if self._root and each.startswith(self._root)] or found
+        in_root = [name for name in found if self._root and name.startswith(self._root)]
+        return list(dict.fromkeys(in_root or found))
+
+    def tensor(self, address: Address) -> str | None:
+        name = address.prefix + address.path
+        if name in self._names and not self._root:
+            return name
+        found = self._candidates(address)
         if name in found:
             return name
-        if len(found := list(dict.fromkeys(found))) > 1:
+        if len(found) > 1:  # a VAE has some of a UNet's names
+            found = [each for each in found if not each.startswith(_AUTOENCODERS)] or found
+        if len(found) > 1:
             raise ArgumentError(f"the adapter's {name!r} could mean {some_of(found)}. Choose one subtree with --root.")
         return found[0] if found else None
 
@@ -177,6 +191,8 @@ class Finder:
         index = self._index(address.part)
         if not index.paths:
             return f"The model has no {address.part}."
+        if "blk.0.attn_norm.weight" in index.paths:
+            return "The model has llama.cpp's names and row order. Merge into the model that it was converted from."
         ours, theirs = _layout_of([address.path]), _layout_of(index.paths)
         nearest = difflib.get_close_matches(_plain(address.path), index.whole, n=3, cutoff=0)
         hint = f"The nearest names are {some_of([index.whole[plain][0] for plain in nearest])}."

@@ -13,7 +13,7 @@ from tensorsmith.transforms.lora.adapter import Adapter, Module, Replacement
 from tensorsmith.transforms.lora.config import is_task_head
 from tensorsmith.transforms.lora.experts import Experts, find_experts, parameter_of
 from tensorsmith.transforms.lora.names import Address, Finder, Target
-from tensorsmith.transforms.lora.tying import Side
+from tensorsmith.transforms.lora.tying import Side, Tie
 
 
 class Placing:
@@ -21,9 +21,10 @@ class Placing:
         self._model, self._adapter = model, adapter
         self._config = model.components[0].config
         self.tie = tying.tie_of(model, adapter)
+        self.tied_biases = tying.tied_biases(model, self.tie)
         self.is_untied = False
-        names = dict.fromkeys([*model, *(self.tie or ())])
-        self.finder = Finder(names, str(self._config.content.get("model_type")), root)
+        names = dict.fromkeys([*model, *(self.tie or ()), *self.tied_biases])
+        self._finder = Finder(names, str(self._config.content.get("model_type")), root)
         self.replacements: dict[str, Replacement] = {}
         self.modules: dict[Target, Module] = {}
         self.experts: list[tuple[Experts, Module]] = []
@@ -32,35 +33,44 @@ class Placing:
             self._place_replacement(replacement)
         for module in adapter.modules:
             self._place_module(module)
-        self._settle_tie()
+        if self.tie is not None:
+            self._settle(self.tie)
+        if self._config.content.get("is_encoder_decoder"):
+            self._refuse_split_sharing()
 
-    def _shared_embedding(self, address: Address) -> str | None:
-        """An encoder and a decoder have their own names for the one that the checkpoint has."""
+    def _find(self, address: Address) -> str | None:
+        """An encoder and a decoder have their own names for the one embedding that the checkpoint has."""
         is_shared = self._config.content.get("is_encoder_decoder") and embeddings.is_embedding(address.path)
-        return embeddings.embedding_of(self._model) if is_shared else None
+        return self._finder.tensor(address) or (embeddings.embedding_of(self._model) if is_shared else None)
 
     def _place_replacement(self, replacement: Replacement) -> None:
         address, key = replacement.address, str(replacement.tensor.name)
-        name = self.finder.tensor(address) or self._shared_embedding(address)
-        name = name or (address.path if is_task_head(address.path) else None)
+        name = self._find(address) or (address.path if is_task_head(address.path) else None)
         if name is None:
             self._unplaced[key] = address
             return
+        name = self.tied_biases.get(name, name)
         earlier = self.replacements.setdefault(name, replacement)
         if earlier is not replacement and not earlier.tensor.equals(replacement.tensor):
             raise self._doubled(str(earlier.tensor.name), key, name)
 
+    def _target_of(self, weight: Address, module: Module) -> Target | None:
+        if name := self._find(weight):
+            return Target(name)
+        if weight.path in self.replacements:  # of a new head
+            return Target(weight.path)
+        return self._finder.fused(module.address)
+
     def _place_module(self, module: Module) -> None:
-        parameter = parameter_of(module)
-        if parameter and (experts := find_experts(parameter, self.finder, self._model)):
-            self.experts.append((experts, module))
-            return
-        address = parameter or module.address.child("weight")
-        name = self.finder.tensor(address) or self._shared_embedding(address)
-        name = name or (address.path if address.path in self.replacements else None)  # of a new head
-        target = Target(name) if name else None if parameter else self.finder.fused(module.address)
+        weight = module.address.child("weight")
+        if parameter := parameter_of(module, self._finder, self._model):
+            weight, module = parameter, module._replace(address=parameter)  # as the patterns of ranks name it
+            if experts := find_experts(parameter, self._finder, self._model):
+                self.experts.append((experts, module))
+                return
+        target = self._target_of(weight, module)
         if target is None:
-            self._unplaced[module.key] = address
+            self._unplaced[module.key] = weight
         elif (earlier := self.modules.setdefault(target, module)) is not module:
             raise self._doubled(earlier.key, module.key, target.name)
 
@@ -81,21 +91,24 @@ class Placing:
         if side.module:
             self.modules[Target(name)] = side.module
 
-    def _settle_tie(self) -> None:
+    def _settle(self, tie: Tie) -> None:
         """If it holds, only the embedding is left to change."""
-        if self.tie is not None:
-            embedding, head = map(self._side, self.tie)
-            embedding, head = tying.with_shared(embedding, head), tying.with_shared(head, embedding)
-            self.is_untied = not tying.stays_tied(embedding, head, self._adapter)
-            self._set_side(self.tie.embedding, embedding)
-            self._set_side(self.tie.head, head if self.is_untied else Side(None, None))
-        if self._config.content.get("is_encoder_decoder"):
-            side = self._side(embeddings.embedding_of(self._model) or "")
-            if self.is_untied or side.has_delta or side.has_own_copy:
-                raise ArgumentError(
-                    f"{self._adapter.place}: it changes the embedding or the head apart from the others that share "
-                    f"that matrix. An encoder-decoder model can't be untied, so it can't be merged exactly."
-                )
+        embedding, head = map(self._side, tie)
+        embedding, head = tying.with_shared_matrix(embedding, head), tying.with_shared_matrix(head, embedding)
+        head = tying.with_shared_tokens(head, embedding)
+        self.is_untied = not tying.stays_tied(embedding, head)
+        self._set_side(tie.embedding, embedding)
+        self._set_side(tie.head, head if self.is_untied else Side(None, None))
+
+    def _refuse_split_sharing(self) -> None:
+        if self._config.content.get("model_type") == "whisper":  # whose encoder has no tokens
+            return
+        side = self._side(embeddings.embedding_of(self._model) or "")
+        if self.is_untied or side.has_delta or side.has_own_copy:
+            raise ArgumentError(
+                f"{self._adapter.place}: it changes the embedding or the head apart from the others that share "
+                f"that matrix. An encoder-decoder model can't be untied, so it can't be merged exactly."
+            )
 
     def misses(self) -> dict[tuple[str, str], Miss | None]:
         """A key that finds nothing here may yet in another source."""
@@ -111,12 +124,14 @@ class Placing:
         total = len(adapter.modules) + len(adapter.replacements)
         message = (
             f"{adapter.place}: {key!r} finds no weight in {self._model.origin.path}. In all, {len(self._unplaced):,} "
-            f"of its {counted(total, 'module')} find none. {self.finder.hint(address)}"
+            f"of its {counted(total, 'module')} can't be placed. {self._finder.hint(address)}"
         )
-        parts = {module.address.part for module in self.modules.values()}
-        if not parts or address.part is None or address.part in parts:
+        placed = {module.address.part for module in self.modules.values()}
+        absent = {each.prefix: each.part for each in self._unplaced.values() if each.part and each.part not in placed}
+        if not placed or not absent:
             return message
+        options = " ".join(f"--exclude '{prefix}*'" for prefix in absent)
         return (
-            f"{message} To merge the adapter without its {address.part}, first write a copy: "
-            f"tensorsmith convert {adapter.place} part.safetensors --exclude '{address.prefix}*'"
+            f"{message} To merge the adapter without its {' and '.join(absent.values())}, first write a copy: "
+            f"tensorsmith convert {adapter.place} part.safetensors {options}"
         )

@@ -14,7 +14,7 @@ from tensorsmith.storage.places import Place
 _REWRITING = {
     "pissa": "PiSSA", "olora": "OLoRA", "corda": "CorDA", "astra": "Astra", "loftq": "LoftQ", "lora_ga": "LoRA-GA",
 }  # fmt: skip
-_HARMLESS = ("true", "false", "gaussian", "eva", "orthogonal", "mica", "nora")
+_HARMLESS = ("true", "false", "gaussian", "eva", "orthogonal", "mica", "nora", "none")
 _VARIANTS = {
     "alora_invocation_tokens": "aLoRA, which is active only after some tokens",
     "arrow_config": "Arrow, which routes each token to other adapters",
@@ -22,6 +22,12 @@ _VARIANTS = {
     "use_bdlora": "BD-LoRA, whose factors are block-diagonal",
     "kasa_config": "KaSA, which truncates the base",
     "layer_replication": "layer_replication, which repeats the base's layers",
+}
+# By the task_type of a model that has a head for its task, the end of that architecture's name.
+TASKS = {
+    "SEQ_CLS": "ForSequenceClassification",
+    "TOKEN_CLS": "ForTokenClassification",
+    "QUESTION_ANS": "ForQuestionAnswering",
 }
 _DEFAULT_RANK = _DEFAULT_ALPHA = 8
 
@@ -41,7 +47,7 @@ class Settings:
             if content.get(key):
                 raise ArgumentError(f"{self._where}: this adapter can't be merged exactly. It uses {variant}.")
         start = str(content.get("init_lora_weights", True)).lower()
-        if start not in (*_HARMLESS, "none"):
+        if start not in _HARMLESS:
             name = next((name for word, name in _REWRITING.items() if start.startswith(word)), repr(start))
             raise ArgumentError(
                 f"{self._where}: this adapter was initialised with {name}, so it belongs to a rewritten base, and "
@@ -84,17 +90,22 @@ class Settings:
         return bool(self._content.get(key))
 
     @property
-    def task(self) -> str:
-        return str(self._content.get("task_type"))
+    def task(self) -> str | None:
+        """Without a task_type, peft notes the class of the model."""
+        if stated := self._content.get("task_type"):
+            return str(stated)
+        model_class = str(self._typed("auto_mapping", dict).get("base_model_class"))
+        return next((task for task, ending in TASKS.items() if model_class.endswith(ending)), None)
 
     def has_own_copy_of(self, module: str) -> bool:
         """Whether the whole module was trained, apart from anything that it was tied to."""
         return any(module.endswith(str(each)) for each in self._typed("modules_to_save", list))
 
     def parameters_of(self, module: str) -> list[str]:
-        """Those of its own that `target_parameters` names."""
+        """What `target_parameters` may name in it. A bare name stands for that parameter of any module."""
         targets = (str(target).rpartition(".") for target in self._typed("target_parameters", list))
-        return list(dict.fromkeys(name for owner, _, name in targets if f".{module}".endswith(owner and f".{owner}")))
+        names = (name for owner, _, name in targets if not owner or f".{module}".endswith(f".{owner}"))
+        return list(dict.fromkeys(names))
 
     def tokens_of(self, module: str) -> list[int]:
         """The rows that were trained. A tied head has those of its embedding."""

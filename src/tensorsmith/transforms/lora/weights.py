@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from tensorsmith.base.layout import Layout, Shape
-from tensorsmith.core.tensor import as_tensor
+from tensorsmith.core.tensor import Tensor, as_tensor
 from tensorsmith.dtype import DTYPES
 from tensorsmith.engines import kernels
 from tensorsmith.errors import FormatError
@@ -38,6 +38,18 @@ def factor(tensor: View) -> View:
     tile = (1,) * tensor.ndim
     operand = Operand(deferred_cast(tensor, _FLOAT32), tile)
     return computed(_Finite(label(tensor)), [operand], Output(_FLOAT32, tensor.shape, tile))[0]
+
+
+def finite(tensor: View) -> View:
+    """For a tensor of any type that is to replace another."""
+    return factor(tensor) if tensor.is_floating_point and tensor.dtype is not _FLOAT64 else tensor
+
+
+def bands_of(weight: Tensor, count: int) -> list[Tensor]:
+    if count == 1 or not weight.ndim:
+        return [weight] * count
+    rows = -(-len(weight) // count)
+    return [weight[band * rows : (band + 1) * rows] for band in range(count)]
 
 
 def as_matrix(tensor: View) -> View:
