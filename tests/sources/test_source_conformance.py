@@ -21,6 +21,7 @@ import tensorsmith as ts
 from tensorsmith.arrays import fills
 from tensorsmith.base.layout import Layout
 from tensorsmith.commands.generate import _Generated
+from tensorsmith.core.tensor import as_tensor
 from tensorsmith.dtype import DTYPES, as_dtype
 from tensorsmith.engines.cpu import CPU
 from tensorsmith.engines.scratch import Scratch
@@ -212,7 +213,7 @@ def reshaped_transpose(stock):
     return deferred_reshape(stock.stored(stock.normal()).T, SHAPE), stock.normal().T.reshape(SHAPE)
 
 
-@case("Mosaic", 1)
+@case("Mosaic", 1, has_identity=True)
 def tiled(stock):
     values = stock.normal()
     boxes = itertools.product(itertools.pairwise([0, 30, 31, ROWS]), itertools.pairwise([0, 100, COLUMNS]))
@@ -311,6 +312,13 @@ def reduced(stock):
 def expression(stock):
     values, row = stock.normal(), stock.normal((COLUMNS,))
     return evaluated(term(stock.stored(values)) * stock.stored(row) - 0.5), values * row - np.float32(0.5)
+
+
+@case("Chain", 1, has_identity=True)
+def chain_of_integers(stock):
+    values = (stock.normal() * 1000).astype(np.int32)
+    tensor = as_tensor(stock.stored(values))
+    return tensor * tensor - 7, values * values - 7
 
 
 @case("Rounded", 2, has_identity=True)
@@ -509,9 +517,8 @@ def test_scratch_stays_within_the_footprint(made, select, monkeypatch):
     monkeypatch.setattr(Scratch, "__exit__", lambda self, *_: lent.append(lent[-1] - self._nbytes) or leave(self))
     view = VIEWS[select](made[0])
     count = view.size - 1
-    if isinstance(
-        view.source, Prerequisite | Threshold
-    ):  # whose one pass takes a chunk's buffers, whatever is read of it
+    # Their one pass takes a chunk's buffers, whatever is read of them.
+    if isinstance(view.source, Prerequisite | Threshold):
         filled(4, lambda out: view.source.read_runs([0], [1], out))
         lent[1:] = []
     nbytes = view.dtype.nbytes(count)

@@ -11,7 +11,7 @@ from math import prod
 from typing import TYPE_CHECKING, Any, Self, SupportsIndex
 
 from tensorsmith.base import indexing
-from tensorsmith.base.layout import Layout, ShapeLike
+from tensorsmith.base.layout import ShapeLike
 from tensorsmith.base.scope import Closeable, Handle
 from tensorsmith.dtype import DTypeLike, as_dtype
 from tensorsmith.engines import engine_for, kernels
@@ -19,8 +19,7 @@ from tensorsmith.engines.cpu import CPU
 from tensorsmith.engines.dlpack import BufferExporter
 from tensorsmith.errors import ArgumentError
 from tensorsmith.sources.cast import Overflow, as_overflow
-from tensorsmith.sources.deferred import deferred_reshape, requested_cast
-from tensorsmith.sources.rearranged import Rearranged
+from tensorsmith.sources.deferred import deferred_reshape, rearranged, requested_cast
 from tensorsmith.sources.source import Closed
 from tensorsmith.sources.view import View, label, spread
 from tensorsmith.streaming.reading import computed, computed_from, materialized, to_bytes
@@ -68,8 +67,8 @@ class Tensor(View, BufferExporter, Handle):
             raise ArgumentError(
                 f"the rows of {label(self)} end inside blocks of {self.dtype}. Cast it with astype() first."
             )
-        source = Rearranged(self.source, self.layout, [n * row for n in starts], [n * row for n in counts])
-        return computed(self, Tensor(source, Layout.row_major((sum(counts), *self.shape[1:])), self.name))
+        shape = (sum(counts), *self.shape[1:])
+        return computed(self, rearranged(self, [n * row for n in starts], [n * row for n in counts], shape))
 
     # Arithmetic. On stored tensors a chain of it is computed as it is read, and rounded once.
 

@@ -76,12 +76,15 @@ class Computation:
 
     def operands(self, tiles: Sequence[range], stack: ExitStack) -> list[memoryview]:
         """Their boxes, which `stack` lends."""
-        boxes = []
+        reads = []
         for source, (layout, tile, is_column_major) in zip(self.sources, self.geometry.operands, strict=True):
             box = layout.box(*_box(layout.shape, tile, tiles))
-            boxes.append(stack.enter_context(Scratch(source.dtype.nbytes(box.size))))
-            source.gather(box.permuted(range(len(tile))[::-1]) if is_column_major else box, boxes[-1])
-        return boxes
+            buffer = stack.enter_context(Scratch(source.dtype.nbytes(box.size)))
+            reads.append((source, box.permuted(range(len(tile))[::-1]) if is_column_major else box, buffer))
+        # Only now, so that all operands stage their work in the same buffers, and leave the others' pages untouched.
+        for source, box, buffer in reads:
+            source.gather(box, buffer)
+        return [buffer for _, _, buffer in reads]
 
     def run(self, tiles: Sequence[range], outputs: Sequence[memoryview]) -> None:
         with ExitStack() as stack:

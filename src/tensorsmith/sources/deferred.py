@@ -21,9 +21,14 @@ def deferred_reshape(tensor: AnyView, shape: Shape) -> AnyView:
     """A view, or else a reordering that happens as the result is read."""
     if (layout := indexing.reshaped(tensor.layout, shape)) is not None:
         return view_of(tensor, layout)
+    return rearranged(tensor, [0], [tensor.size], shape)
+
+
+def rearranged(tensor: AnyView, starts: list[int], counts: list[int], shape: Shape) -> AnyView:
+    """Ranges of its row-major positions, end to end. A result's rounding stays its last step."""
     if isinstance(tensor.source, Rounded):
-        return rounded(deferred_reshape(unrounded(tensor), shape), tensor.dtype)
-    return type(tensor)(_in_order(tensor), Layout.row_major(shape), tensor.name)
+        return rounded(rearranged(unrounded(tensor), starts, counts, shape), tensor.dtype)
+    return type(tensor)(Rearranged(tensor.source, tensor.layout, starts, counts), Layout.row_major(shape), tensor.name)
 
 
 def unpaired(source: Source, blocks: Layout) -> View:
@@ -65,12 +70,9 @@ def rounded(result: AnyView, dtype: DType, overflow: Overflow = "error") -> AnyV
 
 def unrounded(tensor: AnyView) -> AnyView:
     """The result of arithmetic as it was computed. Any other tensor as it is."""
-    source = tensor.source
-    return (
-        type(tensor)(source.inner, tensor.layout, tensor.name, tensor.history)
-        if isinstance(source, Rounded)
-        else tensor
-    )
+    if not isinstance(tensor.source, Rounded):
+        return tensor
+    return type(tensor)(tensor.source.inner, tensor.layout, tensor.name, tensor.history)
 
 
 def requested_cast(tensor: AnyView, dtype: DType, overflow: Overflow = "error") -> AnyView:

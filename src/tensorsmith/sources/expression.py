@@ -6,7 +6,7 @@ A Program takes a few hundred elements through all of its steps at a time, so on
 from __future__ import annotations
 
 import struct
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from enum import IntEnum
 from functools import lru_cache, reduce
 from itertools import count
@@ -43,7 +43,19 @@ class Opcode(IntEnum):
     TOTAL = 11
 
 
-_OPERAND_COUNTS = {Opcode.CONSTANT: 0, Opcode.NEGATE: 1, Opcode.ABSOLUTE: 1, Opcode.WHERE: 3}  # the others have two
+_ARGUMENT_COUNTS = {
+    Opcode.CONSTANT: 0,
+    **dict.fromkeys((Opcode.LOAD, Opcode.NEGATE, Opcode.ABSOLUTE, Opcode.STORE, Opcode.TOTAL), 1),
+    **dict.fromkeys((Opcode.ADD, Opcode.SUBTRACT, Opcode.MULTIPLY, Opcode.DIVIDE, Opcode.LESS), 2),
+    Opcode.WHERE: 3,
+}
+
+
+class Step(NamedTuple):
+    opcode: Opcode
+    target: int  # a register, or the number of a total
+    arguments: Sequence[int]  # registers, or the number of the operand that is loaded
+    constant: float
 
 
 class Expression:
@@ -109,16 +121,15 @@ def _inlined(view: View) -> Expression | None:
         return None
     if program.working != working_dtype(computation.sources).name:  # as for a quotient of integers
         return None
-    *steps, store = _STEP.iter_unpack(program.code)
+    *steps, store = program.steps()
     registers: dict[int, Expression] = {}
-    for opcode, target, *numbers, _, constant in steps:
-        if opcode == Opcode.LOAD:
-            layout = computation.geometry.operands[numbers[0]][0]
-            registers[target] = Expression(Opcode.LOAD, view=View(computation.sources[numbers[0]], layout))
+    for opcode, target, arguments, constant in steps:
+        if opcode is Opcode.LOAD:
+            layout = computation.geometry.operands[arguments[0]][0]
+            registers[target] = Expression(Opcode.LOAD, view=View(computation.sources[arguments[0]], layout))
         else:
-            operands = [registers[number] for number in numbers[: _OPERAND_COUNTS.get(opcode, 2)]]
-            registers[target] = Expression(Opcode(opcode), *operands, constant=constant)
-    return registers[store[2]]
+            registers[target] = Expression(opcode, *(registers[number] for number in arguments), constant=constant)
+    return registers[store.arguments[0]]
 
 
 def working_dtype(inputs: Iterable[View | Source]) -> DType:
@@ -132,6 +143,10 @@ class Program(NamedTuple):
 
     def __call__(self, extent: Shape, operands: Sequence[memoryview], outputs: Sequence[memoryview]) -> None:
         self.into(DTYPES[self.working], extent, operands, outputs[0])
+
+    def steps(self) -> Iterator[Step]:
+        for opcode, target, *arguments, constant in _STEP.iter_unpack(self.code):
+            yield Step(Opcode(opcode), target, arguments[: _ARGUMENT_COUNTS[opcode]], constant)
 
     def into(self, dtype: DType, extent: Shape, operands: Sequence[memoryview], out: memoryview) -> bool:
         return kernels.evaluate(self.code, self.working, operands, self.dtypes, out, dtype.name)
@@ -222,7 +237,8 @@ def _assembled(values: Sequence[_Value]) -> bytes:
         if opcode is not Opcode.TOTAL:
             registers[number] = free.pop() if free else next(fresh)
         constant = float.fromhex(detail) if isinstance(detail, str) else 0
-        steps.append(_STEP.pack(opcode, registers.get(number, detail), *(*arguments, 0, 0, 0, 0)[:4], constant))
+        padded = (*arguments, 0, 0, 0, 0)[:4]
+        steps.append(_STEP.pack(opcode, registers.get(number, detail), *padded, constant))
     return b"".join(steps)
 
 

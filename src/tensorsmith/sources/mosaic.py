@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from functools import lru_cache
 from itertools import accumulate
 from operator import attrgetter
@@ -87,6 +87,11 @@ class Mosaic(ArraySource):
         return self._sources
 
     @property
+    def identity(self) -> Hashable:
+        arrangement = self._arrangement
+        return self.dtype.name, arrangement.corners, arrangement.layouts, *[source.identity for source in self._sources]
+
+    @property
     def footprint(self) -> float:
         return self.dtype.itemsize + max([source.footprint for source in self._sources], default=0)
 
@@ -103,7 +108,7 @@ def joined(tensors: Sequence[View], axis: int = 0) -> View:
     axis = as_axis(axis, first.ndim)
     for tensor in tensors:
         if tensor.dtype != first.dtype:
-            raise ArgumentError(f"can't concatenate {first.dtype} with {tensor.dtype}. Cast one with astype() first.")
+            raise ArgumentError(f"can't join {first.dtype} with {tensor.dtype}. Cast one with astype() first.")
         if tensor.ndim != first.ndim or tensor.layout.narrow(axis, 0, 0).shape != first.layout.narrow(axis, 0, 0).shape:
             raise ArgumentError(f"can't concatenate the shapes {first.shape} and {tensor.shape} along axis {axis}")
     if any(isinstance(tensor.source, Rounded) for tensor in tensors):

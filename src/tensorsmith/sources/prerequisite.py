@@ -11,6 +11,7 @@ from tensorsmith.base.layout import Layout, Shape
 from tensorsmith.base.units import KIB
 from tensorsmith.dtype import DType
 from tensorsmith.engines import kernels
+from tensorsmith.sources.holdings import Holding, holdings
 from tensorsmith.sources.source import Source
 from tensorsmith.sources.team import Team
 from tensorsmith.sources.view import View, tie_key
@@ -24,19 +25,6 @@ class Reduction(Hashable, Protocol):
     """Equal reductions compute the same."""
 
     def __call__(self, tensors: Sequence[View], team: Team, /) -> bytes | memoryview: ...
-
-
-class _Holdings(threading.local):
-    def __init__(self) -> None:
-        self.teams: set[Team] = set()
-
-
-_holdings = _Holdings()
-
-
-def release_held() -> None:
-    """This thread has finished with a tensor, and with the large values that it needed."""
-    _holdings.teams.clear()
 
 
 class Prerequisite(Source):
@@ -58,11 +46,14 @@ class Prerequisite(Source):
             if team is None or team.has_failed:
                 team = Team()
                 self._team = weakref.ref(team)
+        before = holdings.held
         value = team.outcome(lambda: memoryview(self._reduction(self._tensors, team)))
-        if len(value) <= _MOST_KEPT_BYTES:
+        # A plain copy is never kept for good, since what it copies may be changed or closed.
+        if len(value) <= _MOST_KEPT_BYTES and self._reduction is not _read_whole:
             self._kept, self._team = bytes(value), None
         else:
-            _holdings.teams.add(team)
+            # What was needed only to compute it is let go.
+            holdings.held = before.including(Holding(self, team, len(value)))
         return value
 
     def read_runs(self, starts: Sequence[int], counts: Sequence[int], out: memoryview) -> None:

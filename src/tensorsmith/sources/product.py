@@ -12,32 +12,54 @@ from tensorsmith.engines.scratch import Scratch
 from tensorsmith.sources.array_source import ArraySource
 from tensorsmith.sources.deferred import deferred_cast, unrounded
 from tensorsmith.sources.expression import working_dtype
+from tensorsmith.sources.holdings import holdings
 from tensorsmith.sources.prerequisite import holder
 from tensorsmith.sources.source import CHUNK_BYTES, WIDE_CHUNK_BYTES, Source
 from tensorsmith.sources.view import View, tie_key
 
 _MOST_HELD_BYTES = 32 * MIB  # a LoRA's A of rank 256 fits, for inputs of up to 32,768 features
+_MOST_HELD_TOGETHER = 48 * MIB  # by the products in one chunk
 _SLAB_BYTES = 2 * MIB
 
 
 class Product(ArraySource):
-    """The factors have its dtype. Each element is summed from its first term to its last, whatever the box."""
+    """The factors have its dtype. A float is summed from its first term to its last, whatever the box."""
 
     __slots__ = ("_held", "_left", "_right")
 
     def __init__(self, left: View, right: View) -> None:
         super().__init__(left.dtype, (left.shape[0], right.shape[1]))
-        has_many_chunks = self.dtype.nbytes(self.shape[0] * self.shape[1]) > CHUNK_BYTES // 2
         self._left, self._right = left, right
-        self._held = holder(right) if has_many_chunks and 0 < right.nbytes <= _MOST_HELD_BYTES else None
+        has_many_chunks = self.dtype.nbytes(self.shape[0] * self.shape[1]) > CHUNK_BYTES // 2
+        is_read_again = has_many_chunks or left.nbytes > _SLAB_BYTES
+        self._held = holder(right) if is_read_again and 0 < right.nbytes <= _MOST_HELD_BYTES else None
+
+    def _whole_right(self) -> memoryview | None:
+        if self._held is None or holdings.bytes_beside(self._held) + self._right.nbytes > _MOST_HELD_TOGETHER:
+            return None
+        return self._held.value()
 
     def read_box(self, corner: Shape, extent: Shape, out: memoryview) -> None:
+        if not self._left.size:
+            out[:] = bytes(len(out))
+            return
+        (top, column), (rows, columns) = corner, extent
+        most_rows, row_bytes = self._band_height(rows, columns), self.dtype.nbytes(columns)
+        for first in range(0, rows, most_rows):
+            count = min(most_rows, rows - first)
+            self._read_band((top + first, column), (count, columns), out[first * row_bytes :][: count * row_bytes])
+
+    def _band_height(self, rows: int, columns: int) -> int:
+        """Slabs that cut across many stored rows are many short reads. But each band reads the right factor again."""
+        if self._left.layout.is_transposed:
+            return rows
+        return max(columns, _SLAB_BYTES // self.dtype.nbytes(self._left.shape[1]))
+
+    def _read_band(self, corner: Shape, extent: Shape, out: memoryview) -> None:
         left, right, nbytes = self._left, self._right, self.dtype.nbytes
         (top, column), (rows, columns), depth = corner, extent, left.shape[1]
-        if not depth:
-            out[:] = bytes(len(out))
-        whole = self._held.value() if self._held else None
-        step = max(1, _SLAB_BYTES // nbytes(max(rows, 0 if whole else columns)))
+        whole = self._whole_right()
+        step = max(1, _SLAB_BYTES // nbytes(rows if whole else max(rows, columns)))
         for first in range(0, depth, step):
             terms = min(step, depth - first)
             with Scratch(nbytes(rows * terms)) as factors, Scratch(0 if whole else nbytes(terms * columns)) as slab:
@@ -90,3 +112,9 @@ def product(left: View, right: View, dtype: DType | None = None) -> View:
     left, right = unrounded(left), unrounded(right)
     dtype = dtype or working_dtype([left, right])
     return Product(deferred_cast(left, dtype), deferred_cast(right, dtype)).view()
+
+
+def held_if_vector(result: View) -> View:
+    """Broadcast to a large tensor, `vector @ matrix` would otherwise read the whole matrix for every chunk."""
+    is_short_vector = 1 in result.shape and 0 < result.nbytes <= CHUNK_BYTES
+    return View(holder(result), result.layout) if is_short_vector else result

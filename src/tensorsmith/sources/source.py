@@ -179,6 +179,15 @@ class Source(ABC):
         return 1
 
 
+def sources_under(source: Source) -> Iterator[tuple[int, Source]]:
+    """Itself and all that it reads, each with its depth, in order. One that is reached twice comes twice."""
+    pending = [(0, source)]
+    while pending:
+        depth, source = pending.pop()
+        yield depth, source
+        pending += [(depth + 1, each) for each in reversed(source.inputs)]
+
+
 class Derived(Source):
     """A source whose element at each position is computed from another's."""
 

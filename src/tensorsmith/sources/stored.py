@@ -8,7 +8,7 @@ from typing import Self, final
 from tensorsmith.base.layout import Layout
 from tensorsmith.dtype import DType
 from tensorsmith.engines import kernels
-from tensorsmith.sources.source import Derived, Location, Source
+from tensorsmith.sources.source import Derived, Location, Source, sources_under
 from tensorsmith.storage.base import Network, Storage
 from tensorsmith.storage.spool import spooled
 
@@ -82,13 +82,7 @@ class Stored(Source):
 
 def stored_under(source: Source) -> Iterator[Stored]:
     """The file ranges that a source reads in the end."""
-    pending = [source]
-    while pending:
-        source = pending.pop()
-        if type(source) is Stored:
-            yield source
-        else:
-            pending += source.inputs[::-1]
+    return (each for _, each in sources_under(source) if type(each) is Stored)
 
 
 def network_under(source: Source) -> Network | None:

@@ -14,6 +14,7 @@ from typing import TypeVar
 
 from tensorsmith.base.units import MIB
 from tensorsmith.engines.scratch import Scratch
+from tensorsmith.sources.holdings import holdings
 from tensorsmith.sources.view import View
 
 Partial = TypeVar("Partial")
@@ -45,9 +46,9 @@ class Team:
 
     def outcome(self, compute: Callable[[], memoryview]) -> memoryview:
         """What `compute` gives on the first thread to ask."""
-        with self._changed:
-            is_first, self._is_led = not self._is_led, True
         try:
+            with self._changed:
+                is_first, self._is_led = not self._is_led, True
             if is_first:
                 self._value = compute()
             self._work_until(lambda: self._value is not None)
@@ -83,6 +84,7 @@ class Team:
 
         def perform(share: range) -> None:
             for start in share:
+                holdings.release_unused()
                 partials[start] = work(start, min(size, start + step))
 
         is_stream = any(tensor.source.sequential for tensor in tensors)

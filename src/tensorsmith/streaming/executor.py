@@ -14,7 +14,7 @@ from typing import Generic, TypeAlias, TypeVar
 
 from tensorsmith.engines.scratch import keeping_large_buffers
 from tensorsmith.errors import ArgumentError, TensorsmithError
-from tensorsmith.sources.prerequisite import release_held
+from tensorsmith.sources.holdings import holdings
 from tensorsmith.sources.stored import network_under
 from tensorsmith.storage import system
 from tensorsmith.storage.spool import spooling
@@ -179,7 +179,7 @@ class _Run(Generic[Result]):
                 except BaseException as error:
                     self._fail(number, error)
                 task = self._take()
-        release_held()
+        holdings.release_all()
 
     def _perform(self, number: int, parts: list[Stretch | Batch]) -> _Outcome[Result]:
         outcome = _Outcome[Result]()
@@ -196,13 +196,14 @@ class _Run(Generic[Result]):
         item, first, end, step, is_wide = stretch
         if self._last_items.get(threading.get_ident()) != item:
             self._last_items[threading.get_ident()] = item
-            release_held()
+            holdings.release_all()
         # Only a stream, or an item that asks for order, has several wide chunks in one stretch.
         with spooling() if is_wide and end - first > step else _NO_SLOT:
             for start in range(first, end, step):
                 with self._wide_slots if is_wide else _NO_SLOT:
                     if number >= self._give_up_from:
                         return
+                    holdings.release_unused()
                     self._perform_chunk(item, start, min(end, start + step), outcome)
 
     def _perform_batch(self, number: int, batch: Batch, outcome: _Outcome[Result]) -> None:

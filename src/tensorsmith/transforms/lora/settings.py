@@ -87,7 +87,7 @@ class Settings:
         return alpha / (math.sqrt(rank) if self.flag("use_rslora") else rank)
 
     def flag(self, key: str) -> bool:
-        return bool(self._content.get(key))
+        return bool(self._typed(key, bool))
 
     @property
     def task(self) -> str | None:

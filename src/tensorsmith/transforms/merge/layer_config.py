@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator, Sequence
 from functools import partial
-from itertools import takewhile
+from itertools import chain, cycle, takewhile
 from typing import Any, TypeAlias
 
 from tensorsmith.base.units import counted
@@ -34,7 +34,7 @@ def described(merged: Model, template: Stack, layers: Sequence[Layer]) -> Model:
         counting = merged.derive(metadata=merged.metadata | {key: Value.of("uint32", len(layers))})
         problems = _gguf_problems(counting, template, layers)
     else:
-        kinds = _kinds_of(layers)
+        kinds = _kinds_of(layers, template)
         edit = partial(_describe, len(template.layers), len(layers), kinds)
         counting = merged.with_components([merged.components[0].edited(edit)])
         problems = _problems(counting, template, layers, kinds)
@@ -81,10 +81,11 @@ def _stated_kinds(model: Model, count: int) -> Kinds:
     return {key: values for section in found for key, values in _kinds_in(section, count).items()}
 
 
-def _kinds_of(layers: Sequence[Layer]) -> Kinds:
-    """Each as its own model's config says, for the keys that all of them have."""
+def _kinds_of(layers: Sequence[Layer], template: Stack) -> Kinds:
+    """Each as its own model's config says. An older one may lack a key, and then the template's tells."""
+    usual = _stated_kinds(template.model, len(template.layers))
     stacks = {id(layer.stack): layer.stack for layer in layers}
-    stated = {key: _stated_kinds(stack.model, len(stack.layers)) for key, stack in stacks.items()}
+    stated = {key: usual | _stated_kinds(stack.model, len(stack.layers)) for key, stack in stacks.items()}
     kinds: Kinds = {}
     for layer in layers:
         for key, values in stated[id(layer.stack)].items():
@@ -110,9 +111,8 @@ def _describe(old: int, new: int, kinds: Kinds, content: Section) -> None:
         before = _kinds_in(section, old)
         if new != old:
             section.update(dict.fromkeys(_count_keys(section, old) or ["num_hidden_layers"], new))
-        after = _kinds_in(section, new)
         for key in before:
-            if key in kinds and kinds[key] != after.get(key):
+            if key in kinds and kinds[key] != before[key]:
                 section[key] = _as_stated(key, kinds[key])
 
 
@@ -156,8 +156,9 @@ def _first_misplaced(template: Stack, layers: Sequence[Layer], before: Kinds, af
     variants: dict[str, set[frozenset[str]]] = {}
     for layer in places:
         variants.setdefault(kind(before, layer.number), set()).add(layer.parts)
-    for place, layer in enumerate(layers):
+    continued = chain(places, cycle(places[len(places) // 2 :]))  # only the first few are special
+    for place, (layer, expected) in enumerate(zip(layers, continued, strict=False)):
         is_by_rule = len(variants.get(kind(after, place), ())) > 1
-        if is_by_rule and layer.parts != places[place % len(places)].parts:
+        if is_by_rule and layer.parts != expected.parts:
             return place
     return None

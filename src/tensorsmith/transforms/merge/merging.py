@@ -28,7 +28,7 @@ def merged(models: Sequence[Model], recipe: Recipe, overflow: Overflow) -> Model
         result = merger.model([slicing.whole(matched, recipe)])
     template = models[recipe.template]
     result = heads.with_tied_head(result, template).derive(notes=list(_other_notes(models, template)))
-    result.warnings = tuple(dict.fromkeys((*result.warnings, *cautions.warnings_for(models, recipe))))
+    result.warnings = tuple(dict.fromkeys((*result.warnings, *cautions.warnings_for(result, models, recipe))))
     if recipe.tokenizer is not None and recipe.tokenizer != recipe.template:
         result.tokenizer_folder = _tokenizer_folder(models[recipe.tokenizer])
     return result

@@ -52,6 +52,10 @@ class Slice(NamedTuple):
     def members(self) -> tuple[Input, ...]:
         return self.inputs if self.base is None else (*self.inputs, self.base)
 
+    @property
+    def all_settings(self) -> Settings:
+        return (*self.settings, *(each for member in self.members for each in member.settings))
+
     def lead(self, template: int) -> int:
         """The place among `members` of the one that gives the order, the dtypes, and whatever is not merged."""
         models = [member.model for member in self.members]

@@ -34,7 +34,7 @@ def _check_slice(name: str, slice: Slice) -> None:
         wanted = f"{'exactly' if method.most else 'at least'} {counted(method.least, 'model')}"
         beside = "" if slice.base is None else " beside the base"
         raise ArgumentError(f"{name} takes {wanted}{beside}, not {count}")
-    for setting in (*slice.settings, *(each for member in slice.members for each in member.settings)):
+    for setting in slice.all_settings:
         _check_setting(setting)
 
 
