@@ -19,7 +19,7 @@ from tensorsmith.sources.view import View
 
 Partial = TypeVar("Partial")
 
-_MOST_CHUNK_BYTES = 8 * MIB  # any number of threads may take part
+_MOST_CHUNK_BYTES = 3 * MIB  # 16 threads may take part, and each keeps its buffers
 _CHUNKS_IN_A_SHARE = 2
 
 
