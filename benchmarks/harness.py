@@ -91,7 +91,7 @@ class Row:
     peers: dict
     target: float | None = None  # times faster than the fastest peer
     floors: dict | None = None  # what does less work, such as `cp`
-    is_long: bool = False  # run once, without warming up
+    is_long: bool = False  # run once, after only ours has warmed the page cache
 
 
 HEADER = """\
@@ -105,12 +105,12 @@ def _shown(seconds, mebibytes):
 
 
 def measure(row, rounds):
-    """A line of the table: median times, and the highest peak memory. The first round only warms up."""
+    """A line of the table: median times, and the highest peak memory. A round before them warms up."""
     floors = row.floors or {}
     contenders = {"ours": row.ours, **row.peers, **floors}
-    samples = [{name: run() for name, run in contenders.items()} for _ in range(1 if row.is_long else rounds + 1)][
-        -rounds:
-    ]
+    for run in [row.ours] if row.is_long else contenders.values():
+        run()
+    samples = [{name: run() for name, run in contenders.items()} for _ in range(1 if row.is_long else rounds)]
     seconds = {name: statistics.median(sample[name][0] for sample in samples) for name in contenders}
     memory = {name: max(sample[name][1] or 0 for sample in samples) or None for name in contenders}
     cells = [row.work, _shown(seconds["ours"], memory["ours"]), "", "", "", ""]

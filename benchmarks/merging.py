@@ -19,7 +19,7 @@ import sys, torch, peft, transformers
 base = transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1], dtype=torch.bfloat16)
 peft.PeftModel.from_pretrained(base, sys.argv[2]).merge_and_unload().save_pretrained(sys.argv[3])
 """
-TARGETS = {"linear": 10, "slerp": 8, "ties": 20, "dare_ties": None}
+TARGETS = {"linear": 10, "slerp": 8, "ties": 20}
 
 
 def write_adapter(llama, rank, path):
@@ -78,14 +78,16 @@ def rows(folder):
         yield from adapter_rows(folder, label, llama, options, is_long=number > 0)
         seeds = range(1, 3 if number else 9)
         tuned = [models.made(folder / f"tuned-{seed}-{size[1]}", partial(write_tuned, llama, seed)) for seed in seeds]
-        merges = [(method, 2) for method in TARGETS] + ([] if number else [("linear", 8), ("ties", 8)])
+        merges = [(method, 2) for method in TARGETS] + (
+            [] if number else [("dare_ties", 2), ("linear", 8), ("ties", 8)]
+        )
         for method, count in merges:
             recipe = folder / "merge.yml"
             recipe.write_text(json.dumps(recipe_of(method, llama, tuned[:count])))
             ours = tensorsmith("merge", "--recipe", recipe, f"{out}/", **options)
             theirs = Command([mergekit, recipe, out, "--no-copy-tokenizer", "--no-write-model-card"], **options)
             has_peer = mergekit and count == 2
-            target = TARGETS[method] if has_peer and not number else None
+            target = TARGETS.get(method) if has_peer and not number else None
             is_long = bool(number) or (has_peer and "ties" in method)
             yield Row(
                 f"`{method}` of {count} {label} Llamas",
