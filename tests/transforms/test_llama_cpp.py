@@ -1,40 +1,19 @@
-"""Our GGUF output, as llama.cpp runs it. Its programs are looked for in LLAMA_CPP_BIN, or else on the PATH."""
-
-import os
-import shutil
-import subprocess
-import tempfile
-from pathlib import Path
+"""Our GGUF output, as llama.cpp runs it."""
 
 import numpy as np
 import pytest
 from gguf_files import HEADS, HIDDEN, LAYERS, MODELS, TOKENS, fields, tensor_types, write_model
+from llama_cpp_programs import error, evaluated, run
 
 import tensorsmith as ts
 
 pytestmark = pytest.mark.consumer
 
 
-def run(program, *arguments):
-    path = shutil.which(program, path=os.environ.get("LLAMA_CPP_BIN"))
-    if path is None:
-        pytest.skip(f"needs llama.cpp's {program}")
-    done = subprocess.run([path, *map(str, arguments)], capture_output=True, stdin=subprocess.DEVNULL, timeout=120)
-    assert done.returncode == 0, done.stderr.decode(errors="replace")[-2000:]
-
-
 def logits(model):
     """Of the prompt's last token. An encoder has none, and gives the prompt's embedding."""
     is_encoder = "bert.block_count" in fields(model)
-    with tempfile.TemporaryDirectory(dir=model.parent) as folder:
-        options = ["--save-logits", "--logits-output-dir", folder, "--threads", 1, "--ctx-size", 64, "--no-warmup"]
-        run("llama-debug", "--model", model, "--prompt", "Hello there", *options, *["--embedding"] * is_encoder)
-        (saved,) = (path for path in Path(folder).glob("*.bin") if "tokens" not in path.name)
-        return np.fromfile(saved, np.float32)
-
-
-def error(ours, expected):
-    return np.linalg.norm(ours - expected) / np.linalg.norm(expected)
+    return evaluated(model, "Hello there", *["--embedding"] * is_encoder)[1]
 
 
 @pytest.fixture(scope="module", params=MODELS)

@@ -18,6 +18,7 @@ def add_arguments(parser: Parser) -> None:
         "model.pt model.safetensors --dtype bfloat16",
         "last.ckpt model.safetensors --root state_dict --exclude '*.ema.*'",
         "old-model/ new-model/ --max-shard-size 2GB",
+        "base/ model.gguf --lora adapter/ --quantize q4_k_m",
         "pipeline/ small/ --variant fp16",
         "model/ pruned/ --exclude 'model.layers.3[01].*' --config num_hidden_layers=30",
     )

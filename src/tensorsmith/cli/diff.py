@@ -23,12 +23,13 @@ def add_arguments(parser: Parser) -> None:
     parser.add_flag("--force", "replace an existing page")
     parser.add_flag("--all", "list every tensor that isn't identical, not only the worst")
     parser.add_options(["threads", "scheduler"])
-    parser.add_reading(("variant", "dequantize", *SELECTION, "rename"))
+    parser.add_reading(("variant", "dequantize", *SELECTION, "rename", "target"))
     for side in "ab":
         parser.add_options((*SELECTION, "rename", "permute"), f"for {side.upper()} alone", side)
     parser.add_examples(
         "model.pt model.safetensors",
         "base/ tuned/ --rtol 1e-2 --html report.html",
+        "base/ q4.gguf --dequantize --target transformers",
         r"last.ckpt model/ --root-a state_dict --rename-a '^module\.='",
     )
 

@@ -5,7 +5,7 @@ from argparse import Namespace
 import tensorsmith as ts
 from tensorsmith.cli.options import Parser
 from tensorsmith.cli.writing import add_destination, add_writing, run_writing, suspecting_shifted_arguments
-from tensorsmith.jobs.options import Changing, Decoding, Distributing, Selecting, declared
+from tensorsmith.jobs.options import Changing, Decoding, Distributing, Selecting, Targeting, declared
 from tensorsmith.transforms.merge.methods import METHODS
 
 
@@ -23,7 +23,7 @@ def add_arguments(parser: Parser) -> None:
         "--recipe", metavar="FILE", help="mergekit's YAML, in place of the sources and the options above"
     )
     group.add_argument("--seed", metavar="N", type=int, help="for DARE's random masks (default: 0)")
-    parser.add_reading(declared(Decoding, Selecting))
+    parser.add_reading(declared(Decoding, Selecting, Targeting))
     parser.add_options(declared(Changing), "changing the model")
     add_writing(parser, *declared(Distributing))
     parser.add_examples(

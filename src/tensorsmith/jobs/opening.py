@@ -13,6 +13,7 @@ from tensorsmith.jobs import steps
 from tensorsmith.jobs.spec import JobSpec
 from tensorsmith.models.model import Model
 from tensorsmith.models.reading import read_model
+from tensorsmith.transforms import targets
 from tensorsmith.transforms.decode import with_plain_weights
 from tensorsmith.transforms.parts import mark_parts, with_parts_marked
 from tensorsmith.transforms.patterns import Misses
@@ -31,13 +32,25 @@ def opened_together(specs: Sequence[JobSpec], scope: Scope) -> list[Model]:
         from tensorsmith.formats.unlisted import with_unlisted
 
         sources = [[side] for side in with_unlisted([side for (side,) in sources])]
+        specs = _with_common_target(specs, *(side for (side,) in sources))
     misses = Misses()
     for spec, models in zip(specs, sources, strict=True):
         for number in range(len(models)):
             models[number] = _prepared(models[number], number, spec)
             misses.add(models[number].misses.items())
     misses.refuse_errors()
-    return [_joined(spec, models, misses) for spec, models in zip(specs, sources, strict=True)]
+    sides = [_joined(spec, models, misses) for spec, models in zip(specs, sources, strict=True)]
+    return targets.spelled_alike(*sides) if len(sides) > 1 else sides
+
+
+def _with_common_target(specs: Sequence[JobSpec], a: Model, b: Model) -> Sequence[JobSpec]:
+    """Who asks for the weights of a model and of its GGUF, and gives no rule to pair them, means them to be paired."""
+    has_no_rule = all(
+        spec.option("dequantize") and not (spec.option("target") or spec.option("rename")) for spec in specs
+    )
+    if has_no_rule and targets.are_for_different_runtimes(a, b):
+        return [spec.with_options(target=targets.TRANSFORMERS) for spec in specs]
+    return specs
 
 
 def _read(spec: JobSpec, scope: Scope) -> list[Model]:
@@ -52,6 +65,7 @@ def _read(spec: JobSpec, scope: Scope) -> list[Model]:
 def _prepared(model: Model, number: int, spec: JobSpec) -> Model:
     """The source with this number, after the steps that it takes alone."""
     if spec.recipe is not None:
+        model = targets.for_transformers(model, target=spec.option("target"))
         model = with_plain_weights(model, in_stated_dtype=not spec.option("dtype"))
         spec = spec.with_options(lora=tuple(place for source, place in spec.recipe.adapters if source == number))
     return steps.apply(steps.SOURCE_STEPS, model, spec)

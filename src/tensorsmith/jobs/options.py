@@ -54,7 +54,13 @@ class Selecting(TypedDict, total=False):
     rename: Annotated[Renames, Option(values.RULES, "rewrite names, as re.sub does", "REGEX=NEW")]
 
 
-class Reading(Decoding, Adapting, Selecting, total=False):
+class Targeting(TypedDict, total=False):
+    """The runtime that the model is for."""
+
+    target: Annotated[str | None, Option(values.TARGET, "give the model this runtime's names, layouts and metadata")]
+
+
+class Reading(Decoding, Adapting, Selecting, Targeting, total=False):
     """What is read, in the order in which the options apply."""
 
     last_wins: Annotated[bool, Option(FLAG, "let a later source replace a tensor of an earlier one")]
@@ -124,7 +130,7 @@ class Writing(Encoding, Running, total=False):
     """The keywords of `generate`."""
 
 
-class Saving(Changing, Writing, total=False):
+class Saving(Targeting, Changing, Writing, total=False):
     """The keywords of `save`."""
 
 

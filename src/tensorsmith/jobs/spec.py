@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 Sources: TypeAlias = "PathLike | Sequence[PathLike]"
 
 _DECIDING = declared(Reading, Changing, Encoding)
+# Unless they are given, these are no part of a digest, so that a run of that release can be resumed.
+_SINCE_THE_FIRST_RELEASE = ("lora", "lora_scale", "target")
 
 
 def each_source(sources: Sources) -> list[PathLike]:
@@ -81,10 +83,8 @@ class JobSpec(NamedTuple):
         from tensorsmith.core.metadata import plain
 
         spec = self.portable()
-        options = dict(spec.options)
-        paths = list(map(str, (*spec.sources, *options.pop("lora"))))
-        if not spec.option("lora"):  # so that a run of the first release can be resumed
-            del options["lora_scale"]
+        options = {name: value for name, value in spec.options if value or name not in _SINCE_THE_FIRST_RELEASE}
+        paths = list(map(str, (*spec.sources, *options.pop("lora", ()))))
         if recipe := spec.recipe:
             options["recipe"] = repr(recipe._replace(adapters=())), [f"{n} {path}" for n, path in recipe.adapters]
         return sha256(json.dumps(plain([paths, tuple(options.items())])).encode()).hexdigest()

@@ -13,7 +13,6 @@ from tensorsmith.models.model import Model
 from tensorsmith.transforms import (
     cast,
     checks,
-    config,
     decode,
     lora,
     metadata,
@@ -22,12 +21,14 @@ from tensorsmith.transforms import (
     quantize,
     rename,
     select,
+    targets,
 )
 
 Step: TypeAlias = Callable[..., Model]
 
 # For each source by itself.
 SOURCE_STEPS: Sequence[Step] = (
+    targets.for_transformers,
     decode.densified,
     decode.dequantized,
     lora.with_adapters,
@@ -36,7 +37,7 @@ SOURCE_STEPS: Sequence[Step] = (
     rename.renamed,
 )
 # For the union of the sources.
-MODEL_STEPS: Sequence[Step] = (permute.permuted,)
+MODEL_STEPS: Sequence[Step] = (permute.permuted, targets.for_llama_cpp)
 # Only if there is an output.
 OUTPUT_STEPS: Sequence[Step] = (
     checks.writable,
@@ -47,7 +48,7 @@ OUTPUT_STEPS: Sequence[Step] = (
     parts.whole_weights,
     quantize.quantized,
     metadata.fitted_metadata,
-    config.with_config,
+    targets.with_output_config,
 )
 
 

@@ -14,6 +14,7 @@ from tensorsmith.dtype import as_dtype
 from tensorsmith.errors import ArgumentError
 from tensorsmith.sources.cast import as_overflow
 from tensorsmith.storage.places import PathLike, Place, as_place
+from tensorsmith.transforms.targets import TARGETS
 
 Patterns: TypeAlias = str | Iterable[str]
 # Rules as "REGEX=NEW" or as (regex, new) pairs, or a mapping.
@@ -102,6 +103,17 @@ def _scheme(name: str | None) -> str | None:
     return {"fp8_dynamic": "fp8", "nvfp4a16": "nvfp4", "mxfp4a16": "mxfp4"}.get(name, name)
 
 
+def _target(name: str | None) -> str | None:
+    """However it is spelled, as in llama-cpp."""
+    if name is None:
+        return None
+    letters = re.sub(r"[\W_]", "", name.lower())
+    for target in TARGETS:
+        if letters == target.replace(".", ""):
+            return target
+    raise ArgumentError(f"the target is {' or '.join(TARGETS)}, not {name!r}")
+
+
 def _metadata(entries: Mapping[str, object] | None) -> tuple[tuple[str, object], ...]:
     """Numbers and arrays keep their types, which GGUF records."""
     if not entries:
@@ -141,6 +153,7 @@ TEXT = Kind(None, "value", (str, NoneType), "text")
 COUNT = Kind(None, "value", (Integral, NoneType), "an integer", from_text=int)
 DTYPE = Kind(None, "value", freeze=lambda dtype: None if dtype is None else as_dtype(dtype))
 SCHEME = TEXT._replace(freeze=_scheme)
+TARGET = TEXT._replace(freeze=_target, from_text=_target, choices=TARGETS)
 GLOBS = Kind((), "repeated", (Iterable,), "a glob or a list of globs", _globs)
 PATHS = Kind((), "repeated", freeze=_places)
 NUMBERS = Kind((), "repeated", freeze=numbers)

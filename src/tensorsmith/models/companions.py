@@ -44,7 +44,7 @@ def companions(model: Model, scope: Scope) -> Companions:
     """The files are opened in `scope`."""
     found = Companions({}, [])
     if model.origin.folder is None:
-        return found
+        return Companions(other_tokenizer(model, scope) if model.made_files else {}, [])
     top = Input(model.origin.folder, scope)
     _Sorter(model, found).sort(top, "")
     merged = set(map(portable, model.merged_files))

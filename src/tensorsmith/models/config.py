@@ -47,10 +47,17 @@ class Config:
         self.keys_set: tuple[str, ...] = ()  # by the user
         self._stored = cache(lambda: _read(file, scope))  # shared with every edited copy
         self._edits: tuple[Edit, ...] = ()
+        self.is_made = False  # from a GGUF file's metadata, and so in no file
+
+    @classmethod
+    def made(cls, content: Section, scope: Scope) -> Config:
+        config = cls(None, scope)
+        config._stored, config.is_made = cache(lambda: content), True
+        return config
 
     @property
     def exists(self) -> bool:
-        return self.file is not None and Input(self.file, Scope()).exists
+        return self.is_made or (self.file is not None and Input(self.file, Scope()).exists)
 
     @property
     def original(self) -> Section:

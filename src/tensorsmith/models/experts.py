@@ -88,11 +88,18 @@ def must_be_split(model_type: str) -> bool:
 
 def split(name: str, tensor: Tensor, model_type: str) -> dict[str, Tensor] | None:
     """None for a layout that we don't know."""
+    if not model_type.startswith(_SPLIT_TYPES):
+        return None
+    return apart(name, tensor, has_inputs_first=_has_inputs_first(model_type))
+
+
+def apart(name: str, tensor: Tensor, *, has_inputs_first: bool = False) -> dict[str, Tensor] | None:
+    """None unless it is a tensor of fused experts."""
     match = _FUSED.fullmatch(name)
-    if not match or not model_type.startswith(_SPLIT_TYPES) or tensor.shape[0] > tensor.size:
+    if not match or tensor.ndim != 3 or tensor.shape[0] > tensor.size:
         return None
     stem, matrices = match[1], _MATRICES[match[2]]
-    experts = tensor.transpose(0, 2, 1) if _has_inputs_first(model_type) else tensor
+    experts = tensor.transpose(0, 2, 1) if has_inputs_first else tensor
     rows, rest = divmod(experts.shape[1], len(matrices))
     history = (*tensor.history, f"split from {name}")
     views = {

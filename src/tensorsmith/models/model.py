@@ -10,7 +10,7 @@ from tensorsmith.base.layout import Shape
 from tensorsmith.base.scope import Scope
 from tensorsmith.core.checkpoint import Checkpoint, Origin, scope_of
 from tensorsmith.core.tensor import Tensor
-from tensorsmith.models.config import Config, Edit
+from tensorsmith.models.config import Config, Edit, Section
 from tensorsmith.models.weights import WeightsName, weights_name
 from tensorsmith.storage.hidden import DRAFT_PREFIX
 from tensorsmith.storage.places import Place
@@ -65,6 +65,7 @@ class Model(Checkpoint):
     described: Mapping[str, Shape] | None = None
     warnings: tuple[str, ...] = ()  # for whoever writes it
     tokenizer_folder: Place | None = None  # if the tokenizer is not that of its own folder
+    made_files: Mapping[str, Callable[[], bytes]] = MappingProxyType({})  # for a folder, from a GGUF file's metadata
     merged_files: tuple[Place, ...] = ()  # of adapters that are in its weights, and that no library may apply again
     # By option and value, each of the user's patterns that was tried here. None for one that matched.
     misses: Mapping[tuple[str, str], Miss | None] = MappingProxyType({})
@@ -117,6 +118,16 @@ class Model(Checkpoint):
         if self.origin.folder is not None or first.config.file is None:
             return self
         return self.with_components([first._replace(config=Config(None, scope_of(self)))])
+
+    def without_folder(self, config: Section | None = None) -> Self:
+        """For another runtime, which none of its folder's files describe."""
+        model, scope = self.derive(), scope_of(self)
+        model.origin = self.origin._replace(folder=None)
+        model.components = (
+            Component("", model.origin, None, Config.made(config, scope) if config else Config(None, scope)),
+        )
+        model.described = model.tokenizer_folder = None
+        return model
 
     def with_warning(self, warning: str) -> Self:
         model = self.derive()

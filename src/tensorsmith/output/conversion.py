@@ -19,6 +19,7 @@ from tensorsmith.output.plan import Plan, plan_output
 from tensorsmith.output.report import Conversion, PlannedTensor
 from tensorsmith.output.usability import warnings_for
 from tensorsmith.streaming.executor import Executor
+from tensorsmith.transforms import targets
 from tensorsmith.transforms.quantize import refuse_scheme
 
 
@@ -29,7 +30,8 @@ def refuse_unfit(spec: JobSpec, destination: Destination, run: Mapping[str, Any]
         refuse_scheme(scheme, format.name)
     if run.get("scheduler") and "shards" not in format.abilities:
         raise ArgumentError(f"a cluster writes safetensors only, not {format.name}")
-    if spec.option("config") and not destination.is_folder:
+    targets.refuse_format(spec.option("target"), format.name)
+    if spec.option("config") and not destination.is_folder and spec.option("target") != targets.LLAMA_CPP:
         raise ArgumentError(f"--config needs a model folder, and {destination.path} is one file. End it with '/'.")
 
 

@@ -50,6 +50,7 @@ def plan_folder(model: Model, folder: Place, max_shard_size: int, scope: Scope) 
     parts = [(component, model.part(component.name)) for component in model.components]
     emptied = [component for component, part in parts if component.name and not part]
     is_diffusers = model.is_pipeline and any(each.weights and each.weights.is_diffusers for each in model.components)
+    _add_made_files(plan, model)
     if not is_in_place(model, folder):
         _add_companions(plan, model, scope, without=emptied)
     elif model.tokenizer_folder is not None:
@@ -79,6 +80,13 @@ def _copy(plan: FolderPlan, files: Mapping[str, Input]) -> None:
         content = bytes_of(file.storage)
         plan.files[path] = FilePlan(content.nbytes, [], [(0, content)])
         plan.copied.append(path)
+
+
+def _add_made_files(plan: FolderPlan, model: Model) -> None:
+    for path, make in model.made_files.items():
+        if model.tokenizer_folder is None or path not in tokenizer.SETTINGS:
+            content = make()
+            plan.files[path] = FilePlan(len(content), [(0, content)], [])
 
 
 def _add_companions(plan: FolderPlan, model: Model, scope: Scope, without: list[Component]) -> None:
@@ -112,7 +120,7 @@ def _add_config(plan: FolderPlan, component: Component, *, is_in_diffusers: bool
         config = config.edited(_forget_weights_name)
     if is_in_diffusers and config.is_edited:
         config = config.edited(partial(_keep_float32, config))
-    if config.is_edited:
+    if config.is_edited or config.is_made:
         plan.files[component.path_of(config.file.name if config.file else "config.json")] = _json_plan(config.content)
 
 

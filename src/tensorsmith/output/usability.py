@@ -45,7 +45,9 @@ def _structural_changes(config: Config) -> list[str]:
 
 
 def _about_file(model: Model, destination: Destination) -> Iterator[str]:
-    if changes := _structural_changes(model.components[0].config):
+    if model.made_files:
+        yield "one file has no config or tokenizer. For a model that transformers loads, end the destination with '/'."
+    elif changes := _structural_changes(model.components[0].config):
         yield (
             f"the model now needs {' and '.join(changes)} in its config, and one file has none. "
             f"For a folder with that config, give the source's folder, and end the destination with '/'."
@@ -59,11 +61,9 @@ def _about_file(model: Model, destination: Destination) -> Iterator[str]:
         from tensorsmith.formats.gguf import llama_cpp
 
         if model.origin.format != "gguf" and not llama_cpp.has_own_names(model):
-            weights = model.components[0].weights
-            kind = "lora" if weights and weights.is_adapter else "hf"
             yield (
                 "llama.cpp can't load this GGUF file: it has the model's own tensor names, and no architecture or "
-                f"tokenizer. For one that it runs, use llama.cpp's convert_{kind}_to_gguf.py on the folder."
+                "tokenizer. For one that it runs, add --target llama.cpp."
             )
 
 

@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 
 from tensorsmith.base.scope import Scope
 from tensorsmith.base.units import MIB, batches
-from tensorsmith.commands.diff.hints import Explainer, about_schemes
+from tensorsmith.commands.diff.hints import Explainer, about_runtimes, about_schemes
 from tensorsmith.commands.diff.measuring import Measured, measure
 from tensorsmith.commands.diff.report import Diff, TensorDiff
 from tensorsmith.core.tensor import Tensor
@@ -90,7 +90,7 @@ def _paired(specs: Sequence[JobSpec], scope: Scope, tolerance: Tolerance, explai
         tuple(name for name in a if name not in b),
         tuple(name for name in b if name not in a),
         {key: values for key, values in metadata.items() if values[0] != values[1]},
-        (*about_schemes(a, b), *explainer.about_names(a, b)),
+        (*about_schemes(a, b), *(about_runtimes(a, b) or explainer.about_names(a, b))),
         tuple(f"{label}: {note}" for label, side in (("A", a), ("B", b)) for note in side.origin.notes),
     )
     return outline, _Pairs(a, b)
@@ -158,6 +158,7 @@ def diff(
     permute_b: Permutations = (),
     variant: str | None = None,
     dequantize: bool = False,
+    target: str | None = None,
     scheduler: Scheduler | None = None,
     html: PathLike | None = None,
     force: bool = False,
@@ -171,7 +172,8 @@ def diff(
     """
     tolerance, executor = Tolerance(rtol, atol), Executor(threads, progress)
     page = None if html is None else Document(html, force=force)
-    shared = frozen(variant=variant, dequantize=dequantize, root=root, include=include, exclude=exclude, rename=rename)
+    shared = frozen(variant=variant, dequantize=dequantize, target=target)
+    shared |= frozen(root=root, include=include, exclude=exclude, rename=rename)
     specs = [
         _spec(a, shared, root=root_a, include=include_a, exclude=exclude_a, rename=rename_a, permute=permute_a),
         _spec(b, shared, root=root_b, include=include_b, exclude=exclude_b, rename=rename_b, permute=permute_b),

@@ -15,9 +15,11 @@ from tensorsmith.base.units import counted
 from tensorsmith.commands.diff.report import TensorDiff
 from tensorsmith.core.tensor import Tensor
 from tensorsmith.dtype import DTYPES, DType
+from tensorsmith.models.model import Model
 from tensorsmith.sources.deferred import deferred_cast, widened
 from tensorsmith.streaming.comparison import EXACT, Tolerance, compare, compare_range
 from tensorsmith.streaming.executor import Executor
+from tensorsmith.transforms import targets
 
 _NARROW = [DTYPES[name] for name in ("float8_e4m3fn", "float8_e5m2", "bfloat16", "float16", "float32")]
 _SAMPLE_SIDE = 8
@@ -46,6 +48,12 @@ def about_schemes(a: Mapping[str, Tensor], b: Mapping[str, Tensor]) -> list[str]
         f"{side} is quantised ({', '.join(sorted(found))})" for side, found in zip("AB", schemes, strict=True) if found
     ]
     return [f"{' and '.join(sides)}. To compare the weights, and not their codes, add --dequantize"]
+
+
+def about_runtimes(a: Model, b: Model) -> list[str]:
+    if not targets.are_for_different_runtimes(a, b):
+        return []
+    return [f"{'A' if a.format == 'gguf' else 'B'} has llama.cpp's names. To pair them, add --target transformers"]
 
 
 def _sample(tensor: Tensor, near: Shape | None = None) -> Tensor:

@@ -99,11 +99,15 @@ def read_adapter(place: Place, scope: Scope) -> Adapter:
     is_pefts = _is_named_as_pefts(file.name) or any(key.startswith("base_model.") for key in checkpoint)
     has_config = (is_pefts or given.is_folder) and config.exists
     settings = Settings(config.content, config_file) if has_config else None
-    refuse_unreadable(checkpoint)
-    modules, others = _grouped(checkpoint, settings)
     files = (file, config_file, *checkpoint.origin.shards)
     folder = file.parent if has_config else None
-    return Adapter(place, folder, files, settings, modules, _replacements(others, settings, checkpoint))
+    return Adapter(place, folder, files, settings, *contents_of(checkpoint, settings))
+
+
+def contents_of(checkpoint: Checkpoint, settings: Settings | None) -> tuple[list[Module], list[Replacement]]:
+    refuse_unreadable(checkpoint)
+    modules, others = _grouped(checkpoint, settings)
+    return modules, _replacements(others, settings, checkpoint)
 
 
 def _is_named_as_pefts(file: str) -> bool:

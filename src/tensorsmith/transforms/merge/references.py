@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import os
-import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from tensorsmith.storage.places import Place, as_place, portable
+from tensorsmith.models.references import is_local, place_of
+from tensorsmith.storage.places import Place, portable
 from tensorsmith.transforms.merge.yaml_file import Node
-
-_HUB_NAME = r"(\w[\w.-]*)/\w[\w.-]*(@[\w./-]+)?"
 
 
 class _Reference(NamedTuple):
@@ -42,8 +40,8 @@ class References:
 
     def number(self, node: Node) -> int:
         model, adapter = self._paths(node)
-        place = self._place(model)
-        key = _Reference(portable(place), portable(self._place(adapter)) if adapter else None)
+        place = place_of(model, self._folder)
+        key = _Reference(portable(place), portable(place_of(adapter, self._folder)) if adapter else None)
         if key not in self._numbers:
             self._numbers[key] = len(self.sources)
             self.sources.append(place)
@@ -55,19 +53,7 @@ class References:
             adapter = node.entries(("model", "lora")).get("lora")
             return _path(node.at("model")), _path(adapter) if adapter else ""
         text = _path(node)
-        if "+" not in text or self._is_local(text):
+        if "+" not in text or is_local(text, self._folder):
             return text, ""
         before, _, after = text.rpartition("+")
         return before.strip(), after.strip()
-
-    def _is_local(self, text: str) -> bool:
-        return any(os.path.exists(folder / os.path.expanduser(text)) for folder in (Path(), self._folder))
-
-    def _place(self, text: str) -> Place:
-        """From the current folder, or else from the recipe's, or else on the Hub."""
-        hub = re.fullmatch(_HUB_NAME, text)
-        if hub and not self._is_local(hub[1]):
-            return as_place(f"hf://{text}")
-        place = as_place(text)
-        is_beside = isinstance(place, Path) and not os.path.exists(place) and self._is_local(text)
-        return self._folder / text if is_beside else place
