@@ -10,6 +10,7 @@ import comparing
 import consolidating
 import converting
 import dequantizing
+import exporting
 import formats
 import frontier
 import harness
@@ -26,6 +27,7 @@ SUITES = {
     "dequantizing": dequantizing.rows,
     "quantizing": quantizing.rows,
     "merging": merging.rows,
+    "exporting": exporting.rows,
     "formats": formats.rows,
     "frontier": frontier.rows,
     "remote": remote.rows,

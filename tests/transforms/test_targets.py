@@ -18,6 +18,11 @@ transformers = pytest.importorskip("transformers")
 PER_TOKEN = ("--embedding", "--pooling", "none", "--embd-normalize", "-1")
 
 
+@pytest.fixture(autouse=True)
+def in_a_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
 def export(source="model", destination="out.gguf", **options):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
@@ -139,7 +144,7 @@ def test_from_training_shards_beside_a_config():
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         dcp.save({"model": model.state_dict(), "optimizer": {"step": torch.ones(1)}}, checkpoint_id="model")
-    with pytest.raises(ts.ArgumentError, match=r"no place for the model's 'optimizer\.step'"):
+    with pytest.raises(ts.TensorsmithError, match=r"no place for the model's 'optimizer\.step'"):
         export()
     export(root="model")
     assert error_in_llama_cpp(model) < 1e-4
@@ -220,7 +225,7 @@ def test_an_embedder_pools_as_sentence_transformers_does(mode):
 def test_what_llama_cpp_would_not_pool_alike_is_refused(further, settings, message):
     saved("bert", "model")
     with_pooling("model", *further, **settings)
-    with pytest.raises(ts.ArgumentError, match=message):
+    with pytest.raises(ts.TensorsmithError, match=message):
         export()
 
 
@@ -256,6 +261,13 @@ def test_what_llama_cpp_would_compute_differently_is_refused_by_name(cli, name, 
     assert result.status == 2
     assert message in result.err
     assert not Path("out.gguf").exists()
+
+
+def test_a_classifier_is_refused():
+    config = saved("llama", "model").config
+    transformers.LlamaForSequenceClassification(config).save_pretrained("model")
+    with pytest.raises(ts.TensorsmithError, match="head of a classifier"):
+        export()
 
 
 def test_a_long_window_cuts_the_context():
@@ -342,7 +354,7 @@ def test_an_adapter_acts_in_llama_cpp_whether_it_is_merged_or_not(name, settings
 def test_an_adapter_merges_into_a_gguf_on_its_way_back():
     model = adapted("llama")
     export()
-    with pytest.raises(ts.ArgumentError, match="Add --target transformers"):
+    with pytest.raises(ts.TensorsmithError, match="Add --target transformers"):
         ts.convert("out.gguf", "back/", lora="adapter")
     ts.convert("out.gguf", "back/", lora="adapter", target="transformers")
     assert error(output_of(loaded("back"), range(20)), output_of(model, range(20))) < 1e-5
@@ -352,7 +364,7 @@ def test_an_adapter_whose_base_has_moved_is_told_where_it_is():
     adapted("llama")
     export("adapter", "before.gguf")
     Path("model").rename("moved")
-    with pytest.raises(ts.ArgumentError, match="--config base_model_name_or_path=PATH"):
+    with pytest.raises(ts.TensorsmithError, match="--config base_model_name_or_path=PATH"):
         export("adapter")
     export("adapter", config={"base_model_name_or_path": "moved"})
     assert Path("out.gguf").read_bytes() == Path("before.gguf").read_bytes()
@@ -370,7 +382,7 @@ def test_an_adapter_whose_base_has_moved_is_told_where_it_is():
 )
 def test_an_adapter_that_llama_cpp_cannot_apply_must_be_merged(name, settings, message):
     model = adapted(name, **settings)
-    with pytest.raises(ts.ArgumentError, match=f"{message}.*the adapter as --lora"):
+    with pytest.raises(ts.TensorsmithError, match=f"{message}.*the adapter as --lora"):
         export("adapter")
     export(lora="adapter")
     assert error_in_llama_cpp(model) < 1e-4

@@ -25,6 +25,7 @@ from tensorsmith.sources.mosaic import stacked
 from tensorsmith.sources.view import tie_key
 from tensorsmith.storage.places import Place
 from tensorsmith.transforms.decode import with_plain_weights
+from tensorsmith.transforms.lora.config import is_task_head
 from tensorsmith.transforms.targets.adapter import as_gguf_adapter
 from tensorsmith.transforms.targets.matching import Stock, naming
 from tensorsmith.transforms.union import is_adapter
@@ -81,6 +82,10 @@ class _Export:
 
     def _settle(self, stock: Stock, *, is_selected: bool) -> None:
         """A tensor may be missing only if the user has left some out."""
+        if heads := [str(tensor.name) for path, tensor in stock.tensors.items() if is_task_head(path)]:
+            raise ArgumentError(
+                f"{some_of(heads)}: this is the head of a classifier, which is not mapped for llama.cpp"
+            )
         lacks = f"lacks {some_of(stock.missing)}" if stock.missing else None
         stock.refuse_leftovers(
             f"It also {lacks}. Match the names with --root or --rename."
@@ -113,7 +118,7 @@ class _Export:
         return found
 
     def _without_tied_head(self, slots: list[Slot], tensors: dict[str, Tensor]) -> list[Slot]:
-        """llama.cpp then takes the embedding. A head that is stored apart may differ from that, so it is kept."""
+        """llama.cpp then takes the embedding. As in transformers, a stored head that differs from it counts."""
         embedding = next(slot.pattern for slot in slots if slot.gguf == EMBEDDING)
         headless = [slot for slot in slots if slot.gguf != OUTPUT]
         is_tied, is_embedder = self._translation.config.get(TIE_KEY), keys.POOLING in self._translation.entries
@@ -122,9 +127,8 @@ class _Export:
         head = tensors[HEAD_WEIGHT]
         if is_tied:
             tensors.setdefault(embedding, head)
-        has_no_slot = len(headless) == len(slots)
         own = tensors.get(embedding)
-        if own is not None and (tie_key(own) == tie_key(head) or (has_no_slot and own.equals(head))):
+        if own is not None and (tie_key(own) == tie_key(head) or (is_tied and own.equals(head))):
             del tensors[HEAD_WEIGHT]
             return headless
         return slots
