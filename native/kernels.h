@@ -17,6 +17,15 @@ struct TypeInfo {
   bool encodable;
 };
 
+// GGUF's types, whose blocks have scales.
+static constexpr bool is_quantised(size_t block_size) { return block_size >= 32; }
+
+// How much an error in each column of a matrix counts: float32, finite and not negative.
+struct Importance {
+  const uint8_t* values;  // null if there is none
+  size_t columns;         // a whole number of blocks
+};
+
 // One axis of a strided copy. Strides are in bytes.
 struct Axis {
   int64_t length;
@@ -134,6 +143,8 @@ struct Kernels {
 
   // Returns the index of the first value that the target can't hold, or -1.
   int64_t (*cast)(int from, const uint8_t* source, int to, uint8_t* target, size_t count, bool saturate);
+  // As cast(), from whole rows of float32 to a quantised type.
+  int64_t (*encode_blocks)(const uint8_t* source, int to, uint8_t* target, size_t count, Importance importance);
   void (*copy)(const uint8_t* source, uint8_t* target, const Axis* axes, int rank, size_t item_bytes);
   // Reverses the bytes of each `width`-byte word, in place.
   void (*swap_bytes)(uint8_t* data, size_t words, size_t width);

@@ -33,6 +33,21 @@ int64_t cast(nb::handle source_object, std::string_view from_name, nb::handle ta
   return active.kernels->cast(from, source.data(), to, target.data(), count, saturate);
 }
 
+// As cast(), from rows of float32. `importance` has a float32 for each column.
+int64_t weighted_cast(nb::handle source_object, nb::handle importance_object, nb::handle target_object,
+                      std::string_view to_name) {
+  const Bytes source(source_object, PyBUF_SIMPLE), importance(importance_object, PyBUF_SIMPLE),
+      target(target_object, PyBUF_WRITABLE);
+  const int float32 = type_id("float32"), to = type_id(to_name);
+  const size_t count = element_count(float32, source), columns = element_count(float32, importance);
+  require(count == element_count(to, target), "the buffers hold different numbers of elements");
+  const TypeInfo& type = active.kernels->types[to];
+  require(type.encodable && is_quantised(type.block_size), "this dtype takes no importance");
+  require(columns > 0 && columns % type.block_size == 0 && count % columns == 0, "the buffers don't hold whole rows of blocks");
+  nb::gil_scoped_release released;
+  return active.kernels->encode_blocks(source.data(), to, target.data(), count, {importance.data(), columns});
+}
+
 // Requires that every item of a non-empty view lies inside `bytes`. Units are items.
 void require_inside(const Bytes& bytes, const Integers& shape, const Integers& strides, int64_t offset,
                     size_t item_bytes) {
@@ -324,6 +339,7 @@ NB_MODULE(_native, module) {
     return type_id(name) >= 0 && active.kernels->types[type_id(name)].encodable;
   });
   module.def("cast", cast);
+  module.def("weighted_cast", weighted_cast);
   module.def("copy", copy);
   module.def("copy_runs", copy_runs);
   module.def("swap_bytes", swap_bytes);

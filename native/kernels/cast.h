@@ -2,6 +2,7 @@
 #pragma once
 
 #include "codecs.h"
+#include "encode_blocks.h"
 
 namespace {
 
@@ -12,7 +13,7 @@ Encoder encoder_for(int type) {
   Encoder encoder = nullptr;
   with_codec(type, [&](auto codec) {
     using Codec = decltype(codec);
-    if constexpr (Codec::kEncodable) encoder = &Codec::template encode<Wide>;
+    if constexpr (!tensorsmith::is_quantised(Codec::kBlockSize)) encoder = &Codec::template encode<Wide>;
   });
   return encoder;
 }
@@ -42,7 +43,25 @@ int64_t encode_all(Decoder<Wide>& source, int to, u8* target, size_t count, bool
   return first_overflow;
 }
 
+int64_t cast(int from, const u8* source, int to, u8* target, size_t count, bool saturate);
+
+// By way of float32, a panel at a time.
+int64_t cast_to_blocks(int from, const u8* source, int to, u8* target, size_t count) {
+  if (from == kId_float32) return encode_blocks(source, to, target, count, {});
+  alignas(64) u8 values[4 * kLargestPanel];
+  int64_t first_overflow = -1;
+  for (size_t start = 0; start < count; start += kLargestPanel) {
+    const size_t length = smaller(kLargestPanel, count - start);
+    const int64_t lost = cast(from, source + byte_offset(from, start), kId_float32, values, length, true);
+    const int64_t beyond = encode_blocks(values, to, target + byte_offset(to, start), length, {});
+    const int64_t first = lost < 0 || (beyond >= 0 && beyond < lost) ? beyond : lost;
+    if (first >= 0 && first_overflow < 0) first_overflow = start + first;
+  }
+  return first_overflow;
+}
+
 int64_t cast(int from, const u8* source, int to, u8* target, size_t count, bool saturate) {
+  if (tensorsmith::is_quantised(kTypes[to].block_size)) return cast_to_blocks(from, source, to, target, count);
   int64_t first_overflow = -1;
   with_codec(from, [&](auto codec) {
     using Wide = typename decltype(codec)::Wide;

@@ -53,12 +53,12 @@ void copy_line(const u8* __restrict source, u8* __restrict target, Axis axis) {
   }
 }
 
-// Transposes a square with 16 bytes a side in registers. Each round interleaves the first half
+// Transposes a square with `kSideBytes` a side in registers. Each round interleaves the first half
 // of the lines with the second, and log2(side) such rounds are a transpose.
-template <class Item>
+template <class Item, int kSideBytes = 16>
 TS_INLINE void transpose_square(const u8* source, int64_t source_pitch, u8* target, int64_t target_pitch) {
-  constexpr int kSide = 16 / sizeof(Item);
-  typedef Item Line __attribute__((vector_size(16)));
+  constexpr int kSide = kSideBytes / sizeof(Item);
+  typedef Item Line __attribute__((vector_size(kSideBytes)));
   Line lines[kSide], mixed[kSide];
   for (int i = 0; i < kSide; ++i) lines[i] = load<Line>(source + i * source_pitch);
 #pragma GCC unroll 4

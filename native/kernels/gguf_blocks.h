@@ -31,8 +31,8 @@ TS_INLINE void put_shifted(u8* __restrict out, const u8* __restrict codes, int c
   for (int i = 0; i < count; ++i) store(out, i, scale * float(codes[i]) + shift);
 }
 
-// A derived type has decode_block(), and encode_block() if it is encodable.
-template <class Derived, size_t kSize, size_t kBytes, bool kHasEncoder = false>
+// A derived type has decode_block(). The encoders are in block_encoders.h.
+template <class Derived, size_t kSize, size_t kBytes, bool kHasEncoder = true>
 struct Blocks {
   using Wide = float;
   static constexpr size_t kBlockSize = kSize, kBlockBytes = kBytes;
@@ -41,79 +41,12 @@ struct Blocks {
   static void decode(const u8* __restrict stored, u8* __restrict wide, size_t count) {
     for (size_t block = 0; block < count / kSize; ++block) Derived::decode_block(stored + block * kBytes, wide + block * kSize * 4);
   }
-
-  // A value overflows if it is NaN, or so large that the block's float16 scale would. It is clamped.
-  template <class Value>
-  static bool encode(const u8* __restrict wide, u8* __restrict stored, size_t count, bool) {
-    constexpr float kMost = 65504.0f * Derived::kLargestCode;
-    u32 overflow = 0;
-    float values[kBatch];
-    for (size_t i = 0; i < count; ++i) {
-      const float value = encode_as(NativeFloat<float>{}, load<Value>(wide, i), true, overflow);
-      const bool fits = __builtin_fabsf(value) <= kMost;
-      overflow |= !fits;
-      values[i] = fits ? value : value > 0 ? kMost : value < 0 ? -kMost : 0;
-    }
-    for (size_t block = 0; block < count / kSize; ++block) Derived::encode_block(values + block * kSize, stored + block * kBytes);
-    return overflow;
-  }
-
-  static TS_INLINE i32 largest_magnitude(const float* values) {
-    i32 largest = 0;
-    for (size_t i = 0; i < kSize; ++i) largest = magnitude_bits(values[i]) > largest ? magnitude_bits(values[i]) : largest;
-    return largest;
-  }
-
-  // Writes the scale, and gives its inverse. A scale too small to invert is zero as a float16 anyway.
-  static TS_INLINE float put_scale(u8* block, float scale) {
-    u32 ignored = 0;
-    store(block, 0, Float16::encode(scale, true, ignored));
-    return magnitude_bits(1 / scale) < kFloatInfinity ? 1 / scale : 0;
-  }
 };
 
 // scale 2, codes 32
-struct Q8_0 : Blocks<Q8_0, 32, 34, true> {
-  static constexpr int kLargestCode = 127;
-
+struct Q8_0 : Blocks<Q8_0, 32, 34> {
   static TS_INLINE void decode_block(const u8* block, u8* out) {
     put_scaled(out, reinterpret_cast<const i8*>(block + 2), 32, half_at(block));
-  }
-
-  static TS_INLINE void encode_block(const float* __restrict values, u8* __restrict block) {
-    const float inverse = put_scale(block, bit_cast<float>(largest_magnitude(values)) / 127);
-    for (int i = 0; i < 32; ++i) {  // halves round away from zero
-      const float steps = values[i] * inverse;
-      const i32 whole = i32(steps);
-      block[2 + i] = u8(whole + i32(2 * (steps - float(whole))));
-    }
-  }
-};
-
-// scale 2, nibbles 16
-struct Q4_0 : Blocks<Q4_0, 32, 18, true> {
-  static constexpr int kLargestCode = 8;
-
-  static TS_INLINE void decode_block(const u8* block, u8* out) {
-    u8 codes[32];
-    split_nibbles(block + 2, codes, 16);
-    put_scaled(out, codes, 32, half_at(block), 8);
-  }
-
-  static TS_INLINE void encode_block(const float* __restrict values, u8* __restrict block) {
-    const i32 largest = largest_magnitude(values);
-    i32 first = 31;  // the first value of that magnitude becomes code 0
-    for (i32 i = 0; i < 32; ++i) {
-      const i32 at = magnitude_bits(values[i]) == largest ? i : 31;
-      first = at < first ? at : first;
-    }
-    const float inverse = put_scale(block, values[first] / -8);
-    u8 codes[32];
-    for (int i = 0; i < 32; ++i) {
-      const i32 code = i32(values[i] * inverse + 8.5f);
-      codes[i] = u8(code < 15 ? code : 15);
-    }
-    for (int i = 0; i < 16; ++i) block[2 + i] = u8(codes[i] | codes[16 + i] << 4);
   }
 };
 
@@ -128,9 +61,10 @@ struct Nibbles : Blocks<Nibbles<kHasMinimum, kHasFifthBit>, 32, kHeader + 16> {
       for (int i = 0; i < 32; ++i) codes[i] |= (bits >> i & 1) << 4;
     }
     if constexpr (kHasMinimum) return put_shifted(out, codes, 32, half_at(block), half_at(block + 2));
-    put_scaled(out, codes, 32, half_at(block), 16);
+    put_scaled(out, codes, 32, half_at(block), kHasFifthBit ? 16 : 8);
   }
 };
+using Q4_0 = Nibbles<false, false>;
 using Q4_1 = Nibbles<true, false>;
 using Q5_0 = Nibbles<false, true>;
 using Q5_1 = Nibbles<true, true>;
@@ -229,7 +163,7 @@ struct IQ4_XS : Blocks<IQ4_XS, 256, 136> {
 };
 
 // exponent 1, nibbles 16. The scale is 2^(exponent - 128), since the levels are doubled.
-struct MXFP4 : Blocks<MXFP4, 32, 17> {
+struct MXFP4 : Blocks<MXFP4, 32, 17, false> {
   static TS_INLINE void decode_block(const u8* block, u8* out) {
     const u32 exponent = block[0];
     put_levels(out, block + 1, kDoubledFloat4Levels, bit_cast<float>(exponent < 2 ? 0x200000u << exponent : (exponent - 1) << 23));

@@ -17,7 +17,7 @@ namespace tensorsmith {
 
 extern const Kernels TS_KERNELS;
 const Kernels TS_KERNELS = {
-    kTypes, kTypeCount, cast, copy, swap_bytes, negate, scale, compare, summarize, histogram,
+    kTypes, kTypeCount, cast, encode_blocks, copy, swap_bytes, negate, scale, compare, summarize, histogram,
     unpack, look_up, decode_columns, quantize, largest_magnitude, evaluate, multiply, uniform, tally,
 };
 

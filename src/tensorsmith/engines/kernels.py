@@ -54,6 +54,11 @@ def can_encode(dtype: DType) -> bool:
     return dtype.kind != "opaque" and _has_encoder(dtype.name)
 
 
+def uses_importance(dtype: DType) -> bool:
+    """Q8_0 is only ever rounded, and so has no search for importance to guide."""
+    return can_encode(dtype) and dtype.block_size >= 32 and dtype.name != "q8_0"
+
+
 def _native_form(data: memoryview, dtype: DType) -> tuple[memoryview, str]:
     if dtype.name not in _DECODED_BY_GGUF or not data:
         return data, dtype.name if data else "float32"
@@ -84,6 +89,12 @@ def histogram(data: memoryview, dtype: DType, low: float, high: float, bins: int
 def cast(source: memoryview, source_dtype: DType, out: memoryview, dtype: DType, *, saturate: bool) -> int | None:
     """Cast every element, and return the position of the first that overflowed."""
     position = _native.cast(*_native_form(source, source_dtype), out, dtype.name, saturate)
+    return None if position < 0 else position
+
+
+def weighted_cast(rows: memoryview, importance: memoryview, out: memoryview, dtype: DType) -> int | None:
+    """As `cast`, from float32 to blocks. `importance` has a float32 for each column, finite and not negative."""
+    position = _native.weighted_cast(rows, importance, out, dtype.name)
     return None if position < 0 else position
 
 

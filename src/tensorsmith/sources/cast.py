@@ -19,6 +19,8 @@ from tensorsmith.sources.view import label_for
 
 Overflow = Literal["error", "saturate", "ieee"]
 
+_LEAVE_WIDER = "Leave it wider (--keep-dtype)"
+
 
 def as_overflow(policy: str) -> Overflow:
     policies: tuple[Overflow, ...] = get_args(Overflow)
@@ -51,10 +53,19 @@ def require_castable(source: Source, dtype: DType, name: str | None) -> None:
         raise ArgumentError(f"{label_for(name)} can't be cast from {source.dtype} to {dtype}")
 
 
+def overflow_error(name: str | None, value: complex, dtype: DType, widening: str = _LEAVE_WIDER) -> CastOverflowError:
+    """`widening` is advice on how to get a dtype that holds the value."""
+    shown = f"{value:.9g}" if isinstance(value, float) else value
+    return CastOverflowError(
+        f"{label_for(name)} holds {shown}, which overflows {dtype}. {widening}, "
+        f"clamp such values (--overflow saturate), or allow infinity or NaN (--overflow ieee)."
+    )
+
+
 class Cast(Derived):
     __slots__ = ("_name", "_overflow")
 
-    _widening = "Leave it wider (--keep-dtype)"  # as advice
+    _widening = _LEAVE_WIDER
 
     def __init__(self, inner: Source, dtype: DType, overflow: Overflow, name: str | None) -> None:
         """`name` is the tensor's, for errors."""
@@ -154,11 +165,7 @@ class Cast(Derived):
             with engine.downloading(block := memoryview(bytearray(raw_dtype.block_bytes))) as target:
                 engine.copy_runs(raw, [raw_dtype.nbytes(position)], [len(block)], target)
             value = values_of(block, raw_dtype)[position % raw_dtype.block_size]
-            shown = f"{value:.9g}" if isinstance(value, float) else value
-            raise CastOverflowError(
-                f"{label_for(self._name)} holds {shown}, which overflows {self.dtype}. {self._widening}, "
-                f"clamp such values (--overflow saturate), or allow infinity or NaN (--overflow ieee)."
-            )
+            raise overflow_error(self._name, value, self.dtype, self._widening)
 
     @property
     def identity(self) -> Hashable:
