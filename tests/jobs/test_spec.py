@@ -26,8 +26,11 @@ DECIDING = {
     "rename": ("--rename ^a=b", {"^a": "b"}),
     "last_wins": ("--last-wins", True),
     "permute": ("--permute w=1,0", {"w": (1, 0)}),
+    "target": ("--target Transformers", "transformers"),
     "dtype": ("--dtype bf16", "bfloat16"),
     "quantize": ("--quantize q8_0", "q8_0"),
+    "imatrix": ("--imatrix i.gguf", "./i.gguf"),
+    "tensor_type": ("--tensor-type 'a*=Q6_K' --tensor-type b=f16", {"a*": "q6_k", "b": "float16"}),
     "keep_dtype": ("--keep-dtype '*norm*'", ("*norm*",)),
     "overflow": ("--overflow saturate", "saturate"),
     "dedupe": ("--dedupe", True),
@@ -38,8 +41,9 @@ DECIDING = {
     "byte_order": ("--byte-order big", "big"),
     "max_shard_size": ("--max-shard-size 2KB", 2000),
 }
-NEEDS = {"lora_scale": "lora"}  # an option that means nothing without another
-DESTINATIONS = {"quantize": "out.gguf", "format": "out.bin", "byte_order": "out.h5"}
+NEEDS = {"lora_scale": {"lora": "x"}, "imatrix": {"quantize": "q6_k"}}  # without which an option means nothing
+DESTINATIONS = {"format": "out.bin", "byte_order": "out.h5"}
+DESTINATIONS |= dict.fromkeys(("quantize", "imatrix", "tensor_type"), "out.gguf")
 
 
 class OpeningError(Exception):
@@ -68,8 +72,8 @@ def test_every_deciding_option_is_tried_here():
 @pytest.mark.parametrize("name", DECIDING)
 def test_an_option_gives_one_spec_however_it_is_spelled(spec_of, name):
     (typed, value), destination = DECIDING[name], DESTINATIONS.get(name, "out/")
-    needed = {NEEDS[name]: "x"} if name in NEEDS else {}
-    typed += "".join(f" --{option} x" for option in needed)
+    needed = NEEDS.get(name, {})
+    typed += "".join(f" --{option} {given}" for option, given in needed.items())
     spec = spec_of(ts.convert, "in", destination, **{name: value}, **needed)
     from_command_line = spec_of(run, ["convert", "in", destination, *shlex.split(typed)])
     assert spec == from_command_line == pickle.loads(pickle.dumps(spec))
@@ -87,6 +91,12 @@ def test_the_digest_follows_the_sources_and_not_their_spelling(spec_of, tmp_path
     digest = spec_of(ts.convert, ["a", "b"], "out/").digest()
     assert digest == spec_of(ts.convert, (tmp_path / "a", "./b"), "out/", max_shard_size="5GB").digest()
     assert digest != spec_of(ts.convert, ["b", "a"], "out/").digest()
+
+
+def test_a_mix_implies_its_target(spec_of):
+    stated = spec_of(ts.convert, "in", "out.gguf", quantize="q4_k_m", target="llama.cpp")
+    assert spec_of(ts.convert, "in", "out.gguf", quantize="Q4_K") == stated
+    assert spec_of(ts.convert, "in", "out.gguf", quantize="q4_0").option("target") is None
 
 
 def test_a_spec_is_frozen():

@@ -124,3 +124,62 @@ def write_model(path, model, customize=lambda writer: None):
         writer.add_tensor(name, _values(name, shape, random))
     finish(writer)
     return path
+
+
+def tensor_contents(path):
+    """Each tensor's type and bytes."""
+    return {tensor.name: (tensor.tensor_type.name, tensor.data.tobytes()) for tensor in gguf.GGUFReader(path).tensors}
+
+
+DENSE = dict.fromkeys(("attn_q", "attn_k", "attn_v", "attn_output", "ffn_up", "ffn_down"), (2, 256))
+
+
+def write_outline(path, architecture="llama", layers=17, layer=DENSE, outside=None, heads=(8, 8), experts=0):
+    """A model that llama-quantize accepts, though it can't run: its matrices have few rows, and are in any order."""
+    writer = gguf.GGUFWriter(path, architecture)
+    writer.add_file_type(gguf.LlamaFileType.MOSTLY_F16)
+    writer.add_block_count(layers)
+    writer.add_context_length(CONTEXT)
+    writer.add_embedding_length(256)
+    writer.add_feed_forward_length(256)
+    writer.add_head_count(heads[0])
+    writer.add_head_count_kv(heads[1])
+    writer.add_layer_norm_eps(1e-5)
+    writer.add_layer_norm_rms_eps(1e-5)
+    if experts:
+        writer.add_expert_count(experts)
+        writer.add_expert_used_count(2)
+    shapes = _weights(**outside or {"token_embd": (3, 256), "output": (3, 256), "output_norm": (256,)})
+    shapes |= {f"blk.{number}.{name}.weight": shape for number in range(layers) for name, shape in layer.items()}
+    random = np.random.default_rng(0)
+    for name in map(str, random.permutation(list(shapes))):
+        values = _values(name, shapes[name], random)
+        writer.add_tensor(name, values.astype(np.float16) if values.ndim > 1 else values)
+    finish(writer)
+    return path
+
+
+def write_imatrix(path, entries, dataset="text.txt"):
+    """`entries` has the sums, as [experts, columns], and the counts of each weight."""
+    writer = gguf.GGUFWriter(path, "")
+    writer.kv_data[0].clear()
+    writer.add_type("imatrix")
+    writer.add_array("imatrix.datasets", [dataset])
+    writer.add_uint32("imatrix.chunk_count", 3)
+    writer.add_uint32("imatrix.chunk_size", CONTEXT)
+    for name, (sums, counts) in entries.items():
+        writer.add_tensor(f"{name}.in_sum2", np.asarray(sums, np.float32))
+        writer.add_tensor(f"{name}.counts", np.asarray(counts, np.float32).reshape(-1, 1))
+    finish(writer)
+    return path
+
+
+def random_importances(model):
+    """For the matrices of a file's layers. The second expert was never chosen."""
+    random, entries = np.random.default_rng(1), {}
+    for tensor in gguf.GGUFReader(model).tensors:
+        if tensor.name.startswith("blk.") and tensor.data.ndim > 1:
+            counts = random.integers(1, 500, tensor.data.shape[:-2] or 1)
+            counts[1:2] = 0
+            entries[tensor.name] = random.lognormal(size=(len(counts), tensor.data.shape[-1])) * counts[:, None], counts
+    return entries

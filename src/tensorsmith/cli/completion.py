@@ -6,10 +6,13 @@ from tensorsmith.cli.names import COMMANDS
 from tensorsmith.cli.options import Parser
 from tensorsmith.dtype import DTYPES
 from tensorsmith.formats import BUILT_IN
+from tensorsmith.quantization.encoding import ENCODINGS
+from tensorsmith.transforms.blocks.mixes import MIXES
 
 # Of the options that accept more spellings than are worth offering.
 _VALUES = {
     "--dtype": [name for name, dtype in DTYPES.items() if dtype.is_floating_point],
+    "--quantize": [*ENCODINGS, *MIXES],
     "--format": [format.name for format in BUILT_IN if format.writer],
 }
 

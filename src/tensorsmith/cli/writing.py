@@ -76,12 +76,20 @@ def suspecting_shifted_arguments(sources: Sequence[str], output: str, *, is_like
         ) from error
 
 
+def _first_part(result: Conversion) -> str | None:
+    """If the output is llama.cpp's split files."""
+    first = str(next(iter(result.files)))
+    return first if len(result.files) > 1 and first.endswith(f"-00001-of-{len(result.files):05}.gguf") else None
+
+
 def run_writing(command: Callable[..., Conversion], options: Namespace) -> int:
     started = time.monotonic()
     with progress_bar("Writing") as progress:
         result = command(**keywords(options), progress=progress)
     files = f" in {len(result.files)} files" if len(result.files) > 1 else ""
-    place = without_secrets(options.destination)
+    first_part = _first_part(result)
+    place = without_secrets(first_part or options.destination)
+    files += ", of which this is the one to load" if first_part else ""
     what = f"{counted(len(result.tensors), 'tensor')} to {place} ({format_size(result.nbytes)}{files})"
     if options.dry_run:
         _print_plan(result)

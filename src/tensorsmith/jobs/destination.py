@@ -24,7 +24,12 @@ class Destination(NamedTuple):
 
     @property
     def is_folder(self) -> bool:
-        return self.max_shard_size is not None
+        return self.max_shard_size is not None and not self.is_split
+
+    @property
+    def is_split(self) -> bool:
+        """Whether `path` stands for llama.cpp's numbered files, which lie beside it."""
+        return self.max_shard_size is not None and self.format.name == "gguf"
 
     @classmethod
     def parse(cls, given: PathLike, keywords: Mapping[str, Any]) -> Destination:
@@ -47,12 +52,19 @@ class Destination(NamedTuple):
                     f"the name {path} shows no format that can be written. {slash} with '/' for a model folder, "
                     f"or use --format or an extension: {formats.writer_choices()}."
                 )
-            if formats.writer_for_extension(path.suffix):
+            named = formats.writer_for_extension(path.suffix)
+            if (splitting := format or named) and splitting.name == "gguf":
+                return cls(path, splitting, _shard_size(max_shard_size), big_endian)
+            if named:
                 raise ArgumentError(f"shards go in a folder, but {path} is one file. End the destination with '/'.")
         format = format or formats.writer_named("safetensors")
         if "shards" not in format.abilities or big_endian:
             raise ArgumentError("a model folder is written as little-endian safetensors only")
-        shard_size = _DEFAULT_SHARD_BYTES if max_shard_size is None else parse_size(max_shard_size)
-        if shard_size < 1:
-            raise ArgumentError(f"the largest shard size must be positive, not {max_shard_size!r}")
-        return cls(path, format, shard_size)
+        return cls(path, format, _DEFAULT_SHARD_BYTES if max_shard_size is None else _shard_size(max_shard_size))
+
+
+def _shard_size(given: int | str) -> int:
+    size = parse_size(given)
+    if size < 1:
+        raise ArgumentError(f"the largest shard size must be positive, not {given!r}")
+    return size

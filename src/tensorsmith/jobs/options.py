@@ -57,7 +57,10 @@ class Selecting(TypedDict, total=False):
 class Targeting(TypedDict, total=False):
     """The runtime that the model is for."""
 
-    target: Annotated[str | None, Option(values.TARGET, "give the model this runtime's names, layouts and metadata")]
+    target: Annotated[
+        str | None,
+        Option(values.TARGET, "llama.cpp or transformers: give the model that one's names and layouts", "RUNTIME"),
+    ]
 
 
 class Reading(Decoding, Adapting, Selecting, Targeting, total=False):
@@ -76,7 +79,19 @@ class Changing(TypedDict, total=False):
     ]
     quantize: Annotated[
         str | None,
-        Option(values.SCHEME, "fp8, fp8_block, w8a8, w8a16, w4a16, nvfp4 or mxfp4; for GGUF, q8_0 or q4_0", "SCHEME"),
+        Option(
+            values.SCHEME,
+            "fp8, fp8_block, w8a8, w8a16, w4a16, nvfp4 or mxfp4; for GGUF, a mix of llama-quantize's, "
+            "such as q4_k_m, q5_k_m, q6_k, iq4_xs or q8_0",
+            "SCHEME",
+        ),
+    ]
+    imatrix: Annotated[
+        values.OptionalPath, Option(values.PATH, "for GGUF, quantise with llama-imatrix's importances", "FILE")
+    ]
+    tensor_type: Annotated[
+        values.TensorTypes,
+        Option(values.TENSOR_TYPES, "for GGUF, give matching tensors this type, such as q6_k or f16", "GLOB=TYPE"),
     ]
     keep_dtype: Annotated[Patterns, Option(GLOBS, "leave matching tensors uncast and unquantised", "GLOB")]
     overflow: Annotated[
@@ -101,7 +116,8 @@ class Encoding(TypedDict, total=False):
     format: Annotated[str | None, Option(TEXT, "the output format, if the destination's extension doesn't tell", "F")]
     byte_order: Annotated[str, Option(values.BYTE_ORDER, "for HDF5")]
     max_shard_size: Annotated[
-        int | str | None, Option(values.ANY, "the most tensor data in a folder's file (default: 5GB)", "SIZE")
+        int | str | None,
+        Option(values.ANY, "the most tensor data in a folder's file (default: 5GB); splits a GGUF file", "SIZE"),
     ]
 
 

@@ -11,6 +11,7 @@ from tensorsmith.jobs.destination import Destination
 from tensorsmith.jobs.options import Changing, Encoding, Reading, declared
 from tensorsmith.models.model import Model
 from tensorsmith.storage.places import PathLike, Place, as_place, portable
+from tensorsmith.transforms.blocks import implied_target
 
 if TYPE_CHECKING:
     from tensorsmith.transforms.merge.recipe import Recipe
@@ -19,7 +20,7 @@ Sources: TypeAlias = "PathLike | Sequence[PathLike]"
 
 _DECIDING = declared(Reading, Changing, Encoding)
 # Unless they are given, these are no part of a digest, so that a run of that release can be resumed.
-_SINCE_THE_FIRST_RELEASE = ("lora", "lora_scale", "target")
+_SINCE_THE_FIRST_RELEASE = ("lora", "lora_scale", "target", "imatrix", "tensor_type")
 
 
 def each_source(sources: Sources) -> list[PathLike]:
@@ -47,6 +48,7 @@ class JobSpec(NamedTuple):
         if not sources:
             raise ArgumentError("there is no source to read")
         options = frozen(**{name: keywords.get(name, option.kind.default) for name, option in _DECIDING.items()})
+        options["target"] = options["target"] or implied_target(options["quantize"])
         if destination is not None:  # as it has settled them
             options |= {"format": destination.format.name, "max_shard_size": destination.max_shard_size}
             options["dequantize"] |= bool(options["quantize"]) and "quantized" not in destination.format.abilities
@@ -74,6 +76,8 @@ class JobSpec(NamedTuple):
         if not self.is_portable:
             raise ArgumentError("on a cluster every source must be a path, which the workers can open")
         spec = self.with_options(lora=tuple(map(portable, self.option("lora"))))
+        if imatrix := self.option("imatrix"):
+            spec = spec.with_options(imatrix=portable(imatrix))
         return spec._replace(sources=tuple(map(portable, self.places)))
 
     def digest(self) -> str:
@@ -85,6 +89,8 @@ class JobSpec(NamedTuple):
         spec = self.portable()
         options = {name: value for name, value in spec.options if value or name not in _SINCE_THE_FIRST_RELEASE}
         paths = list(map(str, (*spec.sources, *options.pop("lora", ()))))
+        if "imatrix" in options:
+            options["imatrix"] = str(options["imatrix"])
         if recipe := spec.recipe:
             options["recipe"] = repr(recipe._replace(adapters=())), [f"{n} {path}" for n, path in recipe.adapters]
         return sha256(json.dumps(plain([paths, tuple(options.items())])).encode()).hexdigest()

@@ -11,6 +11,7 @@ from typing import TypeAlias
 from tensorsmith.jobs.spec import JobSpec
 from tensorsmith.models.model import Model
 from tensorsmith.transforms import (
+    blocks,
     cast,
     checks,
     decode,
@@ -44,6 +45,7 @@ OUTPUT_STEPS: Sequence[Step] = (
     metadata.without_metadata,
     metadata.deduped,
     metadata.with_metadata,
+    blocks.in_blocks,
     cast.cast,
     parts.whole_weights,
     quantize.quantized,

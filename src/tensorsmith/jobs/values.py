@@ -6,11 +6,12 @@ import json
 import math
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from numbers import Integral, Number
 from types import NoneType
 from typing import Any, Literal, NamedTuple, TypeAlias
 
-from tensorsmith.dtype import as_dtype
+from tensorsmith.dtype import DTypeLike, as_dtype
 from tensorsmith.errors import ArgumentError
 from tensorsmith.sources.cast import as_overflow
 from tensorsmith.storage.places import PathLike, Place, as_place
@@ -21,6 +22,9 @@ Patterns: TypeAlias = str | Iterable[str]
 Renames: TypeAlias = str | Iterable[str | tuple[str, str]] | Mapping[str, str]
 # Rules as "GLOB=1,0", or a mapping of globs to axes.
 Permutations: TypeAlias = str | Iterable[str | tuple[str, str]] | Mapping[str, Sequence[int]]
+# Rules as "GLOB=TYPE" or as (glob, type) pairs, or a mapping.
+TensorTypes: TypeAlias = "str | Iterable[str | tuple[str, DTypeLike]] | Mapping[str, DTypeLike]"
+OptionalPath: TypeAlias = "PathLike | None"
 Paths: TypeAlias = "PathLike | Iterable[PathLike] | None"
 Numbers: TypeAlias = float | str | Iterable[float | str] | None
 
@@ -96,11 +100,28 @@ def _permutations(rules: Any) -> tuple[tuple[str, tuple[int, ...]], ...]:
 
 
 def _scheme(name: str | None) -> str | None:
-    """llm-compressor's names work too."""
+    """llm-compressor's names and llama-quantize's aliases work too."""
     if name is None:
         return None
+    from tensorsmith.transforms.blocks.mixes import ALIASES
+
     name = name.strip().lower().replace("-", "_")
-    return {"fp8_dynamic": "fp8", "nvfp4a16": "nvfp4", "mxfp4a16": "mxfp4"}.get(name, name)
+    return {"fp8_dynamic": "fp8", "nvfp4a16": "nvfp4", "mxfp4a16": "mxfp4", **ALIASES}.get(name, name)
+
+
+def _tensor_type(given: DTypeLike) -> str:
+    from tensorsmith.transforms.blocks.mixes import BLOCK_TYPES, MIXES
+
+    with suppress(ArgumentError):
+        if (name := as_dtype(given).name) in (*BLOCK_TYPES, "float32", "float16", "bfloat16"):
+            return name
+    mix = MIXES.get(str(given).lower())
+    hint = f" That is a mix, whose usual type is {mix.usual_type}." if mix else ""
+    raise ArgumentError(f"--tensor-type takes {', '.join(BLOCK_TYPES)}, f32, f16 or bf16, and not {given!r}.{hint}")
+
+
+def _tensor_types(rules: Any) -> tuple[tuple[str, str], ...]:
+    return tuple((glob, _tensor_type(dtype)) for glob, dtype in _rules(rules))
 
 
 def _target(name: str | None) -> str | None:
@@ -153,12 +174,14 @@ TEXT = Kind(None, "value", (str, NoneType), "text")
 COUNT = Kind(None, "value", (Integral, NoneType), "an integer", from_text=int)
 DTYPE = Kind(None, "value", freeze=lambda dtype: None if dtype is None else as_dtype(dtype))
 SCHEME = TEXT._replace(freeze=_scheme)
-TARGET = TEXT._replace(freeze=_target, from_text=_target, choices=TARGETS)
+TARGET = TEXT._replace(freeze=_target)
 GLOBS = Kind((), "repeated", (Iterable,), "a glob or a list of globs", _globs)
+PATH = Kind(None, "value", freeze=lambda path: None if path is None else as_place(path))
 PATHS = Kind((), "repeated", freeze=_places)
 NUMBERS = Kind((), "repeated", freeze=numbers)
 RULES = Kind((), "repeated", (Iterable,), "a rule like 'PATTERN=VALUE', a list of them or a mapping", _rules)
 PERMUTATIONS = RULES._replace(freeze=_permutations)
+TENSOR_TYPES = RULES._replace(freeze=_tensor_types)
 METADATA = Kind(None, "pairs", (Mapping, NoneType), "a mapping", _metadata)
 CONFIG = METADATA._replace(freeze=_config, from_text=_json_or_text)
 OVERFLOW = Kind("error", "value", freeze=as_overflow, from_text=str.lower, choices=("error", "saturate", "ieee"))

@@ -19,7 +19,7 @@ from tensorsmith.output.plan import Plan, plan_output
 from tensorsmith.output.report import Conversion, PlannedTensor
 from tensorsmith.output.usability import warnings_for
 from tensorsmith.streaming.executor import Executor
-from tensorsmith.transforms import targets
+from tensorsmith.transforms import blocks, targets
 from tensorsmith.transforms.quantize import refuse_scheme
 
 
@@ -28,6 +28,7 @@ def refuse_unfit(spec: JobSpec, destination: Destination, run: Mapping[str, Any]
     format = destination.format
     if (scheme := spec.option("quantize")) is not None:
         refuse_scheme(scheme, format.name)
+    blocks.refuse_unfit(format.name, scheme, spec.option("tensor_type"), spec.option("imatrix"))
     if run.get("scheduler") and "shards" not in format.abilities:
         raise ArgumentError(f"a cluster writes safetensors only, not {format.name}")
     targets.refuse_format(spec.option("target"), format.name)
@@ -44,6 +45,8 @@ def write(model: Model, spec: JobSpec, run: Mapping[str, Any]) -> Conversion:
         resume = bool(run.get("resume"))
         sharing = Sharing(spec, file_versions(model), run.get("scheduler"), resume, run.get("threads"))
     model = for_output(model, spec)
+    if sharing and spec.option("imatrix"):  # which has been opened only now
+        sharing = sharing._replace(versions=file_versions(model))
     with Scope() as scope:
         plan = plan_output(model, destination, scope, force=bool(run.get("force")))
         if not run.get("resume"):  # whose draft has taken some of the room already

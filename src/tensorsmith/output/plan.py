@@ -17,7 +17,7 @@ from tensorsmith.publishing.base import Publication
 
 
 class Plan(NamedTuple):
-    files: dict[str, FilePlan]  # by path in the publication's folder. The one that readers start from is last
+    files: dict[str, FilePlan]  # by path in the publication's folder
     parts: dict[str, Model]  # what a reader should find, by the file that it would open
     publication: Publication
     notes: Sequence[str]
@@ -32,9 +32,23 @@ def plan_output(model: Model, destination: Destination, scope: Scope, *, force: 
         name, file = destination.path.name, destination.format.plan(model, big_endian=destination.big_endian)
         output = publication(destination.path.parent, {name: file.size}, force=force)
         return Plan({name: file}, {name: model}, output, file.notes)
+    if destination.is_split:
+        return _plan_split(model, destination, destination.max_shard_size, force=force)
     from tensorsmith.output.folder import plan_folder
 
     folder = plan_folder(model, destination.path, destination.max_shard_size, scope)
     sizes = {name: file.size for name, file in folder.files.items()}
     output = publication(destination.path, sizes, force=force, family=re.compile("|".join(folder.family)))
     return Plan(folder.files, folder.parts, output, folder.notes, folder.copied)
+
+
+def _plan_split(model: Model, destination: Destination, max_shard_size: int, *, force: bool) -> Plan:
+    from tensorsmith.formats.gguf import plan_parts, split
+
+    if destination.big_endian:
+        raise ArgumentError("gguf is written little-endian only")
+    path, parts = destination.path, plan_parts(model, max_shard_size)
+    files = dict(zip(split.names(path.name, len(parts)), parts, strict=True))
+    sizes = {name: files[name].size for name in reversed(files)}  # readers start from the first, so it appears last
+    output = publication(path.parent, sizes, force=force, family=split.family(path.name))
+    return Plan(files, {next(iter(files)): model}, output, parts[0].notes)

@@ -1,4 +1,4 @@
-"""Casting a model's floating-point tensors, or quantising them to GGUF blocks."""
+"""Casting a model's floating-point tensors."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from functools import partial
 
 from tensorsmith import formats
 from tensorsmith.core.tensor import Tensor
-from tensorsmith.dtype import DTYPES, DType
+from tensorsmith.dtype import DType
 from tensorsmith.errors import ArgumentError, some_of
 from tensorsmith.models.config import Section, sections
 from tensorsmith.models.model import Component, Model
@@ -17,51 +17,52 @@ from tensorsmith.sources.deferred import requested_cast, rounded, unrounded
 from tensorsmith.sources.view import after_step
 from tensorsmith.transforms.parts import refuse_part
 from tensorsmith.transforms.patterns import matcher, require_matches
+from tensorsmith.transforms.targets import LLAMA_CPP
 
 _MODEL_DTYPES = ("float16", "bfloat16", "float32", "float64")  # that transformers can build a model in
-GGUF_SCHEMES = ("q8_0", "q4_0")
 
 
 def cast(
     model: Model,
     *,
     dtype: DType | None,
-    quantize: str | None,
     keep_dtype: Sequence[str],
+    tensor_type: Sequence[tuple[str, str]],
     overflow: Overflow,
+    target: str | None,
     format: str | None,
 ) -> Model:
-    """Quantise the matrices whose rows are whole blocks, and cast the other floats, unless `keep_dtype` matches."""
+    """Cast the floats that `keep_dtype` doesn't match, and that `tensor_type` has not given a type."""
     require_matches(model, "--keep-dtype", keep_dtype, model.where)
-    has_blocks = format is not None and "quantized" in formats.writer_named(format).abilities
-    blocks = DTYPES[quantize] if quantize and has_blocks else None
     if overflow != "error":
-        model = model.derive((name, _rounded_with(overflow, tensor)) for name, tensor in model.items())
-    if dtype is None and blocks is None:
+        model = model.derive((name, rounded_with(overflow, tensor)) for name, tensor in model.items())
+    if dtype is None:
         return model
-    is_kept = matcher(*keep_dtype)
+    has_blocks = format is not None and "quantized" in formats.writer_named(format).abilities
     required = _required_dtypes(model, dtype) if has_blocks else {}
-    _refuse_unfit(model, dtype, blocks, is_kept)
+    if not dtype.is_floating_point:
+        raise ArgumentError(f"the dtype must be a floating-point one, not {dtype}: this casts, and doesn't quantise")
+    kept_globs = [*keep_dtype, *(glob for glob, _ in tensor_type)]
+    is_kept = matcher(*kept_globs)
     results: list[Tensor] = []
     spared: dict[str, list[str]] = {}  # by the dtype that they get instead
     for name, tensor in model.items():
-        if tensor.is_floating_point and not (keep_dtype and is_kept(name)) and not _stays_quantized(tensor, dtype):
-            asked = (blocks if blocks and _has_whole_blocks(model, tensor, blocks) else dtype) or tensor.dtype
-            target = required.get(name) or asked
-            if target.name != asked.name:
-                spared.setdefault(target.name, []).append(name)
-            tensor = _cast(tensor, target, overflow)
+        if tensor.is_floating_point and not (kept_globs and is_kept(name)) and not stays_quantized(tensor, dtype):
+            chosen = required.get(name) or dtype
+            if chosen.name != dtype.name and target != LLAMA_CPP:  # with which this was asked for
+                spared.setdefault(chosen.name, []).append(name)
+            tensor = _cast(tensor, chosen, overflow)
         results.append(tensor)
     notes = [f"the cast of {some_of(names)}, kept in {kept} for llama.cpp" for kept, names in spared.items()]
-    result = _with_quantized_noted(model.derive(zip(model, results, strict=True), notes=notes), is_kept)
-    return result if dtype is None else _described_as(dtype, result, model)
+    result = with_quantized_noted(model.derive(zip(model, results, strict=True), notes=notes), is_kept)
+    return _described_as(dtype, result, model)
 
 
-def _rounded_with(overflow: Overflow, tensor: Tensor) -> Tensor:
+def rounded_with(overflow: Overflow, tensor: Tensor) -> Tensor:
     return rounded(unrounded(tensor), tensor.dtype, overflow)
 
 
-def _stays_quantized(tensor: Tensor, dtype: DType | None) -> bool:
+def stays_quantized(tensor: Tensor, dtype: DType | None) -> bool:
     """No part of a quantised weight is cast. To skip codes that are narrow floats would ignore the request."""
     part = tensor.source.part
     if part is None:
@@ -72,7 +73,7 @@ def _stays_quantized(tensor: Tensor, dtype: DType | None) -> bool:
     return True
 
 
-def _with_quantized_noted(model: Model, is_kept: Callable[[str], bool]) -> Model:
+def with_quantized_noted(model: Model, is_kept: Callable[[str], bool]) -> Model:
     parts = ((name, tensor.source.part) for name, tensor in model.items())
     labels = {name: part.scheme.label for name, part in parts if part and part.is_codes and part.scheme.decode}
     if not (names := [name for name in labels if not is_kept(name)]):
@@ -88,33 +89,18 @@ def _cast(tensor: Tensor, dtype: DType, overflow: Overflow) -> Tensor:
     return after_step(tensor, sys.intern(f"cast from {tensor.dtype.name}"), requested_cast(tensor, dtype, overflow))
 
 
-def _has_whole_blocks(model: Model, tensor: Tensor, blocks: DType) -> bool:
-    shape = model.origin.stored_shapes.get(tensor.shape, tensor.shape)
-    return len(shape) > 1 and shape[-1] % blocks.block_size == 0
-
-
-def _required_dtypes(model: Model, dtype: DType | None) -> dict[str, DType | None]:
+def _required_dtypes(model: Model, dtype: DType) -> dict[str, DType | None]:
     """By name, where llama.cpp prescribes them."""
     from tensorsmith.formats.gguf import llama_cpp
 
     if not llama_cpp.is_model(model):
         return {}
-    if dtype is not None and dtype.name not in llama_cpp.FLOAT_DTYPES:
+    if dtype.name not in llama_cpp.FLOAT_DTYPES:
         raise ArgumentError(
             f"{model.where}this is a llama.cpp model, and llama.cpp can't compute with {dtype}. "
             f"Use --dtype fp32, fp16 or bf16, or --quantize."
         )
     return {name: llama_cpp.required_dtype(name, tensor) for name, tensor in model.items()}
-
-
-def _refuse_unfit(model: Model, dtype: DType | None, quantize: DType | None, is_kept: Callable[[str], bool]) -> None:
-    if dtype and not dtype.is_floating_point:
-        raise ArgumentError(f"the dtype must be a floating-point one, not {dtype}: this casts, and doesn't quantise")
-    if quantize is None:
-        return
-    others = (name for name, tensor in model.items() if tensor.dtype.kind == "quantized" and tensor.dtype != quantize)
-    if names := [name for name in others if not is_kept(name)]:
-        raise ArgumentError(f"{some_of(names)}: quantised already. Add --dequantize to redo that, or --keep-dtype.")
 
 
 def _state_dtype(dtype: str, content: Section) -> None:

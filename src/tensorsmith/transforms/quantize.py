@@ -1,4 +1,4 @@
-"""--quantize for safetensors. GGUF's blocks are dtypes, and so belong to cast.py."""
+"""--quantize for safetensors. GGUF's are in blocks/."""
 
 from __future__ import annotations
 
@@ -7,24 +7,32 @@ from collections.abc import Sequence
 from tensorsmith.dtype import DType
 from tensorsmith.errors import ArgumentError, suggestion
 from tensorsmith.models.model import Model
-from tensorsmith.transforms.cast import GGUF_SCHEMES
+
+_FLOATS = ("f32", "fp32", "float32", "f16", "fp16", "float16", "bf16", "bfloat16")
 
 
 def refuse_scheme(scheme: str, format: str) -> None:
     from tensorsmith.quantization.encoding import ENCODINGS
+    from tensorsmith.transforms.blocks import mixes
 
-    by_format = {"safetensors": tuple(ENCODINGS), "gguf": GGUF_SCHEMES}
-    if scheme in by_format.get(format, ()):
-        return
-    if scheme in GGUF_SCHEMES:
-        raise ArgumentError(f"--quantize {scheme} is for GGUF output, and {format} has no such type")
-    if format not in by_format:
+    if scheme in _FLOATS:
+        for_gguf = " For a model that llama.cpp runs, add --target llama.cpp." if format == "gguf" else ""
+        raise ArgumentError(f"{scheme} is a dtype, and nothing to quantise to. Use --dtype {scheme}.{for_gguf}")
+    if format == "gguf":
+        mixes.refuse_unknown(scheme)
+    elif mixes.is_for_gguf(scheme):
+        raise ArgumentError(
+            f"--quantize {scheme} is for GGUF output, and {format} has no such type. "
+            f"Give the destination the extension .gguf."
+        )
+    elif format != "safetensors":
         raise ArgumentError(f"--quantize is for safetensors or GGUF output, and {format} has no quantised types")
-    *others, last = by_format[format]
-    raise ArgumentError(
-        f"in {format}, tensorsmith quantises to {', '.join(others)} and {last} only, not to {scheme!r}."
-        f"{suggestion(scheme, by_format[format])}"
-    )
+    elif scheme not in ENCODINGS:
+        *others, last = ENCODINGS
+        raise ArgumentError(
+            f"in {format}, tensorsmith quantises to {', '.join(others)} and {last} only, not to {scheme!r}."
+            f"{suggestion(scheme, ENCODINGS)}"
+        )
 
 
 def quantized(

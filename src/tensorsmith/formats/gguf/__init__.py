@@ -1,25 +1,26 @@
 """GGUF: a magic, a version, two counts, typed metadata, tensor descriptions, and then aligned data.
 
 A description gives the innermost dimension first, so shapes are reversed. We read versions 2 and 3
-in either byte order, and write version 3, little-endian. Only the container is ours to write: names,
-architecture and tokenizer are not mapped for llama.cpp.
+in either byte order, and write version 3, little-endian. This is only the container: the names,
+architecture and tokenizer that llama.cpp needs come from transforms/targets.
 """
 
 from __future__ import annotations
 
-import re
 import struct
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from tensorsmith.base import limits
 from tensorsmith.base.layout import Layout, as_shape
+from tensorsmith.base.units import batches
 from tensorsmith.core.checkpoint import Checkpoint
 from tensorsmith.core.tensor import Tensor
 from tensorsmith.dtype import DTYPES, opaque
 from tensorsmith.errors import ArgumentError
 from tensorsmith.formats.base import FilePlan, Input, require_dtypes, stored_tensor
-from tensorsmith.formats.gguf import comfy
-from tensorsmith.formats.gguf.keys import ARCHITECTURE, FILE_TYPE, NO_ARCHITECTURE
+from tensorsmith.formats.gguf import comfy, split
+from tensorsmith.formats.gguf.keys import ARCHITECTURE, FILE_TYPE, NO_ARCHITECTURE, QUANTIZATION_VERSION, TYPE
 from tensorsmith.formats.gguf.values import Cursor, Value, string, utf8
 from tensorsmith.sources.source import Absent, Broken
 
@@ -31,7 +32,6 @@ _TYPES = {
 }  # fmt: skip
 _TYPE_NUMBERS = {name: number for number, name in _TYPES.items()}
 _ALIGNMENT, _DEFAULT_ALIGNMENT = "general.alignment", 32
-_SPLIT_NAME = re.compile(r"(.*)-\d{5}-of-(\d{5}\.gguf)", re.IGNORECASE)
 _MOST_AXES, _LONGEST_NAME = 4, 63  # ggml's limits
 
 
@@ -46,18 +46,19 @@ def sniff(source: Input) -> bool:
 
 def read(source: Input) -> Checkpoint:
     first = _read_file(source)
-    count, parts = int(first.metadata.get("split.count", 1)), [source]
+    count, parts = int(first.metadata.get(split.COUNT, 1)), [source]
     if count > 1:
-        if not (name := _SPLIT_NAME.fullmatch(source.path.name)):
+        if not (name := split.NAME.fullmatch(source.path.name)):
             raise source.error(f"this is one of {count} parts, but its name doesn't end like -00001-of-{count:05}.gguf")
         parts = [source.child(f"{name[1]}-{number:05}-of-{name[2]}") for number in range(1, min(count, 99999) + 1)]
         if missing := next((part for part in parts if not part.exists), None):
             raise source.error(f"the part {missing.path.name} is missing")
     files = [first if part.path == source.path else _read_file(part) for part in parts]
     tensors = [entry for file in files for entry in file.tensors]
-    if count > 1 and int(first.metadata.get("split.tensors.count", len(tensors))) != len(tensors):
-        raise source.error(f"its parts hold {len(tensors):,} tensors, not {first.metadata['split.tensors.count']}")
-    metadata = {key: value for file in files for key, value in file.metadata.items() if not key.startswith("split.")}
+    if count > 1 and int(first.metadata.get(split.TENSOR_COUNT, len(tensors))) != len(tensors):
+        raise source.error(f"its parts hold {len(tensors):,} tensors, not {first.metadata[split.TENSOR_COUNT]}")
+    entries = (entry for file in files for entry in file.metadata.items())
+    metadata = {key: value for key, value in entries if not key.startswith(split.PREFIX)}
     checkpoint = source.checkpoint(tensors, metadata, "gguf", shards=tuple(part.path for part in parts))
     return comfy.with_real_shapes(checkpoint)
 
@@ -125,7 +126,7 @@ def _metadata(checkpoint: Checkpoint, alignment: int) -> tuple[dict[str, Value],
     if _ALIGNMENT in metadata:
         metadata[_ALIGNMENT] = Value.of("uint32", alignment)
     if any(tensor.dtype.kind == "quantized" for tensor in checkpoint.values()):
-        metadata.setdefault("general.quantization_version", Value.of("uint32", 2))
+        metadata.setdefault(QUANTIZATION_VERSION, Value.of("uint32", 2))
     notes = []
     if _has_stale_file_type(checkpoint):
         del metadata[FILE_TYPE]
@@ -159,21 +160,59 @@ def _description(checkpoint: Checkpoint, name: str, offset: int) -> bytes:
     return string(encoded) + struct.pack(f"<I{len(shape)}QIQ", *fields)
 
 
-def plan(checkpoint: Checkpoint) -> FilePlan:
+def _header(checkpoint: Checkpoint) -> tuple[dict[str, Value], list[str]]:
+    """As `_metadata`, for a checkpoint that GGUF can hold."""
     require_dtypes(checkpoint, "GGUF", _TYPE_NUMBERS)
     given = checkpoint.metadata.get(_ALIGNMENT)
     if given is not None and not given.isdecimal():
         raise ArgumentError(f"{_ALIGNMENT} must be a number, not {given!r}")
-    alignment = _alignment(given)
-    metadata, notes = _metadata(checkpoint, alignment)
-    parts = [b"GGUF", struct.pack("<IQQ", 3, len(checkpoint), len(metadata))]
+    return _metadata(checkpoint, _alignment(given))
+
+
+def _padded(size: int, alignment: int) -> int:
+    return size + -size % alignment
+
+
+def _plan_file(checkpoint: Checkpoint, names: Sequence[str], metadata: Mapping[str, Value]) -> FilePlan:
+    alignment = _alignment(metadata.get(_ALIGNMENT))
+    parts = [b"GGUF", struct.pack("<IQQ", 3, len(names), len(metadata))]
     parts += [string(utf8(key)) + value.encoded() for key, value in metadata.items()]
     offsets, size = [], 0
-    for name, tensor in checkpoint.items():
+    for name in names:
         parts.append(_description(checkpoint, name, size))
         offsets.append(size)
-        size += tensor.nbytes + -tensor.nbytes % alignment
+        size += _padded(checkpoint[name].nbytes, alignment)
     header = b"".join(parts)
-    start = len(header) + -len(header) % alignment
-    payloads = [(start + offset, tensor) for offset, tensor in zip(offsets, checkpoint.values(), strict=True)]
-    return FilePlan(start + size, [(0, header)], payloads, notes)
+    start = _padded(len(header), alignment)
+    payloads = [(start + offset, checkpoint[name]) for offset, name in zip(offsets, names, strict=True)]
+    return FilePlan(start + size, [(0, header)], payloads)
+
+
+def plan(checkpoint: Checkpoint) -> FilePlan:
+    metadata, notes = _header(checkpoint)
+    return _plan_file(checkpoint, list(checkpoint), metadata)._replace(notes=notes)
+
+
+def _reader_without_parts(checkpoint: Checkpoint) -> str | None:
+    if checkpoint.metadata.get(TYPE) in ("adapter", "imatrix", "mmproj"):
+        return f"llama.cpp loads an {checkpoint.metadata[TYPE]}"
+    return "ComfyUI loads a model" if comfy.is_model(checkpoint) else None
+
+
+def plan_parts(checkpoint: Checkpoint, most_bytes: int) -> list[FilePlan]:
+    """Files with at most so much tensor data, unless one tensor has more. The first has the notes."""
+    metadata, notes = _header(checkpoint)
+    alignment = _alignment(metadata.get(_ALIGNMENT))
+    sizes = ((name, _padded(tensor.nbytes, alignment)) for name, tensor in checkpoint.items())
+    groups = list(batches(sizes, most_bytes))
+    reader = _reader_without_parts(checkpoint) if len(groups) > 1 else None
+    if reader:
+        notes.append(f"the splitting, since {reader} from a single file only")
+    if reader or len(groups) == 1:
+        return [_plan_file(checkpoint, list(checkpoint), metadata)._replace(notes=notes)]
+    repeated = {_ALIGNMENT: metadata[_ALIGNMENT]} if _ALIGNMENT in metadata else {}
+    files = []
+    for number, names in enumerate(groups):
+        own = (repeated if number else metadata) | split.keys(number, len(groups), len(checkpoint))
+        files.append(_plan_file(checkpoint, names, own))
+    return [files[0]._replace(notes=notes), *files[1:]]

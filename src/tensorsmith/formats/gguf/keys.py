@@ -9,7 +9,8 @@ import fnmatch
 import re
 from functools import cache
 
-ARCHITECTURE, FILE_TYPE = "general.architecture", "general.file_type"
+ARCHITECTURE, FILE_TYPE, TYPE = "general.architecture", "general.file_type", "general.type"
+QUANTIZATION_VERSION = "general.quantization_version"
 NO_ARCHITECTURE = "unknown"
 
 # Globs by type, and the first match wins. A key that starts with a dot follows the architecture, or `clip`.

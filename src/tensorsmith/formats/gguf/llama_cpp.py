@@ -56,10 +56,21 @@ def required_dtype(name: str, tensor: Tensor) -> DType | None:
     return tensor.dtype if tensor.ndim > 2 and not _STACKS.search(name) else None
 
 
-def file_type(checkpoint: Checkpoint) -> int | None:
-    """The number for the dtype of most weights. None for blocks that we only copy, whose mix we can't name."""
+def layer_of(name: str) -> int:
+    """-1 for a tensor outside the layers."""
+    layer = re.match(r"blk\.(\d+)", name)
+    return int(layer[1]) if layer else -1
+
+
+def commonest_dtype(checkpoint: Checkpoint) -> str:
+    """That of most weights."""
     sizes: Counter[str] = Counter()
     for name, tensor in checkpoint.items():
         if required_dtype(name, tensor) is None:
             sizes[tensor.dtype.name] += tensor.size
-    return _FILE_TYPES.get(max(sizes, key=sizes.__getitem__, default="float32"))
+    return max(sizes, key=sizes.__getitem__, default="float32")
+
+
+def file_type(checkpoint: Checkpoint) -> int | None:
+    """The number for the dtype of most weights. None for blocks that several mixes have."""
+    return _FILE_TYPES.get(commonest_dtype(checkpoint))
