@@ -60,7 +60,7 @@ def in_blocks(
     mix = _mix_for(model, quantize) if quantize and target == LLAMA_CPP else None
     is_kept = matcher(*keep_dtype)
     choice = Choice(model, is_kept, dtype)
-    choice.add_overrides(tensor_type)
+    choice.add_overrides(tensor_type, is_in_mix=mix is not None)
     if mix is not None:
         choice.add_mix(mix, has_imatrix=imatrix is not None)
     elif quantize is not None:

@@ -12,14 +12,14 @@ from tensorsmith.dtype import DTYPES, DType
 from tensorsmith.errors import ArgumentError, some_of
 from tensorsmith.formats.gguf import llama_cpp
 from tensorsmith.models.model import Model
-from tensorsmith.transforms.blocks.matrices import types_in_mix
+from tensorsmith.transforms.blocks.matrices import is_quantized_by_mixes, types_in_mix
 from tensorsmith.transforms.blocks.mixes import FALLBACKS, Mix
 from tensorsmith.transforms.cast import stays_quantized
 from tensorsmith.transforms.patterns import matcher, no_match
 
 
 class Choice:
-    """A tensor keeps the first type that it is given. One that gets none is left to --dtype."""
+    """Overrides are added first, and stand. A tensor that gets no type is left to --dtype."""
 
     def __init__(self, model: Model, is_kept: Callable[[str], bool], dtype: DType | None) -> None:
         self.types: dict[str, DType] = {}
@@ -33,7 +33,7 @@ class Choice:
     def notes(self) -> list[str]:
         return [f"{what} {some_of(names)}, {why}" for (what, why), names in self._spared.items()]
 
-    def add_overrides(self, rules: Sequence[tuple[str, str]]) -> None:
+    def add_overrides(self, rules: Sequence[tuple[str, str]], *, is_in_mix: bool) -> None:
         for glob, type_name in rules:
             matching = list(filter(matcher(glob), self._model))
             if not matching:
@@ -44,7 +44,8 @@ class Choice:
                     f"Put it before the wider one."
                 )
             for name in self._open(matching):
-                self._override(name, DTYPES[type_name])
+                asked = DTYPES[type_name]
+                self._override(name, asked, self._required_in_mix(name, asked) if is_in_mix else self._required(name))
             self._overridden.update(matching)
 
     def add_mix(self, mix: Mix, *, has_imatrix: bool) -> None:
@@ -86,8 +87,13 @@ class Choice:
     def _required(self, name: str) -> DType | None:
         return llama_cpp.required_dtype(name, self._model[name]) if self._is_for_llama_cpp else None
 
-    def _override(self, name: str, asked: DType) -> None:
-        if required := self._required(name):
+    def _required_in_mix(self, name: str, asked: DType) -> DType | None:
+        """What llama-quantize passes over stays as it is, though widening it does no harm."""
+        tensor = self._model[name]
+        return None if is_quantized_by_mixes(name, tensor) or asked.name == "float32" else tensor.dtype
+
+    def _override(self, name: str, asked: DType, required: DType | None) -> None:
+        if required is not None:
             self._spare(name, required, "--tensor-type for", asked)
         elif asked.block_size > 1 and len(self._stored_shape(name)) < 2:
             self.types[name] = self._dtype or self._model[name].dtype

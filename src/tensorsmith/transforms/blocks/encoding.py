@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Container, Mapping, Sequence
 
-from tensorsmith.core.tensor import Tensor, as_tensor
+from tensorsmith.core.tensor import Tensor
 from tensorsmith.dtype import DTYPES, DType
 from tensorsmith.errors import ArgumentError, some_of
 from tensorsmith.formats.gguf import llama_cpp
@@ -15,6 +15,7 @@ from tensorsmith.models.model import Model
 from tensorsmith.sources.cast import Overflow
 from tensorsmith.sources.deferred import deferred_cast, requested_cast
 from tensorsmith.sources.view import View, after_step
+from tensorsmith.sources.weighted import weighted_cast
 from tensorsmith.storage.places import Place
 from tensorsmith.transforms.blocks import mixes
 from tensorsmith.transforms.blocks.choice import Choice
@@ -65,9 +66,7 @@ def _encoded(tensor: Tensor, dtype: DType, importance: View | None, overflow: Ov
     step = f"cast from {tensor.dtype.name}"
     if importance is None:
         return after_step(tensor, sys.intern(step), requested_cast(values, dtype, overflow))
-    from tensorsmith.sources.weighted import weighted_cast
-
-    result = as_tensor(weighted_cast(values, dtype, importance, overflow))
+    result = weighted_cast(values, dtype, importance, overflow)
     return after_step(tensor, sys.intern(f"{step} with the imatrix"), result)
 
 

@@ -6,21 +6,21 @@ from collections.abc import Mapping
 from math import prod
 from pathlib import PureWindowsPath
 
+from tensorsmith.base.layout import Layout
 from tensorsmith.core.checkpoint import scope_of
 from tensorsmith.dtype import DType
+from tensorsmith.engines import kernels
 from tensorsmith.errors import ArgumentError, FormatError, some_of
 from tensorsmith.formats.base import Input
 from tensorsmith.formats.gguf import imatrix
 from tensorsmith.formats.gguf.values import Value
 from tensorsmith.models.model import Model
-from tensorsmith.sources.deferred import deferred_reshape
+from tensorsmith.sources.prerequisite import holder
 from tensorsmith.sources.view import View
 from tensorsmith.storage.places import Place
 from tensorsmith.streaming.executor import Executor
 from tensorsmith.streaming.statistics import summarize
 from tensorsmith.transforms.blocks.matrices import is_embedding_or_output, kind_of
-
-_UNWEIGHTED = "q8_0"  # whose encoder has nothing to search for
 
 
 class Importance:
@@ -29,7 +29,7 @@ class Importance:
         self._place, self._model = place, model
         self._file = imatrix.read(Input(place, scope_of(model)))
         self._refuse_other_names()
-        self._weighted = [name for name, dtype in types.items() if dtype.name != _UNWEIGHTED]
+        self._weighted = [name for name, dtype in types.items() if kernels.uses_importance(dtype)]
         found = ((name, self._columns(name)) for name in self._weighted)
         self.by_name = {name: columns for name, columns in found if columns is not None}
         self._refuse_damage()
@@ -38,7 +38,7 @@ class Importance:
     def warnings(self) -> list[str]:
         """llama-imatrix passes over the embedding and, unless told otherwise, the output."""
         if not self._weighted:
-            return [f"--imatrix changes nothing here, since {_UNWEIGHTED} and tensors that are copied don't use it."]
+            return ["--imatrix changes nothing here, since q8_0 and tensors that are copied don't use it."]
         lacking = [name for name in self._weighted if name not in self.by_name and not is_embedding_or_output(name)]
         if not lacking:
             return []
@@ -71,7 +71,7 @@ class Importance:
             return None
         wanted = (shape[-3], shape[-1]) if len(shape) == 3 else shape[-1:]
         if means.size == prod(wanted):
-            return deferred_reshape(means, wanted)
+            return View(holder(means), Layout.row_major(wanted))  # since every chunk of the weight reads it
         if kind_of(name) == "embedding":  # as in llama-quantize, since older files have such entries
             return None
         raise ArgumentError(
@@ -81,7 +81,8 @@ class Importance:
 
     def _refuse_damage(self) -> None:
         """Now, and not hours into the job."""
-        for name, summary in zip(self.by_name, summarize(list(self.by_name.values()), Executor()), strict=True):
+        summaries = summarize([self._file.entries[name] for name in self.by_name], Executor(1))
+        for name, summary in zip(self.by_name, summaries, strict=True):
             if summary.nans or summary.infinities or summary.min < 0:
                 raise FormatError(
                     f"{self._place}: the importances of {name!r} are not all finite and non-negative. "

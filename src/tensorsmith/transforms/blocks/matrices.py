@@ -40,7 +40,7 @@ def is_embedding_or_output(name: str) -> bool:
     return kind_of(name) in ("embedding", "output")
 
 
-def _is_quantized_by_mixes(name: str, tensor: Tensor) -> bool:
+def is_quantized_by_mixes(name: str, tensor: Tensor) -> bool:
     is_matrix = any(length > 1 for length in tensor.shape[:-1])
     return is_matrix and name.endswith("weight") and not _PASSED_OVER.search(name)
 
@@ -76,7 +76,7 @@ def types_in_mix(model: Model, mix: Mix, overridden: Container[str], *, has_imat
     seen: Counter[str] = Counter()
     types = {}
     for name in sorted(model, key=lambda name: (llama_cpp.layer_of(name), name)):
-        if name in overridden or not _is_quantized_by_mixes(name, model[name]):
+        if name in overridden or not is_quantized_by_mixes(name, model[name]):
             continue
         kind = kind_of(name)
         if kind == "embedding" and _OUTPUT not in model:
