@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from gguf_files import fields, random_importances, tensor_contents, write_imatrix, write_model, write_outline
 from llama_cpp_programs import run
+from web_server import serving
 
 import tensorsmith as ts
 from tensorsmith.errors import FormatError
@@ -82,6 +83,17 @@ def test_it_guides_types_without_a_mix(tmp_path, model, entries):
     ts.convert(model, tmp_path / "c.gguf", tensor_type={NAME: "q4_k"})
     mixed, weighted, plain = (tensor_contents(tmp_path / f"{name}.gguf")[NAME] for name in "abc")
     assert mixed == weighted != plain
+
+
+@pytest.mark.usefixtures("tiny_chunks")
+def test_it_is_read_from_a_url_and_not_for_every_chunk(tmp_path):
+    source = write_outline(tmp_path / "a.gguf", layers=1, layer={"attn_v": (400, 256)})
+    imatrix = write_imatrix(tmp_path / "imatrix.gguf", random_importances(source))
+    ts.convert(source, tmp_path / "local.gguf", quantize="q4_k_m", imatrix=imatrix)
+    with serving(tmp_path) as server:
+        ts.convert(source, tmp_path / "remote.gguf", quantize="q4_k_m", imatrix=f"{server.url}/imatrix.gguf?key=secret")
+    assert (tmp_path / "remote.gguf").read_bytes() == (tmp_path / "local.gguf").read_bytes()
+    assert len(server.requests) < 20
 
 
 def test_a_changed_imatrix_is_another_job(tmp_path, model, entries):

@@ -129,6 +129,28 @@ def test_llama_cpp_runs_a_mix(tmp_path, cli, model):
     assert 0 < error(evaluated(tmp_path / "b.gguf", "Hello")[1], evaluated(source, "Hello")[1]) < 0.3
 
 
+@pytest.mark.consumer
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_one_pass_from_a_folder_gives_what_two_do(tmp_path):
+    from exported_models import saved
+
+    saved("llama", tmp_path / "model", hidden_size=256, intermediate_size=256)
+    ts.convert(tmp_path / "model", tmp_path / "floats.gguf", target="llama.cpp")
+    assert fields(tmp_path / "floats.gguf")["general.file_type"] == ("UINT32", gguf.LlamaFileType.ALL_F32)
+    run("llama-quantize", tmp_path / "floats.gguf", tmp_path / "theirs.gguf", "q4_k_m", 1)
+    assert ts.convert(tmp_path / "model", tmp_path / "ours.gguf", quantize="q4_k_m").left_out == ()
+    assert tensor_contents(tmp_path / "ours.gguf") == tensor_contents(tmp_path / "theirs.gguf")
+    assert fields(tmp_path / "ours.gguf") == fields(tmp_path / "theirs.gguf")
+
+
+def test_an_adapter_takes_one_block_type(tmp_path):
+    factors = {"blk.0.attn_v.weight.lora_a": random_array((4, 64)), "blk.0.attn_v.weight.lora_b": random_array((64, 4))}
+    metadata = {"general.architecture": "llama", "general.type": "adapter"}
+    ts.save(factors, tmp_path / "a.gguf", metadata=metadata)
+    ts.convert(tmp_path / "a.gguf", tmp_path / "b.gguf", target="llama.cpp", quantize="q8_0")
+    assert list(tensor_types(tmp_path / "b.gguf").values()) == ["Q8_0", "F32"]
+
+
 def test_the_released_types_are_mixes_only_with_a_target(tmp_path, dense):
     ts.convert(dense, tmp_path / "uniform.gguf", quantize="q4_0")
     ts.convert(dense, tmp_path / "mixed.gguf", quantize="q4_0", target="llama.cpp")
