@@ -210,6 +210,11 @@ def test_a_rule_behind_a_wider_one_is_pointed_out(tmp_path, dense):
         ts.convert(dense, tmp_path / "a.gguf", tensor_type=["*=q8_0", "output.weight=f16"])
 
 
+def test_llama_cpp_s_names_need_its_target(tmp_path):
+    with pytest.raises(ValueError, match=r"add --target llama\.cpp"):
+        ts.save({"v_proj.weight": random_array((2, 256))}, tmp_path / "a.gguf", tensor_type="*attn_v*=q6_k")
+
+
 @pytest.mark.parametrize(
     ("destination", "options", "message"),
     [

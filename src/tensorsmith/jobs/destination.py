@@ -59,7 +59,8 @@ class Destination(NamedTuple):
                 raise ArgumentError(f"shards go in a folder, but {path} is one file. End the destination with '/'.")
         format = format or formats.writer_named("safetensors")
         if "shards" not in format.abilities or big_endian:
-            raise ArgumentError("a model folder is written as little-endian safetensors only")
+            advice = ". For GGUF, split or not, name a file, such as model.gguf." if format.name == "gguf" else ""
+            raise ArgumentError(f"a model folder is written as little-endian safetensors only{advice}")
         return cls(path, format, _DEFAULT_SHARD_BYTES if max_shard_size is None else _shard_size(max_shard_size))
 
 

@@ -17,6 +17,8 @@ from tensorsmith.transforms.blocks.mixes import FALLBACKS, Mix
 from tensorsmith.transforms.cast import stays_quantized
 from tensorsmith.transforms.patterns import matcher, no_match
 
+_LLAMA_CPPS_WORDS = re.compile("attn_|ffn_|blk|token_embd")
+
 
 class Choice:
     """Overrides are added first, and stand. A tensor that gets no type is left to --dtype."""
@@ -113,7 +115,8 @@ class Choice:
             return asked
         smaller = DTYPES[FALLBACKS.get(asked.name, asked.name)]
         if width % smaller.block_size == 0:
-            self._spared["blocks of 256 for", "whose rows are no multiple of that, and get blocks of 32"].append(name)
+            why = "whose rows are no multiple of 256, and get blocks of 32 instead"
+            self._spared["the intended type of", why].append(name)
             return smaller
         plain = self._dtype or DTYPES["float16"]
         self._spared["the quantising of", f"whose rows are no multiple of 32, and are in {plain}"].append(name)
@@ -133,4 +136,6 @@ def _no_match(model: Model, glob: str) -> str:
             )
     if llama_cpp.has_own_names(model):
         return f"{message} Globs are for the output's names, which are llama.cpp's, as in '*.attn_v.weight'."
+    if _LLAMA_CPPS_WORDS.search(glob):
+        return f"{message} For llama.cpp's names, add --target llama.cpp."
     return message
