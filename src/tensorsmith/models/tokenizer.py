@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import json
-import re
 from array import array
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from tensorsmith.base import limits
 from tensorsmith.base.scope import Scope
 from tensorsmith.base.units import MIB
 from tensorsmith.formats.base import Input
+from tensorsmith.models.tokenizer_json import TokenizerJson, read_bytes
 from tensorsmith.storage.places import Place
 
 # These have the original vocabulary alone, so they stay true when tokens are added.
@@ -27,14 +25,14 @@ SETTINGS = (
     "chat_template.jinja",
 )
 _MOST_TOKENS = 1 << 22
-_STRING = rb'"(?:[^"\\]++|\\.)*+"'
-_STRINGS = rb"(?:%s|[\s,]++)" % _STRING
-# BPE's merges are most of tokenizer.json, and as Python's objects they would take hundreds of megabytes.
-_MERGES = re.compile(rb'"merges"\s*:\s*\[(?:%s|\[%s*+\])*+\]' % (_STRINGS, _STRINGS))
 
 
 def files_in(folder: Input) -> dict[str, Input]:
     return {name: folder.child(name) for name in folder.names if name in (*_ORIGINAL, *SETTINGS)}
+
+
+def original_files(folder: Input) -> list[str]:
+    return [name for name in folder.names if name in _ORIGINAL]
 
 
 def is_in(folder: Place) -> bool:
@@ -54,22 +52,18 @@ def are_identical(file: Input, other: Input) -> bool:
 
 def _tokens(file: Input) -> Iterator[tuple[int, str, bool]]:
     """Each with its id, and whether it was added. An added one may come twice, and then comes last."""
-    limits.HEADER_BYTES.check(file.storage.size, file.path)
-    data = file.storage.read(0, file.storage.size)
     if file.path.suffix == ".txt":
-        lines = (line.decode("utf-8-sig", "replace") for line in data.splitlines())
+        lines = (line.decode("utf-8-sig", "replace") for line in read_bytes(file).splitlines())
         yield from ((id, token, False) for id, token in enumerate(lines))
         return
-    data = _MERGES.sub(b'"merges":[]', data, count=1)
+    document = TokenizerJson(file)
+    yield from ((id, token, False) for batch in document.tokens() for token, id in batch.items())
+    if file.path.name == "vocab.json":
+        return
     try:
-        content = json.loads(data)
-        del data
-        tokens = content if file.path.name == "vocab.json" else content["model"]["vocab"]
-        if isinstance(tokens, dict):
-            yield from ((int(id), token, False) for token, id in tokens.items())
-        else:  # Unigram's, each with its score
-            yield from ((id, token, False) for id, (token, _) in enumerate(tokens))
-        added = content.get("added_tokens") if tokens is not content else None
+        scored = document.outline["model"]["vocab"]  # Unigram's is a list, which stays in the outline
+        yield from ((id, token, False) for id, (token, _) in enumerate(scored))
+        added = document.outline.get("added_tokens")
         yield from ((int(entry["id"]), str(entry["content"]), True) for entry in added or ())
     except (LookupError, TypeError, ValueError, RecursionError) as error:
         raise file.error(f"its vocabulary can't be read: {error!r:.100}") from None

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import io
 import json
 import struct
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from tensorsmith.base import limits
@@ -22,6 +24,8 @@ _CODES = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q
 _LONGEST_SHOWN_ARRAY = 64
 _DEEPEST_ARRAY = 8
 _WINDOW_BYTES = 256 * KIB
+_BATCH = 4096
+_LENGTH, _ARRAY_HEADER = struct.Struct("<Q"), struct.Struct("<IQ")
 
 
 class Cursor:
@@ -61,12 +65,28 @@ class Cursor:
     def value(self, kind: int, depth: int = 0) -> Any:
         if kind != ARRAY:
             return self.text() if kind == STRING else self.numbers(_CODES[kind])[0]
-        kind, count = self._array_header(depth)
-        return (
-            list(self.numbers(_CODES[kind], count))
-            if kind in _CODES
-            else [self.value(kind, depth + 1) for _ in range(count)]
-        )
+        return self.values(*self._array_header(depth), depth + 1)
+
+    def values(self, kind: int, count: int, depth: int = 0) -> list[Any]:
+        if kind in _CODES:
+            return list(self.numbers(_CODES[kind], count))
+        return self._texts(count) if kind == STRING else [self.value(kind, depth) for _ in range(count)]
+
+    def _texts(self, count: int) -> list[str]:
+        """`text` many times, but faster for those that lie within the window."""
+        length_at = struct.Struct(f"{self.order}Q").unpack_from
+        texts: list[str] = []
+        while len(texts) < count:
+            texts.append(self.text())
+            window, at = self._window, self.position - self._window_start
+            for _ in range(count - len(texts)):
+                start = at + 8
+                if start > len(window) or (stop := start + length_at(window, at)[0]) > len(window):
+                    break
+                texts.append(window[start:stop].decode(errors="backslashreplace"))
+                at = stop
+            self.position = self._window_start + at
+        return texts
 
     def _array_header(self, depth: int) -> tuple[int, int]:
         if depth > _DEEPEST_ARRAY:
@@ -116,6 +136,10 @@ def utf8(text: str) -> bytes:
         raise ArgumentError(f"GGUF holds only valid Unicode, and {text!r:.80} is not") from None
 
 
+def _length(stored: Storage, order: str, kind: int) -> int:
+    return int(struct.unpack(f"{order}Q", stored.read(4, 8))[0]) if kind == ARRAY else 0
+
+
 class Value(TypedText):
     """A metadata value, with the place in its file that has its exact type and bytes."""
 
@@ -128,16 +152,19 @@ class Value(TypedText):
     def read(cls, cursor: Cursor, kind: int) -> Value:
         start = cursor.position
         cursor.skip(kind)
-        stored = cursor.storage.window(start, cursor.position - start)
-        count = struct.unpack(f"{cursor.order}Q", stored.read(4, 8))[0] if kind == ARRAY else 0
+        return cls._over(cursor.storage.window(start, cursor.position - start), cursor.order, kind)
+
+    @classmethod
+    def _over(cls, stored: Storage, order: str, kind: int) -> Value:
+        count = _length(stored, order, kind)
         if count > _LONGEST_SHOWN_ARRAY or (count and stored.size > _WINDOW_BYTES):
             value = cls(f"[{count:,} values]")
             value.is_abridged = True
         else:
             stored = InMemory(stored.path, stored.read(0, stored.size))
-            content = Cursor(stored, cursor.order).value(kind)
+            content = Cursor(stored, order).value(kind)
             value = cls(content if kind == STRING else json.dumps(content, ensure_ascii=False))
-        value.kind, value._stored, value._order = kind, stored, cursor.order
+        value.kind, value._stored, value._order = kind, stored, order
         return value
 
     @classmethod
@@ -151,9 +178,44 @@ class Value(TypedText):
             data = struct.pack(f"<{len(elements)}{_CODES[kind]}", *elements)
         if isinstance(content, list):
             kind, data = ARRAY, struct.pack("<IQ", kind, len(elements)) + data
-        value = cls.read(Cursor(InMemory("metadata", data), "<"), kind)
+        return cls._new(kind, data)
+
+    @classmethod
+    def of_strings(cls, batches: Iterable[Sequence[str]]) -> Value:
+        """An array that is too long to be held as Python's objects."""
+        data, count = io.BytesIO(), 0
+        data.seek(_ARRAY_HEADER.size)
+        for batch in batches:
+            data.write(b"".join([_LENGTH.pack(len(text)) + text for text in map(str.encode, batch)]))
+            count += len(batch)
+        data.seek(0)
+        data.write(_ARRAY_HEADER.pack(STRING, count))
+        return cls._new(ARRAY, data.getvalue())
+
+    @classmethod
+    def of_numbers(cls, type_name: str, numbers: Sequence[float]) -> Value:
+        kind = KINDS[type_name]
+        batches = (numbers[start : start + _BATCH] for start in range(0, len(numbers), _BATCH))
+        data = b"".join(struct.pack(f"<{len(batch)}{_CODES[kind]}", *batch) for batch in batches)
+        return cls._new(ARRAY, _ARRAY_HEADER.pack(kind, len(numbers)) + data)
+
+    @classmethod
+    def _new(cls, kind: int, data: bytes) -> Value:
+        value = cls._over(InMemory("metadata", data), "<", kind)
         value.is_new = True
         return value
+
+    @property
+    def length(self) -> int:
+        """Of an array. 0 for anything else."""
+        return _length(self._stored, self._order, self.kind)
+
+    def elements(self) -> Iterator[Any]:
+        """Of an array, one at a time."""
+        cursor = Cursor(self._stored, self._order)
+        kind, count = cursor.integer("I"), cursor.integer("Q")
+        for start in range(0, count, _BATCH):
+            yield from cursor.values(kind, min(_BATCH, count - start))
 
     @property
     def type_name(self) -> str | None:
