@@ -1,5 +1,6 @@
 // Prints a checksum of each kernel's results on fixed inputs. Every build, on every processor, must
 // print the same, which checks a processor that the Python tests can't run on. See `make aarch64`.
+#include <cmath>
 #include <cstdio>
 #include <cstring>
 #include <random>
@@ -39,6 +40,25 @@ void report_arithmetic(const tensorsmith::Kernels& kernels, const Bytes& input, 
   report("total", name, "", &total, sizeof total);
   kernels.multiply({input.data(), input.data() + 64, output.data(), 7, 101, 75, 80, is_double, false});
   report("multiply", name, "", output.data(), output.size());
+}
+
+// Each row has a scale of its own, from subnormal to too large. Some columns have no importance.
+void report_blocks(const tensorsmith::Kernels& kernels, Bytes& output) {
+  constexpr size_t kRows = 45, kColumns = 768;
+  std::mt19937 random(1);
+  const auto uniform = [&] { return float(int(random() % 2001) - 1000) / 1000; };
+  std::vector<float> values(kRows * kColumns), importance(kColumns);
+  for (size_t i = 0; i < values.size(); ++i) values[i] = std::ldexp(uniform(), 4 * int(i / kColumns) - 144);
+  for (float& each : importance) each = std::fmax(uniform(), -0.25f) + 0.25f;
+  const auto bytes_of = [](const std::vector<float>& floats) { return reinterpret_cast<const uint8_t*>(floats.data()); };
+  for (int to = 0; to < kernels.type_count; ++to) {
+    const tensorsmith::TypeInfo& type = kernels.types[to];
+    if (!type.encodable || !tensorsmith::is_quantised(type.block_size)) continue;
+    kernels.encode_blocks(bytes_of(values), to, output.data(), values.size(), {});
+    report("encode_blocks", "plain", type.name, output.data(), output.size());
+    kernels.encode_blocks(bytes_of(values), to, output.data(), values.size(), {bytes_of(importance), kColumns});
+    report("encode_blocks", "weighted", type.name, output.data(), output.size());
+  }
 }
 
 void report_masks(const tensorsmith::Kernels& kernels, Bytes& output) {
@@ -87,6 +107,7 @@ int main() {
     }
     for (const bool is_double : {false, true}) report_arithmetic(kernels, input, output, type, is_double);
   }
+  report_blocks(kernels, output);
   report_masks(kernels, output);
   for (const int64_t item : {1, 2, 4, 8, 16}) {
     const tensorsmith::Axis axes[] = {{101, item, 150 * item}, {150, 101 * item, item}};

@@ -43,7 +43,8 @@ int64_t weighted_cast(nb::handle source_object, nb::handle importance_object, nb
   require(count == element_count(to, target), "the buffers hold different numbers of elements");
   const TypeInfo& type = active.kernels->types[to];
   require(type.encodable && is_quantised(type.block_size), "this dtype takes no importance");
-  require(columns > 0 && columns % type.block_size == 0 && count % columns == 0, "the buffers don't hold whole rows of blocks");
+  require(columns > 0 && columns % type.block_size == 0 && count % columns == 0,
+          "the buffers don't hold whole rows of blocks");
   nb::gil_scoped_release released;
   return active.kernels->encode_blocks(source.data(), to, target.data(), count, {importance.data(), columns});
 }

@@ -15,8 +15,7 @@ struct EncoderDefaults {
   static constexpr bool kUsesRowMeanSquare = false;
 };
 
-// How much an error in each value counts
-
+// How much an error in each value counts.
 TS_INLINE void weigh_by_importance(const Panel& panel, int start, int count, Floats floor_square, Floats* weights) {
   for (int i = 0; i < count; ++i) {
     const Floats value = panel.values[start + i];
@@ -37,7 +36,7 @@ TS_INLINE Floats mean_square(const Panel& panel, int count, float factor) {
   return panel.importance ? factor * sum_of_squares(panel.values, count) / float(count) : Floats{};
 }
 
-// Blocks of 32 values
+// Blocks of 32 values, with one scale. Without importance it comes straight from the extremes.
 
 // Gives the codes 0 where a scale is too small to invert. It is zero as a float16 anyway.
 TS_INLINE Ints truncated_code(Floats steps, Floats inverse) {
@@ -96,9 +95,9 @@ struct BlockEncoder<Nibbles<kHasMinimum, kHasFifthBit>> {
     weigh_by_importance(panel, 0, 32, panel.row_mean_square, weights);
     Affine line = {};
     if constexpr (kHasMinimum) {
-      line = search_affine<32>(panel.values, weights, kMost, kFineTrials, found);
+      search_affine<1, 32, kMost>(panel.values, weights, kFineTrials, &line, found);
     } else {
-      line.scale = search_signed<32>(panel.values, weights, kHalf, found);
+      line.scale = search_signed<32, kHalf>(panel.values, weights, found);
     }
     for (int i = 0; i < 32; ++i) codes[i] = to_ints(found[i]) + (kHasMinimum ? 0 : kHalf);
     return line;
@@ -112,21 +111,26 @@ struct BlockEncoder<Nibbles<kHasMinimum, kHasFifthBit>> {
 template <int kGroups, int kMost, int kMostMultiple>
 struct AffineGroups {
   static constexpr int kGroupSize = 256 / kGroups;
+  static constexpr bool kIsQ2 = kMost == 3;
 
-  // As the search finds them.
-  Floats scales[kGroups], minimums[kGroups], total_weights[kGroups], found[256];
-  // As they are stored. The units are float16.
+  Floats found[256];              // the search's codes
+  Floats total_weights[kGroups];  // only with importance
   Floats scale_unit, minimum_unit;
   Ints scale_multiples[kGroups], minimum_multiples[kGroups];
 
   // Finds the lines, and writes the two units.
   TS_INLINE void fit(const Panel& panel, Ints* unit_bytes) {
-    const Floats floor_square = mean_square(panel, 256, kGroupSize == 16 ? 1 : 2);
+    const Floats floor_square = mean_square(panel, 256, kIsQ2 ? 1 : 2);
+    Affine lines[kGroups];
+    for (int first = 0; first < kGroups; first += kInStep) {
+      Floats weights[kInStep * kGroupSize];
+      for (int i = 0; i < kInStep; ++i) weigh(panel, first + i, floor_square, weights + kGroupSize * i);
+      search(panel, kGroupSize * first, weights, lines + first);
+    }
+    Floats scales[kGroups], minimums[kGroups];
     for (int group = 0; group < kGroups; ++group) {
-      const int start = kGroupSize * group;
-      const Affine line = panel.importance ? search_weighted(panel, group, floor_square) : search(panel.values + start, found + start);
-      scales[group] = line.scale;
-      minimums[group] = -line.offset;
+      scales[group] = lines[group].scale;
+      minimums[group] = -lines[group].offset;
     }
     scale_unit = put_half(unit_bytes, choose_unit(panel, scales, scale_multiples));
     minimum_unit = put_half(unit_bytes + 2, choose_unit(panel, minimums, minimum_multiples));
@@ -141,23 +145,28 @@ struct AffineGroups {
   }
 
  private:
-  static TS_INLINE Affine search(const Floats* values, Floats* codes) {
-    Floats weights[kGroupSize];
-    if constexpr (kGroupSize == 16) {
-      weigh_by_magnitude(values, 16, Floats{}, weights);
-      return search_affine<16, Loss::kAbsolute>(values, weights, kMost, kFewTrials, codes);
+  static constexpr int kInStep = 2;  // groups
+
+  TS_INLINE void weigh(const Panel& panel, int group, Floats floor_square, Floats* weights) {
+    const Floats* values = panel.values + kGroupSize * group;
+    if (panel.importance) {
+      weigh_by_importance(panel, kGroupSize * group, kGroupSize, floor_square, weights);
+      total_weights[group] = sum_of(weights, kGroupSize);
     } else {
-      weigh_by_magnitude(values, 32, square_root(sum_of_squares(values, 32) / 32), weights);
-      return search_affine<32>(values, weights, kMost, kMost == 15 ? kMoreTrials : kFewTrials, codes);
+      const Floats floor = kIsQ2 ? Floats{} : square_root(sum_of_squares(values, kGroupSize) / float(kGroupSize));
+      weigh_by_magnitude(values, kGroupSize, floor, weights);
     }
   }
 
-  TS_INLINE Affine search_weighted(const Panel& panel, int group, Floats floor_square) {
-    const int start = kGroupSize * group;
-    Floats weights[kGroupSize];
-    weigh_by_importance(panel, start, kGroupSize, floor_square, weights);
-    total_weights[group] = sum_of(weights, kGroupSize);
-    return search_affine<kGroupSize>(panel.values + start, weights, kMost, kFineTrials, found + start);
+  TS_INLINE void search(const Panel& panel, int start, const Floats* weights, Affine* lines) {
+    const Floats* values = panel.values + start;
+    constexpr Trials kPlainTrials = kMost == 15 ? kMoreTrials : kFewTrials;
+    constexpr Loss kPlainLoss = kIsQ2 ? Loss::kAbsolute : Loss::kSquared;
+    if (panel.importance) {
+      search_affine<kInStep, kGroupSize, kMost>(values, weights, kFineTrials, lines, found + start);
+    } else {
+      search_affine<kInStep, kGroupSize, kMost, kPlainLoss>(values, weights, kPlainTrials, lines, found + start);
+    }
   }
 
   // The multiples are bytes, and a negative one has wrapped around.
@@ -248,7 +257,7 @@ struct BlockEncoder<Q3_K> : EncoderDefaults {
 
   static Floats search(const Floats* values, Floats* found, Ints* multiples) {
     Floats scales[16];
-    descend_signed(values, 4, scales, found);
+    descend_signed<4>(values, scales, found);
     const Floats peak = peak_of(scales, 16), inverse = -32 / peak;
     for (int group = 0; group < 16; ++group) {
       const Ints multiple = at_least(at_most(as_signed_byte(nearest_integer(inverse * scales[group])), 31), -32);
@@ -263,9 +272,9 @@ struct BlockEncoder<Q3_K> : EncoderDefaults {
     for (int group = 0; group < 16; ++group) {
       weigh_by_importance(panel, 16 * group, 16, floor_square, weights);
       total_weights[group] = sum_of(weights, 16);
-      scales[group] = search_signed<16>(panel.values + 16 * group, weights, 4, found + 16 * group);
+      scales[group] = search_signed<16, 4>(panel.values + 16 * group, weights, found + 16 * group);
     }
-    const Floats unit = search_signed<16>(scales, total_weights, 32, found_multiples);
+    const Floats unit = search_signed<16, 32>(scales, total_weights, found_multiples);
     for (int group = 0; group < 16; ++group) multiples[group] = to_ints(found_multiples[group]);
     return unit;
   }
@@ -280,7 +289,8 @@ struct BlockEncoder<Q6_K> : EncoderDefaults {
     for (int group = 0; group < 16; ++group) {
       const int start = 16 * group;
       if (!panel.importance) weigh_by_square(panel.values + start, 16, squares);
-      scales[group] = search_signed<16>(panel.values + start, panel.importance ? panel.importance + start : squares, 32, found + start);
+      const Floats* weights = panel.importance ? panel.importance + start : squares;
+      scales[group] = search_signed<16, 32>(panel.values + start, weights, found + start);
     }
 
     const Floats peak = peak_of(scales, 16), inverse = -128 / peak;

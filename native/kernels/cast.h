@@ -8,6 +8,7 @@ namespace {
 
 using Encoder = bool (*)(const u8* wide, u8* stored, size_t count, bool saturate);
 
+// Null for a quantised type, which encode_blocks() is for.
 template <class Wide>
 Encoder encoder_for(int type) {
   Encoder encoder = nullptr;

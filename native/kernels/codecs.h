@@ -9,7 +9,7 @@
 namespace {
 
 // A codec's decode() and encode() take at most a batch, as bytes. encode() returns whether
-// any value overflowed.
+// any value overflowed. The quantised types have none: see encode_blocks.h.
 template <class Type>
 struct Plain {
   using Stored = typename Type::Stored;

@@ -34,8 +34,17 @@ TS_INLINE Floats absolute(Floats values) { return Floats(Ints(values) & 0x7FFFFF
 // These keep `best` where the two are equal, or `next` is NaN.
 TS_INLINE Floats larger(Floats next, Floats best) { return next > best ? next : best; }
 TS_INLINE Floats lesser(Floats next, Floats best) { return next < best ? next : best; }
-TS_INLINE Ints at_most(Ints values, int most) { return values < most ? values : most + Ints{}; }
-TS_INLINE Ints at_least(Ints values, int least) { return values > least ? values : least + Ints{}; }
+
+// Of Ints or Words.
+template <class Vector, class Integer>
+TS_INLINE Vector at_most(Vector values, Integer most) {
+  const Vector limit = most + Vector{};
+  return values < limit ? values : limit;
+}
+TS_INLINE Ints at_least(Ints values, int least) {
+  const Ints limit = least + Ints{};
+  return values > limit ? values : limit;
+}
 
 TS_INLINE Floats square_root(Floats values) {
 #if defined(__AVX512F__)
@@ -68,13 +77,25 @@ TS_INLINE Ints nearest_integer(Floats values) { return (Ints(values + kIntegerAl
 
 // As nearest_integer(), clamped.
 TS_INLINE Floats nearest_between(Floats values, int least, int most) {
-  const Floats aligned = Floats((Ints(values + kIntegerAligner) & 0x7FFFFF) | 0x4B000000);
-  return lesser(larger(aligned, splat(kIntegerAligner + least)), splat(kIntegerAligner + most)) - kIntegerAligner;
+  return to_floats(at_most(at_least(nearest_integer(values), least), most));
 }
 
-// The same in fewer steps, for numbers below 2^22.
+// Clamped. `least` is not positive, and `most` is. What NaN gives depends on the build.
+TS_INLINE Floats between(Floats values, int least, int most) {
+#ifdef __AVX2__
+  // As integers, which leaves the adders free: signed, the bits order the positive floats, and unsigned the negative.
+  const Ints capped = at_most(Ints(values), bit_cast<i32>(float(most)));
+  return least == 0 ? Floats(at_least(capped, 0)) : Floats(at_most(Words(capped), bit_cast<u32>(float(least))));
+#else
+  return lesser(larger(values, splat(least)), splat(most));
+#endif
+}
+
+constexpr float kLargestSmall = 4e6f;
+
+// As nearest_between() in fewer steps, for magnitudes up to kLargestSmall.
 TS_INLINE Floats nearest_small_between(Floats values, int least, int most) {
-  const Floats inside = lesser(larger(values, splat(least)), splat(most));
+  const Floats inside = between(values, least, most);
 #if defined(__AVX512F__)
   return _mm512_maskz_roundscale_ps(0xFFFF, inside, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC);
 #elif defined(__AVX2__)

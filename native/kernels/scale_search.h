@@ -42,32 +42,42 @@ struct BestScale {
   }
 };
 
-// value = scale * code, with codes from -half to half - 1. Tries 19 places near -half for the peak.
-template <int kCount>
-Floats search_signed(const Floats* values, const Floats* weights, int half, Floats* codes) {
+// value = scale * code, with codes from -kHalf to kHalf - 1. Tries 19 places near -kHalf for the peak.
+template <int kCount, int kHalf>
+Floats search_signed(const Floats* values, const Floats* weights, Floats* codes) {
   const Floats peak = peak_of(values, kCount);
-  const auto code_of = [&](Floats steps) { return nearest_small_between(steps, -half, half - 1); };
-  const auto fit_with = [&](Floats inverse) {
-    ScaleFit fit;
-#pragma GCC unroll 16
-    for (int i = 0; i < kCount; ++i) fit = fit.with(weights[i], values[i], code_of(inverse * values[i]));
-    return fit;
-  };
+  const auto code_of = [&](Floats steps) { return nearest_small_between(steps, -kHalf, kHalf - 1); };
+  Floats weighted[kCount];
+  for (int i = 0; i < kCount; ++i) weighted[i] = weights[i] * values[i];
 
-  Floats best_inverse = float(-half) / peak;
-  BestScale best(fit_with(best_inverse));
-  for (int tenths = -9; tenths <= 9; ++tenths) {
-    if (tenths == 0) continue;
-    const Floats inverse = -(half + 0.1f * tenths) / peak;
-    best_inverse = best.consider(fit_with(inverse)) ? inverse : best_inverse;
+  // In three stages, so that the long loop never waits for a division.
+  constexpr int kTrials = 19, kMiddle = 9;
+  Floats inverses[kTrials];
+  for (int trial = 0; trial < kTrials; ++trial) inverses[trial] = -(kHalf + 0.1f * (trial - kMiddle)) / peak;
+
+  ScaleFit fits[kTrials];
+  for (int trial = 0; trial < kTrials; ++trial) {
+    ScaleFit fit;
+#pragma GCC unroll 4  // unrolled in full, GCC moves the sums to the end, where nothing overlaps them
+    for (int i = 0; i < kCount; ++i) {
+      const Floats code = code_of(inverses[trial] * values[i]);
+      fit = {fit.cross + weighted[i] * code, fit.squares + weights[i] * code * code};
+    }
+    fits[trial] = fit;
+  }
+
+  Floats best_inverse = inverses[kMiddle];
+  BestScale best(fits[kMiddle]);
+  for (int trial = 0; trial < kTrials; ++trial) {
+    if (trial != kMiddle) best_inverse = best.consider(fits[trial]) ? inverses[trial] : best_inverse;
   }
 
   const Ints is_negligible = absolute(peak) < kNegligible;
-  for (int i = 0; i < kCount; ++i) codes[i] = is_negligible ? splat(-half) : code_of(best_inverse * values[i]);
+  for (int i = 0; i < kCount; ++i) codes[i] = is_negligible ? splat(-kHalf) : code_of(best_inverse * values[i]);
   return is_negligible ? Floats{} : best.scale;
 }
 
-// Gives `choices[k]`, where level k is the nearest of the non-linear ones. A tie goes to the higher.
+// Gives `choice(k)`, where level k is the nearest of the non-linear ones. A tie goes to the higher.
 template <class Vector, class Choice>
 TS_INLINE Vector at_nearest_level(Floats steps, Choice choice) {
   Vector chosen = choice(15) - Vector{};
@@ -104,12 +114,12 @@ Floats search_levels(const Floats* values, const Floats* weights) {
   return absolute(peak) < kNegligible ? Floats{} : best.scale;
 }
 
-// value = scale * code + offset. The offset is never positive.
+// value = scale * code + offset. A search never gives a positive offset.
 struct Affine {
   Floats scale, offset;
 };
 
-// The candidates of a search: trial k spreads the values over `most + first + k * step` codes.
+// The candidates of a search: trial k spreads the values over `first + k * step + kMost` steps.
 struct Trials {
   float first, step;
   int count;
@@ -118,63 +128,132 @@ constexpr Trials kFewTrials = {-0.5f, 0.1f, 16}, kMoreTrials = {-1.0f, 0.1f, 21}
 
 enum class Loss { kSquared, kAbsolute };
 
-// Codes are from 0 to `most`. Each trial rounds the values, and then fits a line to those codes.
-template <int kCount, Loss kLoss = Loss::kSquared>
-Affine search_affine(const Floats* values, const Floats* weights, int most, Trials trials, Floats* codes) {
-  const auto [lowest, highest] = range_of(values, kCount);
-  Floats total_weight = weights[0], total_value = weights[0] * values[0];
-  for (int i = 1; i < kCount; ++i) {
-    total_weight += weights[i];
-    total_value += weights[i] * values[i];
-  }
-  const auto round_with = [&](Floats inverse, Floats offset) {
-    for (int i = 0; i < kCount; ++i) codes[i] = nearest_between(inverse * (values[i] - offset), 0, most);
-  };
-  const auto loss_of = [&](Affine line) {
-    Floats loss = {};
-#pragma GCC unroll 8
-    for (int i = 0; i < kCount; ++i) {
-      const Floats error = line.scale * codes[i] + line.offset - values[i];
-      loss += weights[i] * (kLoss == Loss::kSquared ? error * error : absolute(error));
+// The search in one group, for codes from 0 to kMost. Each trial rounds the values, and fits a line to those codes.
+template <int kCount, int kMost, Loss kLoss>
+class AffineSearch {
+ public:
+  // Proposes the line through the extremes. `codes` is working space until the end.
+  TS_INLINE void start(const Floats* values, const Floats* weights, Floats* codes) {
+    values_ = values;
+    weights_ = weights;
+    codes_ = codes;
+    range_ = range_of(values, kCount);
+    total_weight_ = weights[0];
+    total_value_ = weights[0] * values[0];
+    for (int i = 1; i < kCount; ++i) {
+      total_weight_ += weights[i];
+      total_value_ += weights[i] * values[i];
     }
-    return loss;
+    const Floats offset = lesser(Floats{}, range_.lowest);
+    const Floats inverse = float(kMost) / (range_.highest - offset);
+    is_flat_ = range_.highest == offset;
+    best_ = proposed_ = {{1 / inverse, offset}, inverse, offset};
+    round_as(proposed_);
+  }
+
+  // Proposes the line for the codes that the values get when they are spread over so many steps.
+  TS_INLINE void propose(float steps) {
+    const Floats origin = best_.line.offset, inverse = steps / (range_.highest - origin);
+    const Floats reach = larger(absolute(range_.highest - origin), absolute(range_.lowest - origin)) * absolute(inverse);
+    const bool is_small = !any(~((reach < kLargestSmall) | is_flat_));
+    const auto [total_code, squares, cross] = __builtin_expect(is_small, true) ? round_and_sum<true>(inverse, origin)
+                                                                               : round_and_sum<false>(inverse, origin);
+    const Floats determinant = total_weight_ * squares - total_code * total_code;
+    const Floats offset = (squares * total_value_ - total_code * cross) / determinant;
+    // A positive offset gives way to the best line through zero.
+    const Floats dividend = offset > 0 ? cross : total_weight_ * cross - total_value_ * total_code;
+    const Floats scale = dividend / (offset > 0 ? squares : determinant);
+    proposed_ = {{scale, lesser(Floats{}, offset)}, inverse, origin};
+    is_solved_ = determinant > 0;
+  }
+
+  // Of one value, on the proposed line.
+  TS_INLINE Floats loss_at(int i) const {
+    const Floats error = proposed_.line.scale * codes_[i] + proposed_.line.offset - values_[i];
+    return weights_[i] * (kLoss == Loss::kSquared ? error * error : absolute(error));
+  }
+
+  TS_INLINE void accept_first(Floats loss) { least_loss_ = is_flat_ ? Floats{} : loss; }  // nothing beats zero
+
+  TS_INLINE void accept_if_better(Floats loss) {
+    const Ints is_better = is_solved_ & (loss < least_loss_);
+    least_loss_ = is_better ? loss : least_loss_;
+    best_.line.scale = is_better ? proposed_.line.scale : best_.line.scale;
+    best_.line.offset = is_better ? proposed_.line.offset : best_.line.offset;
+    best_.inverse = is_better ? proposed_.inverse : best_.inverse;
+    best_.origin = is_better ? proposed_.origin : best_.origin;
+  }
+
+  // Leaves the best line's codes.
+  TS_INLINE Affine finish() {
+    best_.inverse = is_flat_ ? Floats{} : best_.inverse;
+    round_as(best_);
+    return {is_flat_ ? Floats{} : best_.line.scale, best_.line.offset};
+  }
+
+ private:
+  struct Candidate {
+    Affine line;
+    Floats inverse, origin;  // its codes are the nearest to inverse * (value - origin)
+  };
+  struct Sums {
+    Floats total_code, squares, cross;  // weighted, of code, code * code and code * value
   };
 
-  // The best trial's codes are made again at the end, from the inverse and the offset that it rounded with.
-  const Floats first_offset = lesser(Floats{}, lowest);
-  Floats best_inverse = float(most) / (highest - first_offset), rounding_offset = first_offset;
-  Affine best = {1 / best_inverse, first_offset};
-  round_with(best_inverse, rounding_offset);
-  const Ints is_flat = highest == first_offset;
-  Floats least_loss = is_flat ? Floats{} : loss_of(best);  // which no trial can beat
-
-  for (int trial = 0; trial < trials.count; ++trial) {
-    const Floats inverse = (trials.first + trials.step * trial + most) / (highest - best.offset);
-    Floats total_code = {}, squares = {}, cross = {};
-#pragma GCC unroll 8
+  TS_INLINE void round_as(const Candidate& candidate) {
     for (int i = 0; i < kCount; ++i) {
-      const Floats code = nearest_between(inverse * (values[i] - best.offset), 0, most);
+      codes_[i] = nearest_between(candidate.inverse * (values_[i] - candidate.origin), 0, kMost);
+    }
+  }
+
+  template <bool kIsSmall>
+  TS_INLINE Sums round_and_sum(Floats inverse, Floats origin) {
+    const Floats *values = values_, *weights = weights_;  // which the stores below might otherwise change
+    Floats* codes = codes_;
+    Sums sums = {};
+#pragma GCC unroll 4
+    for (int i = 0; i < kCount; ++i) {
+      const Floats steps = inverse * (values[i] - origin);
+      const Floats code = kIsSmall ? nearest_small_between(steps, 0, kMost) : nearest_between(steps, 0, kMost);
       const Floats weighted = weights[i] * code;
-      total_code += weighted;
-      squares += weighted * code;
-      cross += weighted * values[i];
+      sums = {sums.total_code + weighted, sums.squares + weighted * code, sums.cross + weighted * values[i]};
       codes[i] = code;
     }
-    const Floats determinant = total_weight * squares - total_code * total_code;
-    const Floats scale = (total_weight * cross - total_value * total_code) / determinant;
-    const Floats offset = (squares * total_value - total_code * cross) / determinant;
-    const Affine line = {offset > 0 ? cross / squares : scale, lesser(Floats{}, offset)};
-
-    const Floats loss = loss_of(line);
-    const Ints is_better = (determinant > 0) & (loss < least_loss);
-    least_loss = is_better ? loss : least_loss;
-    best_inverse = is_better ? inverse : best_inverse;
-    rounding_offset = is_better ? best.offset : rounding_offset;
-    best = {is_better ? line.scale : best.scale, is_better ? line.offset : best.offset};
+    return sums;
   }
 
-  round_with(is_flat ? Floats{} : best_inverse, rounding_offset);
-  return {is_flat ? Floats{} : best.scale, best.offset};
+  const Floats *values_, *weights_;
+  Floats* codes_;
+  Range range_;
+  Floats total_weight_, total_value_, least_loss_;
+  Ints is_flat_, is_solved_;
+  Candidate best_, proposed_;
+};
+
+// Searches neighbouring groups in step. A trial waits for the one before it, and the other groups fill that time.
+template <int kGroups, int kCount, int kMost, Loss kLoss = Loss::kSquared>
+void search_affine(const Floats* values, const Floats* weights, Trials trials, Affine* lines, Floats* codes) {
+  AffineSearch<kCount, kMost, kLoss> searches[kGroups];
+  Floats losses[kGroups];
+  const auto measure_losses = [&]() __attribute__((always_inline)) {
+    for (Floats& loss : losses) loss = Floats{};
+#pragma GCC unroll 2
+    for (int i = 0; i < kCount; ++i) {
+      for (int group = 0; group < kGroups; ++group) losses[group] += searches[group].loss_at(i);
+    }
+  };
+
+  for (int group = 0; group < kGroups; ++group) {
+    searches[group].start(values + kCount * group, weights + kCount * group, codes + kCount * group);
+  }
+  measure_losses();
+  for (int group = 0; group < kGroups; ++group) searches[group].accept_first(losses[group]);
+  for (int trial = 0; trial < trials.count; ++trial) {
+    for (auto& search : searches) search.propose(trials.first + trials.step * trial + kMost);
+    measure_losses();
+    for (int group = 0; group < kGroups; ++group) searches[group].accept_if_better(losses[group]);
+  }
+  for (int group = 0; group < kGroups; ++group) lines[group] = searches[group].finish();
 }
 
 constexpr int kMostSweeps = 5;
@@ -189,47 +268,81 @@ TS_INLINE Ints try_code(ScaleFit& fit, ScaleFit rest, Floats weight, Floats valu
   return changes;
 }
 
-// As search_signed() with the squares for weights, for 16 groups of 16. It improves one code at a time.
-void descend_signed(const Floats* values, int half, Floats* scales, Floats* codes) {
-  ScaleFit fits[16];
-  Ints is_negligible[16];
-  for (int group = 0; group < 16; ++group) {
-    const Floats peak = peak_of(values + 16 * group, 16), inverse = float(-half) / peak;
-    is_negligible[group] = absolute(peak) < kNegligible;
-    for (int i = 16 * group; i < 16 * group + 16; ++i) {
-      codes[i] = nearest_small_between(inverse * values[i], -half, half - 1);
-      fits[group] = fits[group].with(values[i] * values[i], values[i], codes[i]);
+// Coordinate descent in one group, with the squares of the values for weights.
+template <int kHalf>
+class SignedDescent {
+ public:
+  TS_INLINE void start(const Floats* values, Floats* codes) {
+    const Floats peak = peak_of(values, 16), inverse = float(-kHalf) / peak;
+    is_negligible_ = absolute(peak) < kNegligible;
+    ScaleFit fit;
+#pragma GCC unroll 4
+    for (int i = 0; i < 16; ++i) {
+      codes[i] = is_negligible_ ? splat(-kHalf) : nearest_small_between(inverse * values[i], -kHalf, kHalf - 1);
+      fit = fit.with(values[i] * values[i], values[i], codes[i]);
     }
+    set_fit(fit);
+    // The terms of the cross sum have one sign. If that is negative, try_code() takes nothing.
+    threshold_ = (fit.cross > 0) & ~is_negligible_ ? splat(0.499f) : splat(__builtin_inff());
   }
 
-  // Each step waits for the one before it in its group, so the groups take turns.
-  int unsettled[16], unsettled_count = 16;
-  for (int group = 0; group < 16; ++group) unsettled[group] = group;
-  for (int sweep = 0; sweep < kMostSweeps; ++sweep) {
-    Ints has_changed[16] = {};
+  // A cheap test that is true whenever improve() would change the code, and seldom otherwise.
+  // Let `share` be the value's part of the cross sum. Leaving the value out of the fit divides its distance from its
+  // code by 1 - share, so the code can move only if distance + share / 2 reaches a half, less a margin for rounding.
+  TS_INLINE bool may_improve(Floats value, Floats code) const {
+    const Floats distance = absolute(between(value * inverse_, -kHalf, kHalf - 1) - code);
+    return any(distance + absolute(value * value * value * code * half_over_cross_) > threshold_);
+  }
+
+  // Gives whether it changed in any lane.
+  TS_INLINE bool improve(Floats value, Floats& code) {
+    ScaleFit fit = fit_;
+    const ScaleFit rest = fit.without(value * value, value, code);
+    const Floats proposed = nearest_between(value * rest.squares / rest.cross, -kHalf, kHalf - 1);
+    const Ints changes = try_code(fit, rest, value * value, value, proposed, (proposed != code) & ~is_negligible_);
+    code = changes ? proposed : code;
+    set_fit(fit);
+    return any(changes);
+  }
+
+  TS_INLINE Floats scale() const { return is_negligible_ ? Floats{} : fit_.scale(); }
+
+ private:
+  TS_INLINE void set_fit(ScaleFit fit) {
+    fit_ = fit;
+    half_over_cross_ = 0.5f / fit.cross;
+    inverse_ = 2 * fit.squares * half_over_cross_;
+  }
+
+  ScaleFit fit_;
+  Floats inverse_, half_over_cross_, threshold_;
+  Ints is_negligible_;
+};
+
+// As search_signed(), for 16 groups of 16, by improving one code at a time.
+// Each step waits for the one before it in its group, so the groups take turns.
+template <int kHalf>
+void descend_signed(const Floats* values, Floats* scales, Floats* codes) {
+  SignedDescent<kHalf> descents[16];
+  for (int group = 0; group < 16; ++group) descents[group].start(values + 16 * group, codes + 16 * group);
+
+  u32 unsettled = 0xFFFF;  // a bit for each group
+  for (int sweep = 0; sweep < kMostSweeps && unsettled; ++sweep) {
+    u32 changed = 0;
     for (int position = 0; position < 16; ++position) {
-      for (int turn = 0; turn < unsettled_count; ++turn) {
-        const int group = unsettled[turn], i = 16 * group + position;
-        const Floats weight = values[i] * values[i];
-        const ScaleFit rest = fits[group].without(weight, values[i], codes[i]);
-        const Floats proposed = nearest_between(values[i] * rest.squares / rest.cross, -half, half - 1);
-        const Ints changes = try_code(fits[group], rest, weight, values[i], proposed, proposed != codes[i]);
-        codes[i] = changes ? proposed : codes[i];
-        has_changed[turn] |= changes;
+      u32 due = 0;
+      for (u32 left = unsettled; left; left &= left - 1) {
+        const int group = __builtin_ctz(left), i = 16 * group + position;
+        due |= descents[group].may_improve(values[i], codes[i]) << group;
+      }
+      for (; due; due &= due - 1) {
+        const int group = __builtin_ctz(due), i = 16 * group + position;
+        changed |= descents[group].improve(values[i], codes[i]) << group;
       }
     }
-    int kept = 0;
-    for (int turn = 0; turn < unsettled_count; ++turn) {
-      unsettled[kept] = unsettled[turn];
-      kept += any(has_changed[turn]);
-    }
-    unsettled_count = kept;
+    unsettled = changed;
   }
-
-  for (int group = 0; group < 16; ++group) {
-    scales[group] = is_negligible[group] ? Floats{} : fits[group].scale();
-    for (int i = 16 * group; i < 16 * group + 16; ++i) codes[i] = is_negligible[group] ? splat(-half) : codes[i];
-  }
+  for (int group = 0; group < 16; ++group) scales[group] = descents[group].scale();
 }
 
 // value = scale * code, with codes up to `most`, for the scales of a block's groups. Tries nine places for the largest,

@@ -23,12 +23,13 @@ from tensorsmith.base.layout import Layout
 from tensorsmith.commands.generate import _Generated
 from tensorsmith.core.tensor import as_tensor
 from tensorsmith.dtype import DTYPES, as_dtype
+from tensorsmith.engines import kernels
 from tensorsmith.engines.cpu import CPU
 from tensorsmith.engines.scratch import Scratch
 from tensorsmith.quantization import steps
 from tensorsmith.quantization.encoding import ENCODINGS, encoded
 from tensorsmith.sources import array_source, computed, gather
-from tensorsmith.sources.deferred import deferred_cast, deferred_reshape, rounded
+from tensorsmith.sources.deferred import deferred_cast, deferred_reshape, rounded, widened
 from tensorsmith.sources.expression import evaluated, term
 from tensorsmith.sources.masks import Threshold, Uniform
 from tensorsmith.sources.mosaic import Mosaic, Piece, joined
@@ -40,6 +41,7 @@ from tensorsmith.sources.scaled import divided, scaled, shifted
 from tensorsmith.sources.source import Absent, Closed, Source, Tagged
 from tensorsmith.sources.stored import ByteSwapped, SignFlipped, Stored
 from tensorsmith.sources.view import View, tie_key
+from tensorsmith.sources.weighted import weighted_cast
 from tensorsmith.storage.archive import Archive
 from tensorsmith.storage.local import LocalFile
 
@@ -100,6 +102,7 @@ class Case(NamedTuple):
 
 CASES = {}
 UNREADABLE = {"Absent", "Broken", "RankPiece", "Undecodable", "Closed"}
+PACKED = {"Weighted"}  # whose cases are wrapped in a cast, since the views here split blocks
 
 
 def case(kind, reads, *, has_identity=False):
@@ -176,6 +179,16 @@ def decoded_blocks(stock):
     blocks = gguf.quantize(stock.normal(), gguf.GGMLQuantizationType.Q8_0)
     view = deferred_cast(dense(Stored(stock.file(blocks), DTYPES["q8_0"])), DTYPES["float32"])
     return view, gguf.dequantize(blocks, gguf.GGMLQuantizationType.Q8_0)
+
+
+@case("Weighted", 1.1, has_identity=True)  # each chunk reads the importance
+def weighted(stock):
+    """Its blocks are seen through a cast. Their bytes are checked against ggml's with the other encoders'."""
+    values, importance = stock.normal(), stock.normal((COLUMNS,)) ** 2
+    blocks = np.empty(DTYPES["q5_0"].nbytes(SIZE), np.uint8)
+    kernels.weighted_cast(values.data, importance.data, blocks.data, DTYPES["q5_0"])
+    view = weighted_cast(stock.stored(values), DTYPES["q5_0"], stock.stored(importance))
+    return widened(view), gguf.dequantize(blocks, gguf.GGMLQuantizationType.Q5_0).reshape(SHAPE)
 
 
 @case("ByteSwapped", 1)
@@ -391,7 +404,9 @@ def name(request):
 @pytest.fixture
 def made(name, stocks):
     view, expected = CASES[name].make(stocks[0])
-    assert (type(view.source).__name__, view.layout) == (CASES[name].kind, Layout.row_major(SHAPE))
+    is_decoded = CASES[name].kind in PACKED
+    source = view.source.inner if is_decoded else view.source
+    assert (type(source).__name__, view.layout) == (CASES[name].kind, Layout.row_major(SHAPE))
     return view, expected
 
 
