@@ -101,8 +101,8 @@ def test_a_bare_cast_to_float8(base, tmp_path):
 
 
 def test_a_model_folder_written_to_gguf(base, adapter, tmp_path):
-    for source, script in ((base, "convert_hf_to_gguf"), (adapter, "convert_lora_to_gguf")):
-        with pytest.warns(UserWarning, match=f"llama.cpp can't load.*{script}"):
+    for source in (base, adapter):
+        with pytest.warns(UserWarning, match=r"llama\.cpp can't load.*add --target llama\.cpp"):
             ts.convert(source, tmp_path / f"{source.name}.gguf")
     assert ts.convert(base / "model.safetensors", tmp_path / "tensors.gguf").warnings == ()
 
