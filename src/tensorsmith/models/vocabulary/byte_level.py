@@ -21,6 +21,8 @@ _BATCH = 2048
 
 def read(saved: Saved, vocabulary: Vocabulary) -> None:
     splitter = _splitter(saved, vocabulary)
+    if saved.family == "GPT2":
+        vocabulary.extras["is_gpt2_class"] = True
     vocabulary.entries["pre"] = Value.of("string", splitter.name)
     if splitter.flaw:
         vocabulary.warnings.append(f"llama.cpp's {splitter.name!r} splits text {splitter.flaw}, unlike transformers.")

@@ -123,10 +123,18 @@ class _Restored:
         out.write(b"}}\n")
         return out.getvalue()
 
+    def _class_name(self) -> str:
+        """The general class takes tokenizer.json as it is. Under transformers 5, a model's own class rebuilds it."""
+        if self._is_bert:
+            return "BertTokenizer"
+        was_gpt2 = (self._stored.extras or {}).get("is_gpt2_class")  # which then splits as it did for the original
+        return "GPT2Tokenizer" if was_gpt2 else "PreTrainedTokenizerFast"
+
     def settings(self) -> bytes:
-        """The general class takes tokenizer.json as it is, where a model's own would rebuild it."""
         frame, metadata = self._frame(), self._stored.metadata
-        content: Section = {"tokenizer_class": "BertTokenizer" if self._is_bert else "PreTrainedTokenizerFast"}
+        content: Section = {"tokenizer_class": self._class_name()}
+        if not self._is_bert:  # or a class would add tokens of its own
+            content |= dict.fromkeys(("bos_token", "eos_token", "unk_token", "pad_token"))
         # To name an ordinary token would make it special, and so change how text is cut.
         content |= {f"{role}_token": self._tokens[id] for role, id in self._roles.items() if id in self._added}
         if self._is_bert:

@@ -6,7 +6,7 @@ llama.cpp has no merges for this kind. It joins the two neighbours that make the
 from __future__ import annotations
 
 from array import array
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from itertools import groupby
 
 from tensorsmith.errors import ArgumentError, some_of
@@ -153,6 +153,17 @@ def _mark_bytes(vocabulary: Vocabulary) -> None:
 
 
 def finish(saved: Saved, vocabulary: Vocabulary) -> None:
+    _respell_spaces(vocabulary)
+    _check_unmerged(vocabulary)
+    normalized = [token.content for token in vocabulary.added.values() if token.normalized]
+    if normalized and vocabulary.extras["prepend_scheme"] == _LEGACY:
+        vocabulary.warnings.append(
+            f"transformers finds the normalized tokens {some_of(normalized)} only after a space, which they swallow. "
+            f"llama.cpp finds them anywhere, and puts a space after them."
+        )
+
+
+def _respell_spaces(vocabulary: Vocabulary) -> None:
     """llama.cpp finds and prints a user-defined token as it is spelled, so one with SPACE needs care."""
     for id, token in list(vocabulary.added.items()):
         if vocabulary.types[id] != USER_DEFINED or SPACE not in token.content:
@@ -162,11 +173,15 @@ def finish(saved: Saved, vocabulary: Vocabulary) -> None:
             del vocabulary.added[id]
         elif token.normalized:
             vocabulary.tokens[id] = token.content.replace(SPACE, " ")
-    normalized = [token.content for token in vocabulary.added.values() if token.normalized]
-    if normalized and vocabulary.extras["prepend_scheme"] == _LEGACY:
+
+
+def _check_unmerged(vocabulary: Vocabulary) -> None:
+    scores = vocabulary.entries["scores"].elements()
+    rows = zip(vocabulary.tokens, vocabulary.types, scores, strict=True)
+    unmerged = (token for token, kind, score in rows if score == _UNMERGED and kind == NORMAL)
+    if joinable := [token for token in unmerged if _halves(token, vocabulary.ids)]:
         vocabulary.warnings.append(
-            f"transformers finds the normalized tokens {some_of(normalized)} only after a space, which they swallow. "
-            f"llama.cpp finds them anywhere, and puts a space after them."
+            f"no merge makes {some_of(joinable)}, but llama.cpp joins any two pieces that spell a token."
         )
 
 
@@ -226,6 +241,6 @@ def _merges(stored: Stored, tokens: list[str]) -> Iterator[tuple[str, str]]:
         yield from sorted(pairs, key=lambda pair: (-len(pair[0]), -len(pair[1]))) if is_small_tie else pairs
 
 
-def _halves(token: str, known: set[str]) -> list[tuple[str, str]]:
+def _halves(token: str, known: Container[str]) -> list[tuple[str, str]]:
     cuts = range(len(token) - 1, 0, -1) if len(token) <= _LONGEST_PIECE else ()
     return [(token[:cut], token[cut:]) for cut in cuts if token[cut:] in known and token[:cut] in known]

@@ -76,8 +76,10 @@ SPLITTERS = (
     Splitter(
         "gpt-4o", (_by_case(_THREE_DIGITS, f"{_CONTRACTION}?"),), "llama4 kanana2 minimax-m2", flaw=_BLIND_TO_CASE
     ),
-    Splitter("deepseek-coder", _DEEPSEEK_CODER),
-    Splitter("deepseek-v3", _DEEPSEEK_V3, "hunyuan-dense joyai-llm"),
+    Splitter("deepseek-coder", _DEEPSEEK_CODER, flaw="at an ideographic space, U+3000, as at any other space"),
+    Splitter(
+        "deepseek-v3", _DEEPSEEK_V3, "hunyuan-dense joyai-llm", flaw="at a tilde, which it doesn't count as a symbol"
+    ),
     Splitter("bloom", (_BLOOM,), "poro-chat gpt3-finnish"),
     Splitter("viking", (_BLOOM, _DIGIT)),
 )
