@@ -181,6 +181,12 @@ def test_missing_files_are_named(tmp_path, files, words):
         exported(write(tmp_path, files))
 
 
+def test_too_few_merges_are_a_warning(tmp_path):
+    write(tmp_path, {"vocab.json": tiny.byte_level()["model"]["vocab"], "merges.txt": ""})
+    (warning,) = exported(tmp_path, model_type="gpt2", eos_token_id=1).warnings
+    assert "may be cut short" in warning
+
+
 @pytest.mark.parametrize(
     ("name", "content"),
     [

@@ -200,3 +200,17 @@ def test_another_converters_entries_come_back_also_as_text(tmp_path, make, model
     original, back = loaded(folder, model_type), loaded(restored(as_text, tmp_path / "back"), model_type)
     text = WHOLE + "<|user|> a</s>\n[MASK]"
     assert back(text).input_ids == original(text).input_ids
+
+
+def test_another_converters_runs_of_spaces_are_merged_first(tmp_path):
+    """As it writes Gemma's: user-defined, spelled plainly, and with a low score."""
+    entries = exported(saved(tmp_path / "model", tiny.sentencepiece(tiny.ESCAPE))).entries
+    del entries["tokenizer.tensorsmith.extras"]
+    id = entries["tokenizer.ggml.tokens"].load().index("▁▁")
+    for name, type_name, new in (("tokens", "string", "  "), ("token_type", "int32", 4), ("scores", "float32", -1000)):
+        values = entries[f"tokenizer.ggml.{name}"].load()
+        values[id] = new
+        entries[f"tokenizer.ggml.{name}"] = Value.of(type_name, values)
+    back, text = loaded(restored(entries, tmp_path / "back")), "it's  the  theatre"
+    assert back(text).input_ids == ids_in_llama_cpp(tiny.as_gguf(entries, tmp_path / "theirs.gguf"), text)
+    assert back(text).input_ids.count(id) == 2

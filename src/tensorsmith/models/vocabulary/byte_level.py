@@ -42,7 +42,10 @@ def read(saved: Saved, vocabulary: Vocabulary) -> None:
 
 
 def finish(saved: Saved, vocabulary: Vocabulary) -> None:
-    """Added tokens are spelled as they are."""
+    """Nothing is respelled. But merges.txt, unlike JSON, doesn't show by itself that it has been cut short."""
+    merges, made = vocabulary.entries["merges"].length, vocabulary.own_size - 256 - len(vocabulary.added)
+    if saved.document is None and merges < 0.9 * made:
+        vocabulary.warnings.append(f"merges.txt has only {merges:,} merges for {made:,} tokens. It may be cut short.")
 
 
 def _splitter(saved: Saved, vocabulary: Vocabulary) -> Splitter:

@@ -22,16 +22,20 @@ _KNOWN_ENDS = (
 )  # fmt: skip
 
 
+def _renamed(named: Mapping[str, int]) -> dict[str, int]:
+    return {name: named[role] for role, name in _NAMES.items() if role in named}
+
+
 def ids_for_bert(named: Mapping[str, int], frame: Frame) -> dict[str, int]:
     """By GGUF's names. llama.cpp puts `bos` before each text and `seperator` after it."""
-    ids = {_NAMES[role]: id for role, id in named.items() if role in _NAMES}
+    ids = _renamed(named)
     framing = {"bos": frame.first, "eos": frame.last, "seperator": frame.last}
     return ids | {name: id for name, id in framing.items() if id is not None}
 
 
 def ids_for_generation(saved: Saved, named: Mapping[str, int], frame: Frame, vocabulary: Vocabulary) -> dict[str, int]:
     """By GGUF's names. llama.cpp makes up a `bos` and an `eos` if there is none, so the config's serve too."""
-    ids = {_NAMES[role]: id for role, id in named.items() if role in _NAMES}
+    ids = _renamed(named)
     if stated := _in_vocabulary(saved.config.get("bos_token_id"), vocabulary):
         ids.setdefault("bos", stated[0])
     if frame.first is not None:

@@ -5,6 +5,7 @@ llama.cpp has no merges for this kind. It joins the two neighbours that make the
 
 from __future__ import annotations
 
+import math
 from array import array
 from collections.abc import Container, Iterator
 from itertools import groupby
@@ -195,12 +196,17 @@ def adds_bos(stored: Stored) -> bool:
 
 
 def spellings(stored: Stored) -> list[str]:
-    """Other converters make a run of spaces user-defined, where transformers has merges."""
-    tokens = stored.tokens
-    for id, token in enumerate(tokens):
-        if stored.types[id] == USER_DEFINED and not token.strip(" ") and stored.extras is None:
-            tokens[id], stored.types[id] = SPACE * len(token), NORMAL
+    tokens = list(stored.tokens)
+    for id in _runs_of_spaces(stored):
+        tokens[id], stored.types[id] = SPACE * len(tokens[id]), NORMAL
     return tokens
+
+
+def _runs_of_spaces(stored: Stored) -> list[int]:
+    """Other converters spell Gemma's plainly, as user-defined. In transformers, the very first merges make them."""
+    if stored.extras is not None:
+        return []
+    return [id for id, token in enumerate(stored.tokens) if token and not token.strip(" ")]
 
 
 def pipeline(stored: Stored, tokens: list[str]) -> Pipeline:
@@ -230,6 +236,8 @@ def pipeline(stored: Stored, tokens: list[str]) -> Pipeline:
 def _merges(stored: Stored, tokens: list[str]) -> Iterator[tuple[str, str]]:
     """Every way to make each token, by falling score."""
     scores, known = array("f", stored.elements("scores")), set(tokens)
+    for id in _runs_of_spaces(stored):
+        scores[id] = math.inf
     ids = [id for id, score in enumerate(scores[: len(tokens)]) if score > _UNMERGED]
     ids = [id for id in ids if stored.types[id] in (NORMAL, USER_DEFINED)]
     ids.sort(key=scores.__getitem__, reverse=True)

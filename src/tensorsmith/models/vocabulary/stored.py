@@ -7,8 +7,10 @@ import re
 from array import array
 from collections.abc import Iterator, Mapping
 from functools import cached_property
+from itertools import islice
 from typing import Any
 
+from tensorsmith.base import limits
 from tensorsmith.formats.gguf.entries import typed
 from tensorsmith.formats.gguf.keys import NO_ARCHITECTURE
 from tensorsmith.formats.gguf.values import STRING, Value
@@ -55,7 +57,8 @@ class Stored:
     @cached_property
     def tokens(self) -> list[str]:
         """Without the padding at the end."""
-        tokens = list(self.elements("tokens"))
+        tokens = list(islice(self.elements("tokens"), limits.ENTRIES.value + 1))
+        limits.ENTRIES.check(len(tokens), f"{PREFIX}tokens")
         while tokens and tokens[-1] == padding_name(len(tokens) - 1):
             tokens.pop()
         return tokens

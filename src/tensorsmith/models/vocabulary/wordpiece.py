@@ -32,7 +32,7 @@ def read(saved: Saved, vocabulary: Vocabulary) -> None:
     _check_normalizer(saved)
     if saved.document is None:
         lines = read_lines(saved.source, steps_each=10)
-        vocabulary.add([{line.rstrip(): id for id, line in enumerate(lines)}])
+        vocabulary.add([{line.rstrip(): id for id, line in enumerate(lines) if line}])
     else:
         _check_splitting(saved)
         vocabulary.add(saved.document.tokens())
