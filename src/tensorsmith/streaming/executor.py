@@ -15,6 +15,7 @@ from typing import Generic, TypeAlias, TypeVar
 from tensorsmith.engines.scratch import keeping_large_buffers
 from tensorsmith.errors import ArgumentError, TensorsmithError
 from tensorsmith.sources.holdings import holdings
+from tensorsmith.sources.source import CHUNK_BYTES
 from tensorsmith.sources.stored import network_under
 from tensorsmith.storage import system
 from tensorsmith.storage.spool import spooling
@@ -28,6 +29,7 @@ Progress: TypeAlias = Callable[[int, int], None]
 BatchWork: TypeAlias = Callable[[list[int]], Sequence[Result] | None]
 _DEFAULT_THREADS = 8  # more than saturates a disk
 _MOST_THREADS = 16  # each has a few MiB of buffers
+_MOST_REQUESTS_FOR_LARGE_CHUNKS = 10
 _MOST_WIDE_CHUNKS = 2
 _NO_SLOT = nullcontext()
 _BEFORE_ALL = -1  # as the number of a task
@@ -77,7 +79,7 @@ class Executor:
         ends = (*items[0], *items[-1]) if items else ()
         networks = [network_under(tensor.source) for tensor in ends]
         requests = min((network.requests for network in networks if network), default=0)
-        threads = requests if requests and self._is_default else self.threads  # more than the cores help only to wait
+        threads = _requests_for(items, requests) if requests and self._is_default else self.threads
         tasks = tasks_of(items, in_order, is_waiting=bool(requests))
         run = _Run(items, tasks, work, batch_work, merge, self.advance if self._progress else None)
         with keeping_large_buffers():
@@ -89,6 +91,13 @@ class Executor:
             with self._lock:
                 self._done += nbytes
                 self._progress(self._done, self._total)
+
+
+def _requests_for(items: Sequence[Operands], allowed: int) -> int:
+    """More threads than cores help only to wait, and each keeps the buffers of a chunk."""
+    tensors = (tensor for item in items for tensor in item)
+    has_large_chunks = any(tensor.source.chunk_bytes(tensor.layout) > CHUNK_BYTES for tensor in tensors)
+    return min(allowed, _MOST_REQUESTS_FOR_LARGE_CHUNKS) if has_large_chunks else allowed
 
 
 class _Run(Generic[Result]):

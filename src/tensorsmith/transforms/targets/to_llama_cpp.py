@@ -23,6 +23,7 @@ from tensorsmith.sources.computed import constant
 from tensorsmith.sources.deferred import deferred_cast
 from tensorsmith.sources.mosaic import stacked
 from tensorsmith.sources.view import tie_key
+from tensorsmith.storage import system
 from tensorsmith.storage.places import Place
 from tensorsmith.transforms.decode import with_plain_weights
 from tensorsmith.transforms.lora.config import is_task_head
@@ -153,6 +154,7 @@ class _Export:
         folders = [self._folder] if model.tokenizer_folder is None else [model.tokenizer_folder, self._folder]
         rows = translation.entries[keys.VOCABULARY]
         tokenizer = vocabulary.to_gguf(folders, scope_of(model), translation.config, rows)
+        system.return_freed_memory()
         self._warnings += tokenizer.warnings
         if dropped := [key for key in model.metadata if key != "format"]:
             self._notes.append(f"the metadata {some_of(dropped)}")
