@@ -7,6 +7,7 @@ import shlex
 import warnings
 from pathlib import Path
 
+import exported_models
 import pytest
 import tiny_models
 import torch
@@ -141,6 +142,20 @@ def test_the_recipe_for_stacking(follow):
         follow("stacked/")
     ts.assert_close(ts.open("stacked"), model.state_dict(), rtol=0, atol=0)
     assert tiny_models.error_of("stacked", model) == 0
+
+
+@pytest.mark.consumer
+def test_the_examples_for_llama_cpp(cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    peft = pytest.importorskip("peft")
+    base = exported_models.saved("llama", "base", hidden_size=256, intermediate_size=256)
+    base.name_or_path = "base"
+    peft.get_peft_model(base, peft.LoraConfig()).save_pretrained("adapter")
+    (examples,) = blocks("sh", (ROOT / "docs/llama-cpp.md").read_text("utf-8"))
+    for line in examples.splitlines():
+        outcome = cli(*shlex.split(line, comments=True)[1:], "--force")
+        assert (outcome.status, outcome.err) == (0, "")
+    assert ts.diff("base", "restored").equal
 
 
 @pytest.mark.usefixtures("clone")

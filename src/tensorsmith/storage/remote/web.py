@@ -29,7 +29,7 @@ _USUAL_NAMES = (
     "config_sentence_transformers.json",
     "config.json", "generation_config.json", "preprocessor_config.json", "chat_template.jinja", "tokenizer.json",
     "tokenizer.model", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "spiece.model",
-    "sentencepiece.bpe.model", "vocab.json", "vocab.txt", "merges.txt",
+    "sentencepiece.bpe.model", "vocab.json", "vocab.txt", "merges.txt", "chat_template.json",
 )  # fmt: skip
 _PATIENCE = 60  # seconds of silence
 _ABSENT = (404, 410)
