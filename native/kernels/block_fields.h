@@ -36,7 +36,6 @@ TS_INLINE Floats put_half(Ints* bytes, Floats values) {
 TS_INLINE void put_planes(Ints* bytes, int count, const Ints* codes, int shift, int width) {
   for (int i = 0; i < count; ++i) {
     Ints byte = {};
-#pragma GCC unroll 8
     for (int plane = 0; plane < 8 / width; ++plane) {
       byte |= (codes[plane * count + i] >> shift & ((1 << width) - 1)) << plane * width;
     }
