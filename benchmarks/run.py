@@ -6,6 +6,7 @@ from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 from pathlib import Path
 
+import block_encoders
 import comparing
 import consolidating
 import converting
@@ -28,6 +29,7 @@ SUITES = {
     "quantizing": quantizing.rows,
     "merging": merging.rows,
     "exporting": exporting.rows,
+    "block-encoders": block_encoders.rows,
     "formats": formats.rows,
     "frontier": frontier.rows,
     "remote": remote.rows,
