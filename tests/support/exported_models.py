@@ -46,6 +46,7 @@ MODELS = {
     "llama-linear": ("LlamaForCausalLM", DECODER | rope("linear", factor=2.0)),
     "llama-yarn": ("LlamaForCausalLM", DECODER | rope("yarn", **YARN, attention_factor=1.3)),
     "mistral": ("MistralForCausalLM", DECODER),
+    "ministral": ("MinistralForCausalLM", DECODER | {"head_dim": 32}),
     "mixtral": ("MixtralForCausalLM", DECODER | {"num_local_experts": 4}),
     "qwen2": ("Qwen2ForCausalLM", DECODER),
     "qwen2-yarn": ("Qwen2ForCausalLM", DECODER | rope("yarn", **YARN)),

@@ -247,6 +247,7 @@ def test_what_llama_cpp_would_not_pool_alike_is_refused(further, settings, messa
         ("llama", {"intermediate_size": 128}, "call for floats of [128, 64]"),
         ("llama-tied", {"tie_word_embeddings": False}, "lacks 'lm_head.weight'"),
         ("mistral", {"sliding_window": 16}, "sliding_window=16"),
+        ("qwen3-moe", {"use_sliding_window": True, "sliding_window": 16, "max_window_layers": 2}, "sliding_window=16"),
         ("qwen3-moe", {"norm_topk_prob": False}, "norm_topk_prob=false"),
         ("gemma2", {"query_pre_attn_scalar": 64}, "query_pre_attn_scalar"),
         ("gemma3-pattern", {"layer_types": ["full_attention", "sliding_attention"]}, "layer_types"),
@@ -268,6 +269,12 @@ def test_a_classifier_is_refused():
     transformers.LlamaForSequenceClassification(config).save_pretrained("model")
     with pytest.raises(ts.TensorsmithError, match="head of a classifier"):
         export()
+
+
+def test_a_setting_that_transformers_ignores_too_is_accepted():
+    model = saved("qwen2", "model", dual_chunk_attention_config={"chunk_size": 16, "local_size": 4})
+    export()
+    assert error_in_llama_cpp(model) < 1e-4
 
 
 def test_a_long_window_cuts_the_context():
@@ -311,6 +318,27 @@ def test_the_way_back_says_what_was_lost(cli):
     assert "no config or tokenizer" in cli("convert", "out.gguf", "one.safetensors", "--target", "transformers").err
 
 
+def test_longrope_comes_back_with_the_only_keys_that_transformers_4_takes():
+    saved("phi3-short", "model")
+    export()
+    ts.convert("out.gguf", "back/", target="transformers")
+    assert set(json.loads(Path("back/config.json").read_text())["rope_scaling"]) == {
+        "type",
+        "long_factor",
+        "short_factor",
+    }
+
+
+def test_the_way_back_leaves_no_settings_of_an_earlier_tokenizer():
+    saved("llama", "model")
+    export()
+    Path("model/chat_template.jinja").write_text("{{ messages }}")
+    Path("model/special_tokens_map.json").write_text('{"eos_token": "<end>"}')
+    ts.convert("out.gguf", "model/", target="transformers", force=True)
+    tokenizer = transformers.AutoTokenizer.from_pretrained("model")
+    assert (tokenizer.chat_template, tokenizer.eos_token) == (None, "</s>")
+
+
 # Adapters
 
 
@@ -334,9 +362,10 @@ ADAPTERS = [
     ("llama", {"target_modules": ["embed_tokens", "lm_head"]}),
     ("mixtral", {"target_modules": ["q_proj", "v_proj"]}),
     ("gemma3", {}),
+    ("gemma3-vision", {"target_modules": ["q_proj", "v_proj"]}),
     ("phi3", {}),
     ("gpt2", {}),
-    ("bert", {"target_modules": ["query", "value", "output.dense"]}),
+    ("bert", {"target_modules": ["query", "value", "dense"]}),
 ]
 
 
@@ -358,6 +387,20 @@ def test_an_adapter_merges_into_a_gguf_on_its_way_back():
         ts.convert("out.gguf", "back/", lora="adapter")
     ts.convert("out.gguf", "back/", lora="adapter", target="transformers")
     assert error(output_of(loaded("back"), range(20)), output_of(model, range(20))) < 1e-5
+
+
+def test_an_adapter_does_not_depend_on_the_rope_or_window_of_its_base():
+    adapted("mistral")
+    export("adapter", "before.gguf")
+    edit("model/config.json", sliding_window=16, rope_parameters={"rope_type": "dynamic", "factor": 2})
+    export("adapter")
+    assert Path("out.gguf").read_bytes() == Path("before.gguf").read_bytes()
+
+
+def test_an_adapter_of_an_image_encoder_alone_is_refused():
+    adapted("gemma3-vision", target_modules=["fc1"])
+    with pytest.raises(ts.TensorsmithError, match=r"adapts only .*vision_tower"):
+        export("adapter")
 
 
 def test_an_adapter_whose_base_has_moved_is_told_where_it_is():

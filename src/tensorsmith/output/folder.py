@@ -83,6 +83,8 @@ def _copy(plan: FolderPlan, files: Mapping[str, Input]) -> None:
 
 
 def _add_made_files(plan: FolderPlan, model: Model) -> None:
+    if "tokenizer.json" in model.made_files:  # an earlier tokenizer's template or added tokens would apply to it
+        plan.family += map(re.escape, tokenizer.SETTINGS)
     for path, make in model.made_files.items():
         if model.tokenizer_folder is None or path not in tokenizer.SETTINGS:
             content = make()

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from tensorsmith.errors import ArgumentError
 from tensorsmith.models.architectures import bert, gemma, gpt2, llama, phi3, qwen
+from tensorsmith.models.architectures.attention import NoWindow
 from tensorsmith.models.architectures.base import Architecture
+from tensorsmith.models.architectures.rope import Rope
 from tensorsmith.models.architectures.settings import Translation
 from tensorsmith.models.config import Section
 
@@ -12,6 +14,7 @@ from tensorsmith.models.config import Section
 ARCHITECTURES = (
     llama.LLAMA,
     llama.MISTRAL,
+    llama.MINISTRAL,
     llama.MIXTRAL,
     qwen.QWEN2,
     qwen.QWEN3,
@@ -25,8 +28,8 @@ ARCHITECTURES = (
 _TEXT_MODELS = {"gemma3": "gemma3_text"}  # of those that see images too
 
 
-def from_config(config: Section) -> tuple[Architecture, Translation]:
-    """With both sides filled in."""
+def from_config(config: Section, *, has_positions: bool = True) -> tuple[Architecture, Translation]:
+    """With both sides filled in. An adapter needs no settings of positions, as its base's file has them."""
     model_type, section = str(config.get("model_type")), ""
     if model_type in _TEXT_MODELS and isinstance(text := config.get("text_config"), dict):
         outer = {key: value for key, value in config.items() if key.endswith(("_token_id", "tie_word_embeddings"))}
@@ -34,7 +37,8 @@ def from_config(config: Section) -> tuple[Architecture, Translation]:
     architecture = of_model_type(model_type)
     translation = Translation(config={**architecture.defaults, **config}, section=section)
     for setting in architecture.settings:
-        setting.to_gguf(translation)
+        if has_positions or not isinstance(setting, Rope | NoWindow):
+            setting.to_gguf(translation)
     return architecture, translation
 
 

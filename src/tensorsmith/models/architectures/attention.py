@@ -64,12 +64,15 @@ class NoWindow(NamedTuple):
     """llama.cpp ignores these architectures' sliding window, which changes nothing in a context that it covers."""
 
     switch: str | None = None  # the key that turns the window on
+    is_by_layer: bool = False  # or else every layer has it, whatever the config says of them
 
     def _slides(self, model: Translation) -> bool:
         config = model.config
         if not config.get("sliding_window") or (self.switch and not config.get(self.switch)):
             return False
-        if self.switch and isinstance(kinds := config.get("layer_types"), list):
+        if not self.is_by_layer:
+            return True
+        if isinstance(kinds := config.get("layer_types"), list):
             return _SLIDING in kinds
         first = config.get("max_window_layers")
         return not isinstance(first, int) or first < model.entries[keys.LAYERS]

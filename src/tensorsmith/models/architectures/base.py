@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping, Sequence
 from types import MappingProxyType
 from typing import NamedTuple
@@ -37,6 +38,12 @@ class Architecture(NamedTuple):
     unused: str | None = None  # a pattern for the tensors of a head that the runtime doesn't compute
     other_modalities: str | None = None  # a pattern for those of an image encoder, which it keeps in another file
     lost: str | None = None  # what the way back can't restore, in words
+
+    def is_unused(self, path: str) -> bool:
+        return bool(self.unused and re.fullmatch(self.unused, path))
+
+    def is_for_images(self, path: str) -> bool:
+        return bool(self.other_modalities and re.fullmatch(self.other_modalities, path))
 
     def metadata(self, kind: str, entries: Mapping[str, object]) -> dict[str, Value]:
         """For a file of this `general.type`, with each entry in the type that llama.cpp reads it in."""

@@ -65,6 +65,10 @@ MISTRAL = Architecture(
         "sliding_window": 4096,
     },
 )
+# What transformers 5 calls a Mistral whose layers differ in their window.
+MINISTRAL = MISTRAL._replace(
+    model_type="ministral", class_name="MinistralForCausalLM", settings=[*_SETTINGS, NoWindow(is_by_layer=True)]
+)
 MIXTRAL = Architecture(
     "mixtral",
     "llama",

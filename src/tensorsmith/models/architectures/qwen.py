@@ -10,11 +10,8 @@ from tensorsmith.models.architectures.settings import Fixed, Number, Setting, Tr
 HEAD_NORMS = in_each_layer(
     "layers", Module("self_attn.q_norm", "attn_q_norm"), Module("self_attn.k_norm", "attn_k_norm")
 )
-_POSITIONS: list[Setting] = [
-    Rope(("linear", "yarn")),
-    NoWindow("use_sliding_window"),
-    Fixed("dual_chunk_attention_config", (None,)),
-]
+_ROPE, _WINDOW = Rope(("linear", "yarn")), NoWindow("use_sliding_window", is_by_layer=True)
+_QWEN3: list[Setting] = [*DECODER, SILU, Heads(), _ROPE, Fixed("attention_bias", (False,))]
 _DEFAULTS = {"max_position_embeddings": 32768, "rms_norm_eps": 1e-6, "sliding_window": 4096}
 
 
@@ -35,7 +32,7 @@ QWEN2 = Architecture(
     "Qwen2ForCausalLM",
     "model.",
     modules=[*ENDS, *NORMS, *(each._replace(bias=each.gguf != "attn_output") for each in ATTENTION), *MLP],
-    settings=[*DECODER, SILU, Heads(has_any_size=False), *_POSITIONS],
+    settings=[*DECODER, SILU, Heads(has_any_size=False), _ROPE, _WINDOW],
     defaults=_DEFAULTS | {"num_key_value_heads": 32, "max_window_layers": 28},
 )
 QWEN3 = Architecture(
@@ -44,7 +41,7 @@ QWEN3 = Architecture(
     "Qwen3ForCausalLM",
     "model.",
     modules=[*ENDS, *NORMS, *ATTENTION, *HEAD_NORMS, *MLP],
-    settings=[*DECODER, SILU, Heads(), *_POSITIONS, Fixed("attention_bias", (False,))],
+    settings=[*_QWEN3, _WINDOW],
     defaults={**QWEN2.defaults, "head_dim": 128},
 )
 QWEN3_MOE = Architecture(
@@ -66,7 +63,8 @@ QWEN3_MOE = Architecture(
         ),
     ],
     settings=[
-        *QWEN3.settings,
+        *_QWEN3,
+        _WINDOW._replace(is_by_layer=False),
         _ExpertCount(),
         Number("num_experts_per_tok", keys.EXPERTS_USED),
         Number("moe_intermediate_size", keys.EXPERT_INNER),

@@ -88,6 +88,10 @@ def _llama3(model: Translation, rope: _Parameters) -> None:
     model.vectors[DIVISORS] = _llama3_divisors(model, rope.number("factor"), _original_context(model, rope), *ends)
 
 
+def _longrope_magnitude(factor: float, original: int) -> float:
+    return math.sqrt(1 + math.log(max(1, factor)) / math.log(max(2, original)))
+
+
 def _longrope(model: Translation, rope: _Parameters) -> None:
     """Ding et al., 2024."""
     count, original = model.entries[_SIZE] // 2, _original_context(model, rope)
@@ -97,8 +101,7 @@ def _longrope(model: Translation, rope: _Parameters) -> None:
             raise FormatError(f"{where} must be a list of {count} numbers")
         model.vectors[name] = [positive(each, f"each of {where}") for each in divisors]
     factor = rope.number("factor", model.entries[keys.CONTEXT] / original)
-    usual_magnitude = math.sqrt(1 + math.log(max(1, factor)) / math.log(max(2, original)))
-    magnitude = rope.number("attention_factor", usual_magnitude)
+    magnitude = rope.number("attention_factor", _longrope_magnitude(factor, original))
     model.entries |= {_KIND: "longrope", _ORIGINAL_CONTEXT: original, _MAGNITUDE: magnitude}
 
 
@@ -113,9 +116,11 @@ _SCALINGS: dict[str, Callable[[Translation, _Parameters], None]] = {
 def _as_longrope(long: list[float], short: list[float], model: Translation) -> Section:
     original = model.entry(_ORIGINAL_CONTEXT, default=model.entries[keys.CONTEXT])
     model.config[_ORIGINAL_KEY] = original
-    scaling = {"rope_type": "longrope", "long_factor": long, "short_factor": short, _ORIGINAL_KEY: original}
-    factor = model.entries[keys.CONTEXT] / original
-    return scaling | {"factor": factor, "attention_factor": model.entry(_MAGNITUDE, float, 1)}
+    scaling: Section = {"type": "longrope", "long_factor": long, "short_factor": short}
+    factor, magnitude = model.entries[keys.CONTEXT] / original, model.entry(_MAGNITUDE, float, 1)
+    if math.isclose(magnitude, _longrope_magnitude(factor, original), rel_tol=1e-6):
+        return scaling  # transformers 4's Phi-3 takes these three keys, and no other
+    return scaling | {_ORIGINAL_KEY: original, "factor": factor, "attention_factor": magnitude}
 
 
 def _from_divisors(divisors: list[float], model: Translation) -> Section:
@@ -192,8 +197,8 @@ class Rope(NamedTuple):
             model.config["partial_rotary_factor"] = size / head_size
         model.config["rope_theta"] = model.entry(_BASE, float, _DEFAULT_BASE)
         model.config["rope_scaling"] = scaling = _scaling_of(model)
-        if scaling and scaling["rope_type"] not in self.scalings:
-            raise ArgumentError(f"its rope scaling is {scaling['rope_type']}, which transformers' class lacks")
+        if scaling and (kind := _parameters(model.config).kind) not in self.scalings:
+            raise ArgumentError(f"its rope scaling is {kind}, which transformers' class lacks")
 
 
 class LocalRope:

@@ -25,6 +25,7 @@ from tensorsmith.sources.expression import evaluated, term
 from tensorsmith.sources.view import View
 from tensorsmith.storage.places import Place
 from tensorsmith.transforms.lora.adapter import Module, Replacement, contents_of
+from tensorsmith.transforms.lora.names import Address
 from tensorsmith.transforms.lora.settings import Settings
 from tensorsmith.transforms.lora.weights import factor
 
@@ -40,13 +41,20 @@ def as_gguf_adapter(model: Model) -> Model:
             f"To merge it into a model, give that as the source, and the adapter as --lora."
         )
     modules, replacements = contents_of(model, Settings(config.content, config.file))
-    base = _Base(*architectures.from_config(_base_config(model, config.file.parent).content))
-    copies = [base.require_copy(each) for each in replacements]
-    pairs = [base.pair_for(module) for module in modules]
+    base = _Base(*architectures.from_config(_base_config(model, config.file.parent).content, has_positions=False))
+    copies = [base.require_copy(each) for each in replacements if base.has(each.address)]
+    pairs = [base.pair_for(module) for module in modules if base.has(module.address)]
+    idle = [each.key for each in modules if not base.has(each.address)]
+    idle += [str(each.tensor.name) for each in replacements if not base.has(each.address)]
+    if not pairs:
+        raise ArgumentError(
+            f"it adapts only {some_of(idle)}, and llama.cpp's {base.architecture.gguf} has no such part"
+        )
     alpha = pairs[0].alpha or 1.0  # llama.cpp would take 0 for no scaling
     tensors = [each for pair in pairs for each in pair.tensors(alpha)]
     metadata = base.architecture.metadata("adapter", {"adapter.type": "lora", "adapter.lora.alpha": alpha})
     notes = [f"{some_of(copies)}, which peft copied from the base"] if copies else []
+    notes += [f"{some_of(idle, 1)}, whose part of the base isn't in its GGUF file"] if idle else []
     return model.derive(tensors, metadata, notes=notes).without_folder()
 
 
@@ -111,6 +119,11 @@ class _Base:
     def __init__(self, architecture: Architecture, translation: Translation) -> None:
         self.architecture, self._translation = architecture, translation
         self._slots = {path: slot for slot in slots_of(architecture, translation) for path in slot.paths}
+
+    def has(self, address: Address) -> bool:
+        """Whether the base's own GGUF file keeps that part of the model."""
+        path = path_of(address.path, self.architecture)
+        return not (self.architecture.is_unused(path) or self.architecture.is_for_images(path))
 
     def require_copy(self, replacement: Replacement) -> str:
         """peft saves the frozen embedding and head beside their factors. Gives its name."""

@@ -104,9 +104,9 @@ class _Export:
         unused, unseen = list[str](), list[str]()
         for name, tensor in _with_experts_apart(self._model):
             path = path_of(name, architecture)
-            if layers.is_computed(name) or _matches(architecture.unused, path):
+            if layers.is_computed(name) or architecture.is_unused(path):
                 unused.append(name)
-            elif _matches(architecture.other_modalities, path):
+            elif architecture.is_for_images(path):
                 unseen.append(name)
             elif tie_key(earlier := found.setdefault(path, tensor)) != tie_key(tensor):
                 raise ArgumentError(f"{earlier.name!r} and {name!r} are both the model's {path!r}. Use --root.")
@@ -159,10 +159,6 @@ class _Export:
         if dropped := [key for key in model.metadata if key != "format"]:
             self._notes.append(f"the metadata {some_of(dropped)}")
         return self._architecture.metadata("model", translation.entries) | tokenizer.entries
-
-
-def _matches(pattern: str | None, path: str) -> bool:
-    return pattern is not None and re.fullmatch(pattern, path) is not None
 
 
 def _with_experts_apart(model: Model) -> Iterator[tuple[str, Tensor]]:
