@@ -105,6 +105,7 @@ def test_names_as_they_are_in_memory_give_the_same_file(name):
     saved(name, "model", is_fused=True)
     export()
     assert Path("out.gguf").read_bytes() == Path("usual.gguf").read_bytes()
+    assert ts.diff("out.gguf", "model", dequantize=True, atol=1e-6).only_in_a == ()
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float64])
@@ -158,11 +159,42 @@ def test_from_tensors_in_memory():
     assert error_in_llama_cpp(model) < 1e-4
 
 
+@pytest.mark.parametrize("without", [None, "model.embed_tokens.weight"])
+def test_a_stored_tied_head_is_paired_with_the_embedding(without):
+    state = saved("llama-tied", "model").state_dict()
+    Path("model/model.safetensors").unlink()
+    torch.save({name: state[name] for name in state if name != without}, "model/pytorch_model.bin")
+    export()
+    assert ts.diff("model", "out.gguf", dequantize=True).equal
+
+
+def test_a_gguf_as_the_template_for_tensors_in_memory():
+    state = saved("llama", "model").state_dict()
+    export()
+    with pytest.warns(UserWarning, match="like= has llama.cpp's names"):
+        ts.save(state, "new.gguf", like="out.gguf")
+    with ts.open("out.gguf", target="transformers") as template:
+        assert not ts.save(state, "back/", like=template).warnings
+    loaded("back")
+
+
+def test_a_merge_of_a_folder_and_a_gguf_is_led_to_the_target():
+    saved("llama", "model")
+    export()
+    with pytest.raises(ts.TensorsmithError, match="Add --target transformers"):
+        ts.merge(["model", "out.gguf"], "mean/")
+    ts.merge(["model", "out.gguf"], "mean/", target="transformers")
+    assert ts.diff("model", "mean").equal
+
+
 def test_with_fewer_layers():
     model = saved("llama", "model")
     with pytest.warns(UserWarning, match="the selection lacks .* won't load"):
         ts.convert("model", "out.gguf", target="llama.cpp", exclude="*.layers.1.*")
     export(exclude="*.layers.1.*", config={"num_hidden_layers": 1})
+    export(destination="whole.gguf")
+    with pytest.warns(UserWarning, match="add --config num_hidden_layers=1"):
+        ts.convert("whole.gguf", "back/", target="transformers", exclude="*.layers.1.*")
     del model.model.layers[1]
     assert error_in_llama_cpp(model) < 1e-4
 
@@ -251,6 +283,8 @@ def test_what_llama_cpp_would_not_pool_alike_is_refused(further, settings, messa
         ("qwen3-moe", {"norm_topk_prob": False}, "norm_topk_prob=false"),
         ("gemma2", {"query_pre_attn_scalar": 64}, "query_pre_attn_scalar"),
         ("gemma3-pattern", {"layer_types": ["full_attention", "sliding_attention"]}, "layer_types"),
+        ("gemma3-pattern", {"layer_types": None}, "all sliding_attention"),
+        ("gemma2", {"layer_types": ["full_attention"] * 2}, "all full_attention"),
         ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx"),
         ("bert", {"position_embedding_type": "relative_key"}, "relative_key"),
     ],

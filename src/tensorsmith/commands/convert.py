@@ -47,7 +47,14 @@ def save(
 
 def _like(template: Model, tensors: Model, *, needs_config: bool) -> Model:
     model = template.with_tensors_of(tensors)
-    if template.origin.folder is None and needs_config:
+    if template.format == "gguf":
+        from tensorsmith.formats.gguf.llama_cpp import has_own_names
+
+        if has_own_names(template) and not has_own_names(tensors):
+            return model.with_warning(
+                "like= has llama.cpp's names and these tensors don't, so the output won't load. Give a model folder."
+            )
+    if template.origin.folder is None and not template.components[0].config.is_made and needs_config:
         return model.with_warning("like= is not a model folder, so the output has no config or tokenizer. Give one.")
     return model
 

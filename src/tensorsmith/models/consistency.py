@@ -204,7 +204,8 @@ def _vocabulary_key(content: Section, old: Shape, new: Shape) -> str | None:
 def disagreements(model: Model, key_prefix: str = "") -> list[str]:
     """For a model of one component. `key_prefix` leads to its config in the advice."""
     config = model.components[0].config
-    if model.origin.folder is None or (model.described is None and not config.keys_set) or not config.exists:
+    is_its_own = model.origin.folder is not None or config.is_made
+    if not is_its_own or (model.described is None and not config.keys_set) or not config.exists:
         return []
     check = _Check(model, key_prefix)
     return [*check.layers(), *check.per_layer_lists(), *check.missing(), *check.shapes(), *check.settings()]

@@ -93,6 +93,11 @@ def split(name: str, tensor: Tensor, model_type: str) -> dict[str, Tensor] | Non
     return apart(name, tensor, has_inputs_first=_has_inputs_first(model_type))
 
 
+def all_apart(tensors: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
+    for name, tensor in tensors.items():
+        yield from (apart(name, tensor) or {name: tensor}).items()
+
+
 def apart(name: str, tensor: Tensor, *, has_inputs_first: bool = False) -> dict[str, Tensor] | None:
     """None unless it is a tensor of fused experts."""
     match = _FUSED.fullmatch(name)

@@ -113,6 +113,11 @@ class AlternatingWindow(NamedTuple):
         period = next((each for each in (self.period, first_full) if kinds == _layer_types(layers, each)), None)
         if period is None:
             raise different("layer_types", kinds, f"needs {layers} layers, with {_FULL} in every nth")
+        if len(set(kinds)) == 1:
+            raise ArgumentError(
+                f"the config's layer_types are all {kinds[0]}, and llama.cpp aborts unless this architecture has "
+                f"layers both with and without a window"
+            )
         model.entries[_WINDOW] = model.stated("sliding_window")
         if period != self.period:
             model.entries[_PERIOD] = period

@@ -11,6 +11,7 @@ from tensorsmith.models import embeddings
 from tensorsmith.models.layers import LAYER, is_computed
 from tensorsmith.models.model import Model
 from tensorsmith.transforms.merge.stacks import Layer, Stack, layers_of
+from tensorsmith.transforms.targets import are_for_different_runtimes
 from tensorsmith.transforms.union import is_adapter
 
 
@@ -27,6 +28,8 @@ def _prefix_between(longer: Sequence[str], shorter: Sequence[str]) -> str | None
 def _advice(first: Model, second: Model, lacks: Sequence[str], adds: Sequence[str]) -> str:
     if is_adapter(first) != is_adapter(second):
         return "One is an adapter. Merge it into its base with convert --lora, or name it as base+adapter in a recipe."
+    if are_for_different_runtimes(first, second):
+        return "One has llama.cpp's names. Add --target transformers, and write a folder."
     if prefix := _prefix_between(lacks, adds) or _prefix_between(adds, lacks):
         return f"To drop the prefix, add --rename '^{re.escape(prefix)}='."
     return "Match the names with --root or --rename, or leave tensors out with --exclude."

@@ -85,6 +85,6 @@ def spelled_alike(a: Model, b: Model) -> list[Model]:
     is_a_made, is_b_made = (side.components[0].config.is_made for side in (a, b))
     if is_a_made == is_b_made:
         return [a, b]
-    from tensorsmith.transforms.targets.to_transformers import spelled_like
+    from tensorsmith.transforms.targets.to_transformers import paired
 
-    return [spelled_like(a, b), b] if is_a_made else [a, spelled_like(b, a)]
+    return paired(a, b) if is_a_made else paired(b, a)[::-1]

@@ -102,7 +102,7 @@ class _Export:
         architecture = self._architecture
         found: dict[str, Tensor] = {}
         unused, unseen = list[str](), list[str]()
-        for name, tensor in _with_experts_apart(self._model):
+        for name, tensor in experts.all_apart(self._model):
             path = path_of(name, architecture)
             if layers.is_computed(name) or architecture.is_unused(path):
                 unused.append(name)
@@ -159,11 +159,6 @@ class _Export:
         if dropped := [key for key in model.metadata if key != "format"]:
             self._notes.append(f"the metadata {some_of(dropped)}")
         return self._architecture.metadata("model", translation.entries) | tokenizer.entries
-
-
-def _with_experts_apart(model: Model) -> Iterator[tuple[str, Tensor]]:
-    for name, tensor in model.items():
-        yield from (experts.apart(name, tensor) or {name: tensor}).items()
 
 
 def _computable(name: str, tensor: Tensor) -> Tensor:

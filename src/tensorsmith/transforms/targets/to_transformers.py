@@ -12,11 +12,11 @@ from tensorsmith.core.tensor import Tensor
 from tensorsmith.errors import ArgumentError, some_of
 from tensorsmith.formats.gguf.entries import typed
 from tensorsmith.formats.gguf.keys import ARCHITECTURE, NO_ARCHITECTURE
-from tensorsmith.models import architectures, pooling, vocabulary
+from tensorsmith.models import architectures, experts, pooling, vocabulary
 from tensorsmith.models.architectures import keys, rope
 from tensorsmith.models.architectures.base import HEAD, Architecture
 from tensorsmith.models.architectures.settings import Translation
-from tensorsmith.models.architectures.tensors import EMBEDDING, OUTPUT, Slot, name_of, path_of, slots_of
+from tensorsmith.models.architectures.tensors import EMBEDDING, HEAD_WEIGHT, OUTPUT, Slot, name_of, path_of, slots_of
 from tensorsmith.models.config import Section
 from tensorsmith.models.embeddings import TIE_KEY
 from tensorsmith.models.model import Model
@@ -54,12 +54,19 @@ def is_mapped(model: Model) -> bool:
     return is_known and model.metadata.get("general.type", "model") == "model"
 
 
-def spelled_like(model: Model, other: Model) -> Model:
-    """`model` is an imported one."""
-    architecture = architectures.of_model_type(model.components[0].config.content["model_type"])
+def paired(model: Model, other: Model) -> list[Model]:
+    """`model` is an imported one, and gets the other's names. The other's fused experts are taken apart."""
+    config, other = model.components[0].config.content, other.derive(experts.all_apart(other))
+    architecture = architectures.of_model_type(config["model_type"])
     theirs = {path_of(name, architecture): name for name in other}
-    names = (name if name in other else theirs.get(path_of(name, architecture), name) for name in model)
-    return model.derive(zip(names, model.values(), strict=True))
+    embedding = next(f"{each.path}.weight" for each in architecture.modules if f"{each.gguf}.weight" == EMBEDDING)
+    tensors: dict[str, Tensor] = {}
+    for name, tensor in model.items():
+        path = path_of(name, architecture)
+        paths = (path, HEAD_WEIGHT) if path == embedding and config.get(TIE_KEY) else (path,)
+        names = [name if each == path and name in other else theirs[each] for each in paths if each in theirs]
+        tensors |= dict.fromkeys(names or [name], tensor)
+    return [model.derive(tensors.items()), other]
 
 
 def _architecture_of(model: Model) -> Architecture:
