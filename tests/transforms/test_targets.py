@@ -10,6 +10,7 @@ import torch
 from exported_models import MODELS, PROMPT, built, output_of, saved
 from gguf_files import fields, tensor_types
 from llama_cpp_programs import error, evaluated
+from web_server import serving
 
 import tensorsmith as ts
 
@@ -435,6 +436,17 @@ def test_an_adapter_of_an_image_encoder_alone_is_refused():
     adapted("gemma3-vision", target_modules=["fc1"])
     with pytest.raises(ts.TensorsmithError, match=r"adapts only .*vision_tower"):
         export("adapter")
+
+
+def test_only_the_user_may_name_a_url_for_the_base(tmp_path):
+    adapted("llama")
+    with serving(tmp_path) as server:
+        edit("adapter/adapter_config.json", base_model_name_or_path=f"{server.url}/model")
+        with pytest.raises(ts.TensorsmithError, match="a URL in a file is not followed"):
+            export("adapter")
+        assert not server.requests
+        export("adapter", config={"base_model_name_or_path": f"{server.url}/model"})
+    assert fields(Path("out.gguf"))["general.architecture"][1] == "llama"
 
 
 def test_an_adapter_whose_base_has_moved_is_told_where_it_is():

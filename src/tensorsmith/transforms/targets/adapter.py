@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterator
 from pathlib import Path
 
+from tensorsmith.base.text import without_secrets
 from tensorsmith.core.checkpoint import scope_of
 from tensorsmith.core.tensor import Tensor
 from tensorsmith.errors import ArgumentError, StorageError, some_of
@@ -59,13 +60,15 @@ def as_gguf_adapter(model: Model) -> Model:
 
 
 def _base_config(model: Model, folder: Place) -> Config:
-    """That which the adapter names, or else one beside it."""
+    """One beside the adapter, or else that of the model which it names. Only the user may name a URL."""
     own, scope = model.components[0].config, scope_of(model)
     beside = Config(folder / "config.json", scope)
     if beside.exists and _BASE_KEY not in own.keys_set:
         return beside
     name, reason = own.content.get(_BASE_KEY), ""
-    if isinstance(name, str) and name:
+    if "://" in str(name) and _BASE_KEY not in own.keys_set:
+        reason = " (a URL in a file is not followed)"
+    elif isinstance(name, str) and name:
         named = Config(place_of(name, folder if isinstance(folder, Path) else Path()) / "config.json", scope)
         try:
             if named.exists:
@@ -73,7 +76,8 @@ def _base_config(model: Model, folder: Place) -> Config:
         except StorageError as error:
             reason = f" ({error})"
     raise ArgumentError(
-        f"a GGUF adapter depends on its base's config.json, and none was found at {name!r}{reason}. "
+        f"a GGUF adapter depends on its base's config.json, and none was found at "
+        f"{without_secrets(str(name))!r}{reason}. "
         f"Give the base's folder as --config {_BASE_KEY}=PATH."
     )
 
