@@ -161,7 +161,7 @@ def test_a_gguf_base_with_the_model_s_own_names():
 
 def test_a_llama_cpp_base_is_refused(tmp_path):
     gguf_files.write_model(tmp_path / "base.gguf", "llama")
-    with pytest.raises(ts.TensorsmithError, match="Merge into the model that it was converted from"):
+    with pytest.raises(ts.TensorsmithError, match="Add --target transformers"):
         merged("base.gguf")
 
 
