@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Hashable, ItemsView, Iterable, Iterator, Mapping, Sequence, ValuesView
+from collections.abc import Callable, Hashable, ItemsView, Iterable, Iterator, Mapping, Sequence, ValuesView
 from copy import copy
 from itertools import compress
 from types import MappingProxyType
@@ -30,6 +30,12 @@ class TypedText(str):
         raise NotImplementedError
 
 
+class TensorName(str):
+    """Stands for one of a checkpoint's tensors in the nested object that its file holds."""
+
+    __slots__ = ()
+
+
 class Origin(NamedTuple):
     """What a reader learnt about a checkpoint besides its tensors and metadata."""
 
@@ -41,6 +47,8 @@ class Origin(NamedTuple):
     metadata_in_tree: bool = False  # whether metadata keys are paths in the same tree as tensor names
     stored_shapes: Mapping[Shape, Shape] = MappingProxyType({})  # by real shape, where a GGUF file's differ
     foreign_classes: tuple[str, ...] = ()
+    # Builds that object, if it is more than a flat dict. Few jobs need it, so it isn't kept, but read again.
+    nested: Callable[[], object] | None = None
     notes: tuple[str, ...] = ()  # what was passed over, each as it follows "left out"
 
 
