@@ -232,9 +232,9 @@ def test_a_mutated_record_gives_values_or_our_error(file):
             continue
 
 
-@pytest.mark.parametrize(("module", "build"), [("cbor2", burnpack), ("msgpack", packed_record)])
-def test_a_missing_package_names_the_extra(file, monkeypatch, module, build):
-    path = file(build({"w": new(A)}))
+@pytest.mark.parametrize(("module", "build", "form"), [("cbor2", burnpack, new), ("msgpack", packed_record, old)])
+def test_a_missing_package_names_the_extra(file, monkeypatch, module, build, form):
+    path = file(build({"w": form(A)}))
     monkeypatch.setitem(sys.modules, module, None)
     with pytest.raises(MissingExtraError, match=r"\[burn\]"):
         ts.open(path)

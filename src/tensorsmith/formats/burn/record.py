@@ -14,7 +14,8 @@ from tensorsmith.formats.unlisted import stray_bytes
 
 # A safetensors index starts with "metadata" too, so the key "float" must be in it.
 _JSON = re.compile(rb'\s*\{\s*("StateNamed"\s*:|"metadata"\s*:\s*\{[^{}]*"float"\s*:)')
-_MESSAGEPACK = re.compile(rb"[\x82\x83]\xa8metadata.\xa5float", re.DOTALL)
+# Its "float" is the name of a Rust type, which no Flax tree with the same keys would have.
+_MESSAGEPACK = re.compile(rb"[\x82\x83]\xa8metadata.\xa5float(\xd9.|[\xa0-\xbf])[\w:]*(f16|32|64)", re.DOTALL)
 _BINCODE = re.compile(rb"(\x03f32|\x03f64|\x13half::binary16::f16|\x12half::bfloat::bf16)(\x03[fiu]\d\d|\x02[iu]8)")
 _BINCODE_LONG_LENGTH = 0xFB
 

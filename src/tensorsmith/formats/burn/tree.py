@@ -87,9 +87,6 @@ class Walk:
         if isinstance(value, Storage):
             self._binary[name] = value
             return
-        if not isinstance(value, (*_PLAIN, list)):  # one of MessagePack's extension types
-            self._binary[name] = InMemory(self._path, repr(value).encode())
-            return
         text = json.dumps(value, ensure_ascii=False) if isinstance(value, list) else str(value)
         if self.metadata.setdefault(name, text) != text:
             self._lose("second values of the metadata", name)
