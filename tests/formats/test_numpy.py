@@ -106,16 +106,15 @@ def test_what_is_not_numbers_is_listed_and_stepped_over(npy, cause):
         assert_same(checkpoint["tensor_1"], ARRAYS["f4"])
 
 
-def test_objects_are_not_unpickled(npy, npz, tmp_path):
+def test_a_pickle_runs_no_code(npy, npz, tmp_path):
     class Trap:
         def __reduce__(self):
             return open, (str(tmp_path / "sprung"), "w")
 
     npy.write_bytes(npy_bytes(np.array([Trap()])) + npy_bytes(ARRAYS["f4"]))
-    with pytest.raises(FormatError, match=r"'tensor'.*pickle.*--exclude"):
-        ts.convert(npy, npz)
-    with ts.open(npy) as checkpoint:
-        assert "appended" in checkpoint.origin.notes[0]
+    ts.convert(npy, npz)
+    assert_holds(npz, {"tensor_1": ARRAYS["f4"]})
+    assert [name.rpartition(".")[2] for name in ts.inspect(npy)["foreign_classes"]] == ["open"]
     assert not (tmp_path / "sprung").exists()
 
 

@@ -8,8 +8,6 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import nn
-from torch.distributed._shard import sharded_tensor
-from torch.distributed._shard.sharding_spec import ChunkShardingSpec
 from torch.distributed.checkpoint.filesystem import SerializationFormat
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -101,8 +99,6 @@ def main(folder, rank):
     }
     save_ranks("ranks-experts", {**on_rows, "running_mean": torch.tensor(float(rank))})
     save_ranks("ranks-partial", {"sum": DTensor.from_local(torch.ones(2), line, [Partial()])})
-    spec = ChunkShardingSpec(0, [f"rank:{each}/cpu" for each in range(WORLD)])
-    save_ranks("ranks-fsdp1", {"w": sharded_tensor.ones(spec, 8, 2)})
     if rank == 0:
         torch.save({"model": model().state_dict(), "loose": loose()}, folder / "whole.pt")
     dist.barrier()

@@ -260,7 +260,6 @@ def test_a_replica_stands_in_for_a_missing_rank(copy, whole):
 
 def test_rank_file_refusals(saved, tmp_path):
     refuses(saved / "ranks-partial", "'sum'.*Partial")
-    refuses(saved / "ranks-fsdp1", "'w'.*ShardedTensor")
     refuses(saved / "ranks-fsdp/model_world_size_4_rank_0.pt", "DTensor.*Open the folder")
     for rank in range(2):
         torch.save({"w": torch.ones(2)}, tmp_path / f"model_world_size_2_rank_{rank}.pt")

@@ -1,1 +1,1 @@
-"""NumPy's two formats, `npy` and `npz`. Neither imports NumPy, and neither unpickles."""
+"""NumPy's two formats, `npy` and `npz`. Neither imports NumPy, and pickles in them are read as inert data."""

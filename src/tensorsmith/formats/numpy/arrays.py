@@ -1,26 +1,31 @@
-"""From the bytes of an .npy file or member to tensors. What holds no numbers is listed with the cause."""
+"""From the bytes of an .npy file or member to tensors. What holds no numbers is listed with the cause.
+
+If the items hold objects, the header is followed by a pickle of the whole array, and not by its bytes.
+"""
 
 from __future__ import annotations
 
 import re
 from math import prod
-from typing import Any
+from typing import Any, TypeAlias
 
 from tensorsmith.base import limits
 from tensorsmith.base.layout import Layout, as_shape
 from tensorsmith.core.tensor import Tensor
 from tensorsmith.dtype import from_typestr, opaque
-from tensorsmith.errors import FormatError
-from tensorsmith.formats.base import stored_tensor
+from tensorsmith.errors import FormatError, UnknownFormatError
+from tensorsmith.formats.base import parsing, stored_tensor
 from tensorsmith.formats.numpy.header import Header, read_header, starts_array
+from tensorsmith.formats.pytorch.unpickle import Pickle, unpickle
 from tensorsmith.formats.unlisted import stray_bytes
 from tensorsmith.sources.source import Absent, Broken
 from tensorsmith.storage.base import Storage
 
+Entry: TypeAlias = tuple[str, Tensor | Pickle]
+
 _TYPESTR = re.compile(r"[<>|=]?(?P<kind>[biufcmMSUV])(?P<count>\d{1,18})(\[\w+\])?")
 _STEPS_OF_A_HEADER = 80
 _CAUSES = {
-    "O": "it is an array of Python objects, stored as a pickle, which is never loaded from a NumPy file",
     "S": "it is an array of byte strings, not of numbers",
     "U": "it is an array of strings, not of numbers",
     "M": "it is an array of dates, not of plain numbers",
@@ -33,36 +38,56 @@ _PERHAPS_BFLOAT16 = (
 )
 
 
-def read_arrays(storage: Storage, first_name: str) -> tuple[list[tuple[str, Tensor]], list[str]]:
-    """The tensors, and notes. Repeated `np.save`s to an open file append arrays, which get `_1`, `_2` and so on."""
-    tensors: list[tuple[str, Tensor]] = []
+def read_arrays(storage: Storage, first_name: str, steps: limits.Budget) -> tuple[list[Entry], list[str]]:
+    """The arrays, and notes. Repeated `np.save`s to an open file append arrays, which get `_1`, `_2` and so on."""
+    entries: list[Entry] = []
     name, header = first_name, read_header(storage, 0)
     while True:
-        itemsize = _itemsize(header.descr)
-        tensors.append((name, _tensor(storage, header, itemsize)))
-        if itemsize is None:
+        array, end = _array(storage, header, steps)
+        entries.append((name, array))
+        if end is None:
             place = f"after the header of {name!r}, with any arrays that were appended to it"
-            return tensors, stray_bytes(storage, header.end, place)
-        end = header.end + itemsize * prod(header.shape)
+            return entries, stray_bytes(storage, header.end, place)
         if end >= storage.size:
-            return tensors, []
+            return entries, []
         if not starts_array(storage, end):
-            return tensors, stray_bytes(storage, end, f"after {name!r} that belongs to no array")
-        limits.STEPS.check(_STEPS_OF_A_HEADER * len(tensors), storage.path)
-        name = f"{first_name}_{len(tensors)}"
+            return entries, stray_bytes(storage, end, f"after {name!r} that belongs to no array")
+        limits.STEPS.check(_STEPS_OF_A_HEADER * len(entries), storage.path)
+        name = f"{first_name}_{len(entries)}"
         try:
             header = read_header(storage, end)
         except FormatError as error:
-            return [*tensors, (name, broken(error, storage.path))], []
+            return [*entries, (name, unreadable(error, storage.path))], []
 
 
-def broken(error: FormatError, path: str) -> Tensor:
+def unreadable(error: FormatError, path: str) -> Tensor:
     """An entry in place of the error, so that the file's other arrays can still be had."""
-    return Tensor(Broken(opaque("unknown"), str(error).removeprefix(f"{path}: ").rstrip(".")), Layout((), ()))
+    kind = Absent if isinstance(error, limits.LimitError | UnknownFormatError) else Broken
+    return Tensor(kind(opaque("unknown"), str(error).removeprefix(f"{path}: ").rstrip(".")), Layout((), ()))
+
+
+def _array(storage: Storage, header: Header, steps: limits.Budget) -> tuple[Tensor | Pickle, int | None]:
+    """With where it ends, if that is known."""
+    if not _holds_objects(header.descr):
+        itemsize = _itemsize(header.descr)
+        end = None if itemsize is None else header.end + itemsize * prod(header.shape)
+        return _tensor(storage, header, itemsize), end
+    try:
+        with parsing(storage.path):
+            pickle = unpickle(storage, header.end, steps)
+    except FormatError as error:
+        return unreadable(error, storage.path), None
+    return pickle, pickle.end
+
+
+def _holds_objects(descr: Any) -> bool:
+    if isinstance(descr, str):
+        return descr.lstrip("<>|=").startswith("O")
+    return any(_holds_objects(inner) for _name, inner, *_ in descr)
 
 
 def _itemsize(descr: Any) -> int | None:
-    """None if the header doesn't tell how long the data is, as when any part of an item is pickled."""
+    """None if the header doesn't tell how long the data is."""
     if isinstance(descr, str):
         parts = _TYPESTR.fullmatch(descr)
         return int(parts["count"]) * (4 if parts["kind"] == "U" else 1) if parts else None
@@ -81,7 +106,7 @@ def _tensor(storage: Storage, header: Header, itemsize: int | None) -> Tensor:
     elif (dtype := from_typestr(descr)).kind != "opaque" and itemsize:
         return stored_tensor(storage, start, dtype, shape, column_major=column_major, big_endian=descr[0] == ">")
     else:
-        name = "object" if dtype.name.startswith("O") else dtype.name if itemsize else "unknown"
+        name = dtype.name if itemsize else "unknown"
         unknown = f"its dtype {descr!r} is not a type of number that tensorsmith reads"
         cause = _PERHAPS_BFLOAT16 if name == "V2" else _CAUSES.get(dtype.name[:1], unknown)
     dtype, layout = opaque(name, itemsize or 0), Layout.row_major(shape)

@@ -1,9 +1,11 @@
 """What `np.save` writes: a header, and one array that has no name."""
 
+from tensorsmith.base import limits
 from tensorsmith.core.checkpoint import Checkpoint
 from tensorsmith.dtype import NUMPY_DTYPES
 from tensorsmith.formats.base import FilePlan, Input, metadata_left_out, only_tensor, require_dtypes
 from tensorsmith.formats.numpy.arrays import read_arrays
+from tensorsmith.formats.numpy.contents import Contents, read_checkpoint
 from tensorsmith.formats.numpy.header import MAGIC, encode_header
 
 
@@ -12,8 +14,11 @@ def sniff(source: Input) -> bool:
 
 
 def read(source: Input) -> Checkpoint:
-    tensors, notes = read_arrays(source.storage, "tensor")
-    return source.checkpoint(tensors, {}, "npy", notes=tuple(notes))
+    return read_checkpoint(source, "npy", contents)
+
+
+def contents(source: Input, steps: limits.Budget) -> Contents:
+    return Contents(*read_arrays(source.storage, "tensor", steps), nameless="tensor")
 
 
 def plan(checkpoint: Checkpoint) -> FilePlan:

@@ -7,14 +7,16 @@ from typing import TYPE_CHECKING
 
 from zlib_ng.zlib_ng import crc32, crc32_combine
 
-from tensorsmith.base.units import KIB
+from tensorsmith.base import limits
+from tensorsmith.base.units import KIB, MIB
 from tensorsmith.core.checkpoint import Checkpoint
-from tensorsmith.core.tensor import Tensor
 from tensorsmith.dtype import NUMPY_DTYPES
 from tensorsmith.errors import ArgumentError, FormatError
 from tensorsmith.formats.base import FilePlan, Input, metadata_left_out, parsing, require_dtypes
-from tensorsmith.formats.numpy.arrays import broken, read_arrays
+from tensorsmith.formats.numpy.arrays import Entry, read_arrays, unreadable
+from tensorsmith.formats.numpy.contents import Contents, read_checkpoint
 from tensorsmith.formats.numpy.header import encode_header, starts_array
+from tensorsmith.formats.pytorch.unpickle import Pickle
 from tensorsmith.formats.unlisted import around_zip, other_members
 from tensorsmith.storage.checked import checked_under
 from tensorsmith.storage.zip_layout import LONGEST_NAME, ZipLayout
@@ -26,6 +28,7 @@ if TYPE_CHECKING:
 _SUFFIX = ".npy"
 _EMPTY_ZIP = b"PK\5\6" + bytes(18)
 _CHECKED_AT_OPEN = 1 * KIB  # jobs check only a member that they mostly read, and a small one is mostly header
+_PICKLE_CHECKED_AT_OPEN = 1 * MIB  # a larger one is likely to be mostly arrays
 
 
 def sniff(source: Input) -> bool:
@@ -40,21 +43,23 @@ def _is_named_as_array(member: str) -> bool:
 
 
 def read(source: Input) -> Checkpoint:
+    return read_checkpoint(source, "npz", contents)
+
+
+def contents(source: Input, steps: limits.Budget) -> Contents:
     if (archive := source.archive) is None:
-        return source.checkpoint((), {}, "npz")
-    tensors: list[tuple[str, Tensor]] = []
-    notes, others = [], []
+        return Contents()
+    entries, notes, others = [], [], []
     for member in archive.names:
-        if found := _read_member(archive, member):
-            tensors += found[0]
+        if found := _read_member(archive, member, steps):
+            entries += found[0]
             notes += found[1]
         elif not member.endswith("/"):
             others.append(member)
-    notes += other_members(archive, others, "arrays") + around_zip(archive)
-    return source.checkpoint(tensors, {}, "npz", notes=tuple(notes))
+    return Contents(entries, notes + other_members(archive, others, "arrays") + around_zip(archive))
 
 
-def _read_member(archive: Archive, member: str) -> tuple[list[tuple[str, Tensor]], list[str]] | None:
+def _read_member(archive: Archive, member: str, steps: limits.Budget) -> tuple[list[Entry], list[str]] | None:
     """None if it is no array. `np.load` tells that by content, whatever the name."""
     name, path, is_array = member.removesuffix(_SUFFIX), archive.storage.path, _is_named_as_array(member)
     try:
@@ -62,13 +67,16 @@ def _read_member(archive: Archive, member: str) -> tuple[list[tuple[str, Tensor]
             content = archive.open(member)
             if starts_array(content):
                 is_array = True
-                if content.size <= _CHECKED_AT_OPEN and (checked := checked_under(content)):
+                entries, notes = read_arrays(content, name, steps)
+                is_pickle = isinstance(entries[0][1], Pickle)
+                largest = _PICKLE_CHECKED_AT_OPEN if is_pickle else _CHECKED_AT_OPEN
+                if content.size <= largest and (checked := checked_under(content)):
                     checked.check()
-                return read_arrays(content, name)
+                return entries, notes
         problem = FormatError(f"the zip member {member!r} doesn't start as an .npy file does")
     except FormatError as error:
         problem = error
-    return ([(name, broken(problem, path))], []) if is_array else None
+    return ([(name, unreadable(problem, path))], []) if is_array else None
 
 
 def _name_problem(name: str, checkpoint: Checkpoint) -> str | None:

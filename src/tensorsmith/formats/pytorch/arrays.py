@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import struct
+from math import prod
 from typing import Any
 
-from tensorsmith.base.layout import Layout, as_shape
+from tensorsmith.base.layout import Layout, Shape, as_shape
 from tensorsmith.core.tensor import Tensor
-from tensorsmith.dtype import DTYPES, DType, from_typestr
+from tensorsmith.dtype import DTYPES, DType, from_typestr, opaque
 from tensorsmith.engines import kernels
 from tensorsmith.formats.base import stored_tensor
+from tensorsmith.formats.pytorch import structured
+from tensorsmith.formats.pytorch.numpy_dtypes import field_names, is_dtype, item_bytes, numpy_dtype
 from tensorsmith.formats.pytorch.rebuild import Rebuilder
 from tensorsmith.formats.pytorch.records import Annotated, Record
 from tensorsmith.sources.cast import values_of
@@ -23,32 +26,39 @@ _MACHINE_FORMATS = (
     *(order + code for code in ("u2", "i2", "u4", "i4", "u8", "i8", "f4", "f8") for order in "<>"),
 )
 _TYPECODES = dict(zip("bBhHiIqQfd", ("i1", "u1", "i2", "u2", "i4", "u4", "i8", "u8", "f4", "f8"), strict=True))
+_STEPS_OF_A_CONTAINER = 2
 
 
-def is_dtype(value: Any) -> bool:
-    return isinstance(value, Record) and value.name == "numpy.dtype"
-
-
-def numpy_dtype(record: Record) -> tuple[DType, bool]:
-    """The dtype, and whether it is big-endian. ml_dtypes' types are pickled by their class."""
-    code = record.arguments[0]
-    dtype = DTYPES.get(code.removeprefix("ml_dtypes."))
-    if dtype is None or dtype.block_size > 1:  # ml_dtypes doesn't pack
-        dtype = from_typestr(code)
-    return dtype, record.state[1] == ">"
-
-
-def _array(dtype_record: Record, shape: Any, column_major: bool, data: Any, rebuilder: Rebuilder) -> Tensor | list[Any]:
-    if isinstance(data, list) and dtype_record.arguments[0].startswith("O"):
-        return data  # of objects, which may hold tensors
+def _array(dtype_record: Record, shape: Any, column_major: bool, data: Any, rebuilder: Rebuilder) -> Any:
+    layout = (Layout.column_major if column_major else Layout.row_major)(as_shape(shape))
+    if isinstance(data, list):
+        return _objects(data, layout.shape, field_names(dtype_record), rebuilder)
     dtype, big_endian = numpy_dtype(dtype_record)
-    layout = Layout.row_major(as_shape(shape))
-    if dtype.kind == "opaque":
-        return Tensor(Absent(dtype, f"it is a NumPy array of {dtype.name!r}, which is not a type of number"), layout)
-    storage = rebuilder.stored_bytes(data, dtype.nbytes(layout.size))
-    if storage.size != dtype.nbytes(layout.size):
+    is_structured = dtype.kind == "opaque" and field_names(dtype_record)
+    if dtype.kind == "opaque" and not is_structured:
+        return structured.not_numbers(dtype, layout)
+    size = item_bytes(dtype_record) * layout.size if is_structured else dtype.nbytes(layout.size)
+    storage = rebuilder.stored_bytes(data, size)
+    if storage.size != size:
         return Tensor(Broken(dtype, f"its {storage.size:,} bytes don't match its shape and dtype"), layout)
+    if is_structured:
+        return structured.by_field(storage, dtype_record, layout, rebuilder.steps)
     return stored_tensor(storage, 0, dtype, layout.shape, column_major=column_major, big_endian=big_endian)
+
+
+def _objects(items: list[Any], shape: Shape, names: tuple[str, ...], rebuilder: Rebuilder) -> Any:
+    """As `tolist()` gives them, with a dict for an item that has fields. They are row-major whatever the array was."""
+    if len(items) != prod(shape):
+        raise ValueError("an array with another number of objects than its shape has")
+    if names:
+        rebuilder.steps.spend(len(items) * (len(names) + _STEPS_OF_A_CONTAINER))
+        items = [dict(zip(names, item, strict=True)) for item in items]
+    if not shape:
+        return rebuilder.meaning(items[0])
+    for length in reversed(shape[1:] if items else ()):
+        rebuilder.steps.spend(len(items) // 8 + len(items) // length * _STEPS_OF_A_CONTAINER)
+        items = [items[start : start + length] for start in range(0, len(items), length)]
+    return items
 
 
 def reconstructed(rebuilder: Rebuilder, record: Record) -> Any:
@@ -137,6 +147,17 @@ def from_buffer(rebuilder: Rebuilder, record: Record) -> Any:
     if order == "K" and rest and isinstance(array, Tensor):
         return array.transpose(rest[0])
     return array
+
+
+def in_side_file(rebuilder: Rebuilder, record: Record) -> Any:
+    """joblib's NDArrayWrapper and ZNDArrayWrapper."""
+    if not (isinstance(record.state, dict) and isinstance(record.state.get("filename"), str)):
+        return record
+    problem = (
+        f"joblib before 0.10 put its data in the separate file {record.state['filename']!r}, which isn't followed. "
+        f"If you trust the files, save them again with joblib.dump(joblib.load(OLD), NEW)"
+    )
+    return Tensor(Absent(opaque("unknown"), problem), Layout((), ()))
 
 
 def scalar(rebuilder: Rebuilder, record: Record) -> Any:

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib import import_module
+from types import ModuleType
 from typing import Any, NamedTuple
 
 from tensorsmith import formats
@@ -17,13 +20,15 @@ from tensorsmith.formats.pytorch.rebuild import Rebuilder
 from tensorsmith.formats.pytorch.records import Blob, Global, OldString
 from tensorsmith.storage.base import InMemory, Storage
 
-_FORMATS = ("safetensors", "pytorch", "gguf", "npy", "npz", "hdf5", "onnx")
+_NUMPY_FORMATS = ("npy", "npz")
+_FORMATS = ("safetensors", "pytorch", "gguf", *_NUMPY_FORMATS, "hdf5", "onnx")
 _SHORTEST_FILE = 32  # bytes, of one that has a tensor
 _LONGEST_TEXT = 1 * KIB  # longer bytes may be an array in a text encoding
 # Each file is read through all those around it, which may be compressed, so it counts for many levels.
 _LEVELS_OF_A_FILE = 20
 _STEPS_OF_SNIFFING = 100
 _STEPS_OF_A_TENSOR = 30
+_STEPS_OF_AN_ARRAY = 80  # whose header Python's parser reads
 _STEPS_OF_A_FAILURE = 50_000  # in a reader that has limits of its own
 
 
@@ -105,10 +110,24 @@ class Embedder:
     def _read(self, binary: Binary, files_around: int) -> Embedded | None:
         source = Input.of(binary.storage, self._scope)
         for format in formats.BUILT_IN:
-            if format.name in _FORMATS and import_module(str(format.reader)).sniff(source):
+            if format.name in _FORMATS and (reader := import_module(str(format.reader))).sniff(source):
                 limits.NESTING.check(_LEVELS_OF_A_FILE * (files_around + 1), self._rebuilder.path)
+                if format.name in _NUMPY_FORMATS:
+                    return self._arrays(reader, source, binary)
                 return self._pickles(source, binary) if format.name == "pytorch" else self._other(source, binary)
         return None
+
+    def _arrays(self, reader: ModuleType, source: Input, binary: Binary) -> Embedded:
+        """Their pickles join the graph of this one, so files inside those count towards the same limits."""
+        steps = self._rebuilder.steps
+        with self._paying_for_failure():
+            contents = reader.contents(source, steps)
+        steps.spend(_STEPS_OF_AN_ARRAY * len(contents.entries))
+        if not contents.pickles:  # which have paid for their own bytes
+            steps.header_bytes.spend(max(0, binary.storage.size - sum(each.nbytes for _, each in contents.entries)))
+        self.globals |= contents.globals
+        is_partial = contents.notes or (source.archive is not None and source.archive.shadowed)
+        return Embedded(contents.root(), binary, bool(is_partial))
 
     def _pickles(self, source: Input, binary: Binary) -> Embedded:
         objects = Objects(source, self._rebuilder.steps)
@@ -118,14 +137,17 @@ class Embedder:
 
     def _other(self, source: Input, binary: Binary) -> Embedded:
         steps = self._rebuilder.steps
-        try:
+        with self._paying_for_failure():
             checkpoint = formats.read(source)
-        except FormatError:
-            steps.spend(_STEPS_OF_A_FAILURE)
-            raise
         steps.spend(_STEPS_OF_A_TENSOR * (len(checkpoint) + len(checkpoint.metadata)))
         steps.header_bytes.spend(max(0, binary.storage.size - checkpoint.nbytes))
-        content: Any = {**checkpoint.metadata, **checkpoint}
-        if checkpoint.format == "npy" and len(checkpoint) == 1:
-            content = checkpoint["tensor"]
-        return Embedded(content, binary, bool(checkpoint.origin.notes))
+        return Embedded({**checkpoint.metadata, **checkpoint}, binary, bool(checkpoint.origin.notes))
+
+    @contextmanager
+    def _paying_for_failure(self) -> Iterator[None]:
+        try:
+            with parsing(self._rebuilder.path):
+                yield
+        except FormatError:
+            self._rebuilder.steps.spend(_STEPS_OF_A_FAILURE)
+            raise

@@ -8,9 +8,9 @@ from typing import Any
 
 from tensorsmith.base.layout import Layout, as_shape
 from tensorsmith.core.tensor import Tensor
-from tensorsmith.dtype import DTYPES, DType, opaque
+from tensorsmith.dtype import DTYPES, opaque
 from tensorsmith.formats.base import stored_tensor
-from tensorsmith.formats.pytorch import arrays, paddle
+from tensorsmith.formats.pytorch import arrays, joblib, paddle, rank_pieces
 from tensorsmith.formats.pytorch.rebuild import Handler, Rebuilder
 from tensorsmith.formats.pytorch.records import Annotated, Blob, Global, Record
 from tensorsmith.formats.pytorch.storages import CLASS_PREFIXES, StorageView, torch_dtype
@@ -18,20 +18,6 @@ from tensorsmith.formats.pytorch.wrapped_bytes import latin1_bytes, unwrapped_by
 from tensorsmith.sources.source import Absent
 from tensorsmith.sources.stored import SignFlipped
 from tensorsmith.storage.base import InMemory
-
-
-class RankPiece(Absent):
-    """A DTensor as one rank saved it. Its `state` has that rank's piece, which must not pass for the whole."""
-
-    __slots__ = ("state",)
-
-    def __init__(self, dtype: DType, state: Any) -> None:
-        super().__init__(
-            dtype,
-            "it is a DTensor, of which this file has only one rank's piece. Open the folder that holds "
-            "the files of all ranks, named model_world_size_<N>_rank_<R>.pt",
-        )
-        self.state = state
 
 
 def _bare_storage(rebuilder: Rebuilder, storage: StorageView) -> Tensor:
@@ -89,10 +75,9 @@ def _subclass(rebuilder: Rebuilder, record: Record) -> Any:
     function, subclass, arguments, state = record.arguments
     if isinstance(subclass, Global) and subclass.startswith("torch.distributed."):
         if subclass.endswith(".ShardedTensor"):
-            return _sharded_tensor(rebuilder, record)
+            return rank_pieces.sharded_tensor(rebuilder, state)
         if subclass.endswith(".DTensor"):
-            _, dtype, shape = arguments[:3]
-            return Tensor(RankPiece(torch_dtype(dtype), state), Layout.row_major(as_shape(rebuilder.integers(shape))))
+            return rank_pieces.dtensor(rebuilder, arguments, state)
     if isinstance(subclass, Global) and subclass.endswith(".NF4Tensor") and isinstance(state, dict):
         state = {**state, "shape": list(rebuilder.integers(arguments[2]))}  # which its flat attributes don't show
     inner = rebuilder.meaning(Record(function, arguments))
@@ -102,11 +87,8 @@ def _subclass(rebuilder: Rebuilder, record: Record) -> Any:
 
 
 def _sharded_tensor(rebuilder: Rebuilder, record: Record) -> Tensor:
-    problem = (
-        "it is one rank's part of an FSDP1 ShardedTensor, which tensorsmith doesn't merge. "
-        "Save the model with torch.distributed.checkpoint, or as a full state dict"
-    )
-    return Tensor(Absent(opaque("sharded"), problem), Layout((), ()))
+    """As it was pickled before it became a subclass of Tensor."""
+    return rank_pieces.sharded_tensor(rebuilder, record.state)
 
 
 def _moved_from_host(rebuilder: Rebuilder, record: Record) -> Tensor:
@@ -251,11 +233,16 @@ _HANDLERS["builtins.tuple"], _HANDLERS["builtins.eval"] = paddle.named_tensor, p
 for _function in ("array._reconstruct_array", "device_array.reconstruct_device_array"):
     _HANDLERS[f"jax._src.{_function}"] = arrays.jax_array
 # By the function's name alone, since each project has its own copy of the module.
-_IN_ANY_MODULE = {"_reconstruct_persistent_obj": _persistent_object}
+_IN_ANY_MODULE = {
+    "_reconstruct_persistent_obj": _persistent_object,
+    "NDArrayWrapper": arrays.in_side_file,
+    "ZNDArrayWrapper": arrays.in_side_file,
+}
 
 _RUN_OTHER_CODE = ("torch.fx.", "torch.distributed.", "jax.", "builtins.eval")
 _FAMILIAR = {name for name in _HANDLERS if not name.startswith(_RUN_OTHER_CODE)} | {
     "collections.OrderedDict",
+    joblib.WRAPPER,
     "numpy.dtype",
     "numpy.ndarray",
     "torch.Tensor",

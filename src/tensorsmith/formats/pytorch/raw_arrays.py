@@ -10,8 +10,8 @@ from tensorsmith.base.layout import MAX_RANK, Layout, as_shape
 from tensorsmith.core.tensor import Tensor
 from tensorsmith.dtype import DTYPES, DType, from_typestr
 from tensorsmith.formats.base import stored_tensor
-from tensorsmith.formats.pytorch import arrays
 from tensorsmith.formats.pytorch.embedded import Binary
+from tensorsmith.formats.pytorch.numpy_dtypes import is_dtype, numpy_dtype
 from tensorsmith.sources.source import Absent
 
 MOST_FIELDS = 16  # a container with more is a collection of things, and not one array
@@ -30,8 +30,8 @@ class RawArray(NamedTuple):
 
 def _as_dtype(value: Any) -> tuple[DType, bool] | None:
     """With whether it is big-endian. From NumPy's own dtype, a name such as `torch.float32`, or `<f4`."""
-    if arrays.is_dtype(value):
-        dtype, big_endian = arrays.numpy_dtype(value)
+    if is_dtype(value):
+        dtype, big_endian = numpy_dtype(value)
     elif isinstance(value, str):
         dtype, big_endian = DTYPES.get(value.rpartition(".")[2]) or from_typestr(value), value.startswith(">")
     else:
@@ -77,7 +77,7 @@ def _array(
     """`data`, `shape` and `spelling` are positions among the fields."""
     others = [position for position in range(len(fields)) if position not in (data, shape, spelling)]
     description: tuple[int, ...]
-    if len(fields) == 5 and (shape, spelling, data) == (1, 2, 4) and arrays.is_dtype(fields[2]):
+    if len(fields) == 5 and (shape, spelling, data) == (1, 2, 4) and is_dtype(fields[2]):
         # An ndarray's own state, which is (version, shape, dtype, is column-major, data).
         column_major, description = bool(fields[3]), (0, 1, 2, 3)
     elif all(labels[position] in _HARMLESS_FIELDS for position in others):

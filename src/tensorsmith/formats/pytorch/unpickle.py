@@ -15,11 +15,12 @@ from typing import Any, NamedTuple
 from tensorsmith.base import limits
 from tensorsmith.base.units import KIB
 from tensorsmith.errors import ArgumentError, FormatError
+from tensorsmith.formats.pytorch import joblib
+from tensorsmith.formats.pytorch.cursor import Cursor
 from tensorsmith.formats.pytorch.records import Blob, Global, Record, decode_value
 from tensorsmith.formats.pytorch.shortcuts import Shortcut
 from tensorsmith.storage.base import Storage
 
-_WINDOW_BYTES = 256 * KIB
 _BLOB_BYTES = 1 * KIB
 _STEPS_AT_ONCE = 16
 _STEPS_OF_AN_OBJECT = 5  # for one that takes several times the memory of a list
@@ -63,7 +64,7 @@ def unpickle(
         header_bytes = limits.Budget(limits.HEADER_BYTES, storage.path, steps.scale)
     if shortcuts and memo is None:
         left = steps.left, header_bytes.left
-        machine = _Machine(storage, offset, steps, header_bytes, persistent, {}, shortcuts)
+        machine = _Machine(Cursor(storage, offset, header_bytes), steps, persistent, {}, shortcuts)
         try:
             return machine.run()
         except limits.LimitError:
@@ -73,7 +74,8 @@ def unpickle(
                 raise
         del machine
         steps.left, header_bytes.left = left
-    return _Machine(storage, offset, steps, header_bytes, persistent, {} if memo is None else memo, {}).run()
+    cursor = Cursor(storage, offset, header_bytes)
+    return _Machine(cursor, steps, persistent, {} if memo is None else memo, {}).run()
 
 
 def _code(character: str) -> int:
@@ -97,18 +99,15 @@ _read_u32 = struct.Struct("<I").unpack_from
 class _Machine:
     def __init__(
         self,
-        storage: Storage,
-        offset: int,
+        cursor: Cursor,
         steps: limits.Budget,
-        header_bytes: limits.Budget,
         persistent: Callable[[Any], Any] | None,
         memo: dict[int, Any],
         shortcuts: Mapping[str, Shortcut],
     ) -> None:
-        self._storage = storage
+        self._cursor = cursor
         self._persistent = persistent
-        self._window, self._window_start, self._at = b"", offset, 0
-        self._steps, self._bytes = steps, header_bytes
+        self._steps = steps
         self._stack: list[Any] = []
         self._marks: list[int] = []
         self._memo = memo
@@ -117,38 +116,11 @@ class _Machine:
         self._misses_left = _MISSES_AT_FIRST
         self.forgotten = 0  # entries that shortcuts left out of the memo
 
-    def _slide(self) -> None:
-        """Start the window at the current position."""
-        self._bytes.spend(min(self._at, len(self._window)))
-        self._window_start += self._at
-        self._storage.require(self._window_start, 1)
-        # A small first window, because a legacy file is a row of mostly tiny pickles.
-        size = min(_WINDOW_BYTES if self._window else 8 * KIB, self._storage.size - self._window_start)
-        self._window, self._at = self._storage.read(self._window_start, size), 0
-
-    def _take(self, size: int) -> bytes:
-        if self._at + size > len(self._window):
-            self._storage.require(self._window_start + self._at, size)
-            self._slide()
-        self._at += size
-        return self._window[self._at - size : self._at]
-
-    def _integer(self, size: int, *, signed: bool = False) -> int:
-        return int.from_bytes(self._take(size), "little", signed=signed)
-
     def _long_integer(self) -> None:
-        size = self._integer(4)
-        self._stack.append(self._integer(size, signed=True) if size < _BLOB_BYTES else self._value(size, "bytes"))
-
-    def _line(self) -> bytes:
-        pieces = []
-        while (end := self._window.find(b"\n", self._at)) < 0:
-            pieces.append(self._window[self._at :])
-            self._at = max(self._at, len(self._window))
-            self._slide()
-        pieces.append(self._window[self._at : end])
-        self._at = end + 1
-        return b"".join(pieces)
+        size = self._cursor.integer(4)
+        self._stack.append(
+            self._cursor.integer(size, signed=True) if size < _BLOB_BYTES else self._value(size, "bytes")
+        )
 
     def _since_mark(self) -> list[Any]:
         mark = self._marks.pop()
@@ -158,15 +130,15 @@ class _Machine:
 
     def run(self) -> Pickle:
         """The instructions that make up nearly all of a state dict are handled here, without a call."""
-        stack, memo, marks = self._stack, self._memo, self._marks
-        push, window, at, safe_end = stack.append, self._window, 0, -1
+        cursor, stack, memo, marks = self._cursor, self._stack, self._memo, self._marks
+        push, window, at, safe_end = stack.append, cursor.window, cursor.at, -1
         counter = self._counted()
         for _ in counter:
             if at >= safe_end:  # too near the window's end for an opcode and four more bytes
-                self._at = at
-                if not self._step(self._take(1)[0]):
+                cursor.at = at
+                if not self._step(cursor.take(1)[0]):
                     break
-                window, at, safe_end = self._window, self._at, len(self._window) - 5
+                window, at, safe_end = cursor.window, cursor.at, len(cursor.window) - 5
                 continue
             opcode = window[at]
             if opcode == 0x72:  # LONG_BINPUT
@@ -211,12 +183,12 @@ class _Machine:
                 push(window[at + 5 : end].decode("utf-8", "surrogatepass"))  # BINUNICODE
                 at = end
             else:
-                self._at = at + 1
+                cursor.at = at + 1
                 if not self._step(opcode):
                     break
-                window, at, safe_end = self._window, self._at, len(self._window) - 5
-        self._bytes.spend(min(self._at, len(self._window)))
-        return Pickle(stack.pop(), self._window_start + self._at, self._globals)
+                window, at, safe_end = cursor.window, cursor.at, len(cursor.window) - 5
+        cursor.pay()
+        return Pickle(stack.pop(), cursor.position, self._globals)
 
     def _counted(self) -> Iterator[int]:
         """Endless. Steps are paid for in batches, which keeps the counting out of the loop."""
@@ -232,7 +204,7 @@ class _Machine:
         index = len(self._memo) + self.forgotten
         if index < _FIRST_LONG_INDEX or self._misses_left < 0:
             return None
-        skipped = self._shortcuts[start](self._window, at, index, self._stack, self._memo)
+        skipped = self._shortcuts[start](self._cursor.window, at, index, self._stack, self._memo)
         if skipped.end == at:
             self._misses_left -= 1
             return None
@@ -257,10 +229,10 @@ class _Machine:
             self._stack.append(_CONSTANTS[opcode])
         elif opcode in _SIZED:
             length_bytes, kind = _SIZED[opcode]
-            self._stack.append(self._value(self._integer(length_bytes), kind))
+            self._stack.append(self._value(self._cursor.integer(length_bytes), kind))
         elif opcode != _code("."):
-            position = self._window_start + self._at - 1
-            raise FormatError(f"{self._storage.path}: the pickle is damaged: opcode {opcode:#04x} at byte {position:,}")
+            path, position = self._cursor.storage.path, self._cursor.position - 1
+            raise FormatError(f"{path}: the pickle is damaged: opcode {opcode:#04x} at byte {position:,}")
         else:
             return False
         return True
@@ -269,10 +241,8 @@ class _Machine:
         if kind == "str" or size >= _BLOB_BYTES:
             self._steps.spend(_STEPS_OF_AN_OBJECT)
         if size < _BLOB_BYTES:
-            return decode_value(self._take(size), kind)
-        blob = Blob(self._storage.window(self._window_start + self._at, size), kind)
-        self._at += size
-        return blob
+            return decode_value(self._cursor.take(size), kind)
+        return Blob(self._cursor.pass_over(size), kind)
 
     def _global(self, module: str, name: str) -> Global:
         named = Global(f"{_OLD_MODULES.get(module, module)}.{name}")
@@ -281,7 +251,7 @@ class _Machine:
         return named
 
     def _named_global(self) -> Global:
-        return self._global(self._line().decode(), self._line().decode())
+        return self._global(self._cursor.line().decode(), self._cursor.line().decode())
 
     def _stack_global(self) -> None:
         name, module = self._stack.pop(), self._stack.pop()
@@ -314,8 +284,18 @@ class _Machine:
 
     def _build(self) -> None:
         state = self._stack.pop()
-        if isinstance(self._stack[-1], Record):  # nothing else has a state that could matter
-            self._stack[-1].state = state
+        target = self._stack[-1]
+        if isinstance(target, Record):  # nothing else has a state that could matter
+            target.state = state
+            if joblib.is_wrapper(target):
+                self._stack[-1] = joblib.inline_array(target, self._cursor, self._inner_pickle)
+
+    def _inner_pickle(self) -> Any:
+        """The object of a whole pickle that interrupts this one."""
+        self._steps.spend(_STEPS_OF_AN_OBJECT)
+        inner = _Machine(self._cursor, self._steps, None, {}, {}).run()
+        self._globals |= inner.globals
+        return inner.root
 
     def _tuple(self, length: int) -> None:
         if len(self._stack) < length:
@@ -343,7 +323,7 @@ class _Machine:
     def _as_key(self, key: Any) -> Any:
         """Hashing a tuple recurses without a guard, so its size is checked first."""
         if isinstance(key, Blob):
-            self._bytes.spend(key.storage.size)
+            self._cursor.header_bytes.spend(key.storage.size)
             return key.load()
         parts = [key]
         for part in parts:
@@ -378,15 +358,16 @@ class _Machine:
         return self._persistent(identifier) if self._persistent else Record(None, (identifier,))
 
     def _text_integer(self) -> int | bool:
-        line = self._line()
+        line = self._cursor.line()
         return line == b"01" if line in (b"00", b"01") else int(line.rstrip(b"L"))
 
     def _quoted_string(self) -> bytes | str:
         self._steps.spend(_STEPS_OF_AN_OBJECT)
-        return decode_value(codecs.decode(self._line()[1:-1], "unicode-escape").encode("latin-1"), "str")
+        return decode_value(codecs.decode(self._cursor.line()[1:-1], "unicode-escape").encode("latin-1"), "str")
 
     def _out_of_band(self) -> None:
-        raise FormatError(f"{self._storage.path}: the pickle's buffers were saved out of band, and are not in the file")
+        path = self._cursor.storage.path
+        raise FormatError(f"{path}: the pickle's buffers were saved out of band, and are not in the file")
 
 
 def _pushing(value: Callable[[_Machine], Any]) -> Callable[[_Machine], None]:
@@ -394,24 +375,24 @@ def _pushing(value: Callable[[_Machine], Any]) -> Callable[[_Machine], None]:
 
 
 _BY_CHARACTER: dict[str, Callable[[_Machine], object]] = {
-    "\x80": lambda m: m._take(1),  # PROTO
-    "\x95": lambda m: m._take(8),  # FRAME
+    "\x80": lambda m: m._cursor.take(1),  # PROTO
+    "\x95": lambda m: m._cursor.take(8),  # FRAME
     "(": lambda m: m._marks.append(len(m._stack)),
     "0": _Machine._pop,
     "1": _Machine._since_mark,
     "2": _pushing(lambda m: m._stack[-1]),
     # Numbers and text
-    "K": _pushing(lambda m: m._integer(1)),
-    "M": _pushing(lambda m: m._integer(2)),
-    "J": _pushing(lambda m: m._integer(4, signed=True)),
-    "\x8a": _pushing(lambda m: m._integer(m._integer(1), signed=True)),
+    "K": _pushing(lambda m: m._cursor.integer(1)),
+    "M": _pushing(lambda m: m._cursor.integer(2)),
+    "J": _pushing(lambda m: m._cursor.integer(4, signed=True)),
+    "\x8a": _pushing(lambda m: m._cursor.integer(m._cursor.integer(1), signed=True)),
     "\x8b": _Machine._long_integer,
     "I": _pushing(_Machine._text_integer),
     "L": _pushing(_Machine._text_integer),
-    "G": _pushing(lambda m: struct.unpack(">d", m._take(8))[0]),
-    "F": _pushing(lambda m: float(m._line())),
+    "G": _pushing(lambda m: struct.unpack(">d", m._cursor.take(8))[0]),
+    "F": _pushing(lambda m: float(m._cursor.line())),
     "S": _pushing(_Machine._quoted_string),
-    "V": _pushing(lambda m: m._line().decode("raw-unicode-escape")),
+    "V": _pushing(lambda m: m._cursor.line().decode("raw-unicode-escape")),
     "\x97": _Machine._out_of_band,
     "\x98": lambda m: None,  # READONLY_BUFFER
     # Containers
@@ -431,26 +412,26 @@ _BY_CHARACTER: dict[str, Callable[[_Machine], object]] = {
     "s": _Machine._set_item,
     "u": _Machine._set_marked_items,
     # The memo
-    "p": lambda m: m._put(int(m._line())),
-    "q": lambda m: m._put(m._integer(1)),
-    "r": lambda m: m._put(m._integer(4)),
+    "p": lambda m: m._put(int(m._cursor.line())),
+    "q": lambda m: m._put(m._cursor.integer(1)),
+    "r": lambda m: m._put(m._cursor.integer(4)),
     "\x94": lambda m: m._put(len(m._memo) + m.forgotten),
-    "g": _pushing(lambda m: m._memo[int(m._line())]),
-    "h": _pushing(lambda m: m._memo[m._integer(1)]),
-    "j": _pushing(lambda m: m._memo[m._integer(4)]),
+    "g": _pushing(lambda m: m._memo[int(m._cursor.line())]),
+    "h": _pushing(lambda m: m._memo[m._cursor.integer(1)]),
+    "j": _pushing(lambda m: m._memo[m._cursor.integer(4)]),
     # Names and calls
     "c": _pushing(_Machine._named_global),
     "\x93": _Machine._stack_global,
-    "\x82": _pushing(lambda m: m._global("copyreg", f"extension_{m._integer(1)}")),
-    "\x83": _pushing(lambda m: m._global("copyreg", f"extension_{m._integer(2)}")),
-    "\x84": _pushing(lambda m: m._global("copyreg", f"extension_{m._integer(4)}")),
+    "\x82": _pushing(lambda m: m._global("copyreg", f"extension_{m._cursor.integer(1)}")),
+    "\x83": _pushing(lambda m: m._global("copyreg", f"extension_{m._cursor.integer(2)}")),
+    "\x84": _pushing(lambda m: m._global("copyreg", f"extension_{m._cursor.integer(4)}")),
     "R": _pushing(_Machine._reduce),
     "\x81": _pushing(_Machine._reduce),  # NEWOBJ
     "\x92": _pushing(_Machine._reduce_with_keywords),
     "i": _pushing(lambda m: m._old_instance(m._named_global())),
     "o": _pushing(lambda m: m._old_instance(None)),
     "b": _Machine._build,
-    "P": _pushing(lambda m: m._reference(m._line().decode())),
+    "P": _pushing(lambda m: m._reference(m._cursor.line().decode())),
     "Q": _pushing(lambda m: m._reference(m._stack.pop())),
 }
 _HANDLERS = {_code(character): handler for character, handler in _BY_CHARACTER.items()}

@@ -60,7 +60,7 @@ def _refusal(spec: dict[str, Any]) -> str | None:
 
 
 class Placed(NamedTuple):
-    coordinates: Shape | None  # of the rank on the tensor's mesh
+    coordinates: Shape | None  # of the rank on the tensor's mesh. Without a mesh, the piece's corner
     pieces: list[Piece]  # the rank's tensor, as boxes of the whole
 
 

@@ -1,6 +1,6 @@
-"""A state dict of DTensors for each rank, named as verl or accelerate does.
+"""A state dict for each rank, of DTensors or of FSDP1's ShardedTensors.
 
-Only the placements say which pieces are replicas. Plain tensors are buffers, and are rank 0's.
+Only placements or equal checksums say that pieces are replicas. Plain tensors are buffers, and are rank 0's.
 """
 
 from __future__ import annotations
@@ -9,81 +9,66 @@ import re
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 
-from tensorsmith.base import limits
 from tensorsmith.base.layout import Layout, Shape
 from tensorsmith.core.checkpoint import Checkpoint
 from tensorsmith.core.tensor import Tensor
 from tensorsmith.errors import some_of
 from tensorsmith.formats.base import Input, parsing
-from tensorsmith.formats.names import TRAINING_STATE_NOTE, model_names
+from tensorsmith.formats.names import TRAINING_STATE_NOTE
 from tensorsmith.formats.pytorch import portable
 from tensorsmith.formats.pytorch.flatten import flatten
-from tensorsmith.formats.pytorch.handlers import RankPiece, rebuilder_for
+from tensorsmith.formats.pytorch.handlers import rebuilder_for
+from tensorsmith.formats.pytorch.rank_pieces import Process, RankPiece
 from tensorsmith.formats.pytorch.rebuild import Rebuilder
+from tensorsmith.formats.sharded import rank_files, sharded_tensor
 from tensorsmith.formats.sharded.cover import assembled, broken, dtype_problem, refused
 from tensorsmith.formats.sharded.files import Loader, missing_ranks, model_folder, unsupported
-from tensorsmith.formats.sharded.placements import placed
+from tensorsmith.formats.sharded.placements import Placed, placed
 from tensorsmith.sources.mosaic import Piece
 from tensorsmith.sources.source import Absent, Broken
 from tensorsmith.sources.stored import stored_under
 from tensorsmith.sources.view import View, tie_key
 from tensorsmith.storage.checked import checked_under
 
-_MODEL_FILE = re.compile(r"model_world_size_(\d+)_rank_(\d+)\.pt")
-_ACCELERATE_FILE = re.compile(r"(pytorch_model_fsdp(?:_0)?_rank)(\d{1,6})\.bin")
 _OTHER_STATE = re.compile(r"(optim|extra_state)_world_size_\d+_rank_\d+\.pt")
 _ON_SEVERAL_MESHES = (
     "groups of ranks hold it on separate meshes with values that aren't shown to be equal, as in expert parallelism, "
     "and the files don't say how those fit together. Export the model with the framework that trained it"
 )
+_FLAT_PARAMETER = re.compile(r"(.*\.)?_?flat_param")
+_FLATTENED = (
+    "it is a flat parameter of FSDP1's LOCAL_STATE_DICT, and only the model knows the names and shapes of the weights "
+    "in it. Load it into the model, and save that with FULL_STATE_DICT or SHARDED_STATE_DICT"
+)
+
+
+class _FlatParameter(Absent):
+    __slots__ = ()
+
+    remedy = ""  # without these, nothing is left of the model
 
 
 @dataclass
 class _Entry:
     """What the ranks have given so far under one name."""
 
-    first: Tensor  # without data, if it is a DTensor
+    first: Tensor  # without data, if it is split
     pieces: dict[tuple[Shape, Shape], Piece] | None = None  # None for a plain tensor
     failure: Absent | None = None
-    marks: dict[Shape | None, Hashable] = field(default_factory=dict)  # of the pieces at each place on the mesh
+    marks: dict[Shape | None, Hashable] = field(default_factory=dict)  # of the pieces at each place
     varies: bool = False  # whether a plain tensor differs between ranks
 
 
 def sniff(source: Input) -> bool:
-    if any(map(_MODEL_FILE.fullmatch, source.names)):
-        return True
-    return any(map(_ACCELERATE_FILE.fullmatch, source.names)) and all(
-        map(_ACCELERATE_FILE.fullmatch, model_names(source))
-    )
-
-
-def _accelerate_files(folder: Input) -> tuple[dict[int, str], dict[int, str]]:
-    """The names don't count the ranks. Missing last ones show in the tensors, which know their whole shapes."""
-    matches = [match for match in map(_ACCELERATE_FILE.fullmatch, folder.names) if match]
-    if len({match[1] for match in matches}) > 1:
-        raise folder.error("the folder mixes the rank files of two saves. Move each to its own folder.")
-    found = dict(sorted((int(match[2]), match[0]) for match in matches))
-    return found, {rank: f"{matches[0][1]}{rank}.bin" for rank in range(max(found)) if rank not in found}
-
-
-def _verl_files(folder: Input) -> tuple[dict[int, str], dict[int, str]]:
-    """By rank, the files that are there and those that are not."""
-    matches = [match for match in map(_MODEL_FILE.fullmatch, folder.names) if match]
-    world, *others = sorted({int(match[1]) for match in matches})
-    if others:
-        raise folder.error(f"the folder mixes saves of {world} and {others[0]} ranks. Move each to its own folder.")
-    limits.ENTRIES.check(world, folder.path)
-    found = dict(sorted((int(match[2]), match[0]) for match in matches))
-    if max(found) >= world:
-        raise folder.error(f"{found[max(found)]} can't be one of {world} ranks. Move it out of the folder.")
-    return found, {rank: f"model_world_size_{world}_rank_{rank}.pt" for rank in range(world) if rank not in found}
+    return rank_files.has_rank_files(source)
 
 
 def read(source: Input) -> Checkpoint:
-    names_count_ranks = any(map(_MODEL_FILE.fullmatch, source.names))
-    found, missing = _verl_files(source) if names_count_ranks else _accelerate_files(source)
+    files = rank_files.find(source)
+    found = files.found
     loader, entries = Loader(), dict[str, _Entry]()
     metadata, notes = dict[str, str](), dict[str, None]()
+    processes: dict[int, Process] = {}
     for rank, name in found.items():
         with parsing(source.path / name):
             rebuilder = rebuilder_for(str(source.path / name))
@@ -91,14 +76,16 @@ def read(source: Input) -> Checkpoint:
             # By way of a Checkpoint, which marks clashes.
             for key, tensor in source.checkpoint(content.named_tensors(), {}, "dtensor").items():
                 _add(entries, key, tensor, rank, rebuilder)
+                if isinstance(tensor.source, RankPiece) and tensor.source.process:
+                    processes[rank] = tensor.source.process
         metadata = content.metadata | metadata
         notes |= dict.fromkeys(content.notes)
+    missing = files.missing(processes)
     is_plain = all(entry.pieces is None and not entry.first.source.problem for entry in entries.values())
-    is_only_rank = names_count_ranks and len(found) + len(missing) == 1
-    if is_plain and not is_only_rank:
+    if is_plain and files.world != 1:
         cause = (
-            f"the ranks' files {some_of(list(found.values()))} hold no DTensors, so nothing says how their tensors "
-            f"fit together. If each has the whole model, open one of them."
+            f"the ranks' files {some_of(list(found.values()))} hold no DTensors or ShardedTensors, so nothing says how "
+            f"their tensors fit together. If each has the whole model, open one of them."
         )
         raise source.error(f"{missing_ranks(missing)}, and {cause}") if missing else unsupported(source, cause)
     if missing:
@@ -132,21 +119,33 @@ def _add(entries: dict[str, _Entry], name: str, tensor: Tensor, rank: int, rebui
         problem = f"rank {rank} has it as another kind of tensor ({tensor.dtype} {tensor.shape}) than earlier ranks do"
         entry.failure = entry.failure or Broken(first.dtype, problem)
     elif isinstance(source, RankPiece) and entry.pieces is not None and not entry.failure:
-        unfit = dtype_problem(tensor.dtype)
-        found = Absent(tensor.dtype, unfit) if unfit else placed(tensor, source.state, rank, rebuilder)
+        found = _placed(name, tensor, source, rank, rebuilder)
         if isinstance(found, Absent):
             entry.failure = found
             return
-        # Two ranks at one place are on different meshes, and then no placement says that they are replicas.
-        marks = tuple(_mark(piece.tensor) or rank for piece in found.pieces)
-        if entry.marks.setdefault(found.coordinates, marks) != marks:
-            entry.failure = Absent(tensor.dtype, _ON_SEVERAL_MESHES)
-        for piece in found.pieces:
-            if damage := piece.tensor.source.problem:
-                entry.failure = Broken(tensor.dtype, f"on rank {rank}, {damage}")
-            entry.pieces.setdefault((piece.corner, piece.tensor.shape), piece)
+        for place, pieces in found:
+            # Two ranks at one place are in different groups, and nothing that they record says that they are replicas.
+            marks = tuple(_mark(piece.tensor) or rank for piece in pieces)
+            if entry.marks.setdefault(place, marks) != marks:
+                entry.failure = Absent(tensor.dtype, _ON_SEVERAL_MESHES)
+            for piece in pieces:
+                if damage := piece.tensor.source.problem:
+                    entry.failure = Broken(tensor.dtype, f"on rank {rank}, {damage}")
+                entry.pieces.setdefault((piece.corner, piece.tensor.shape), piece)
     elif not is_split:
         entry.varies |= _mark(tensor) != _mark(first)
+
+
+def _placed(name: str, whole: Tensor, source: RankPiece, rank: int, rebuilder: Rebuilder) -> list[Placed] | Absent:
+    if problem := dtype_problem(whole.dtype):
+        return Absent(whole.dtype, problem)
+    if source.is_dtensor:
+        found = placed(whole, source.state, rank, rebuilder)
+        return found if isinstance(found, Absent) else [found]
+    if _FLAT_PARAMETER.fullmatch(name):
+        return _FlatParameter(whole.dtype, _FLATTENED)
+    shards = sharded_tensor.local_shards(source, rank, rebuilder)
+    return shards if isinstance(shards, Absent) else [Placed(shard.corner, [shard]) for shard in shards]
 
 
 def _mark(tensor: View) -> Hashable:
