@@ -16,6 +16,7 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
+from jax_files import save_tree
 
 import tensorsmith as ts
 from tensorsmith.arrays import fills
@@ -383,6 +384,19 @@ def hdf5_chunks(stock):
 def distributed(stock):
     state = {"w": torch.from_numpy(stock.normal())}
     return stock.opened("dcp", lambda path: dcp.save(state, checkpoint_id=path))["w"], stock.normal()
+
+
+@case("Compressed", 1)
+def compressed_chunk(stock):
+    return stock.opened("orbax", lambda path: save_tree(path, {"w": stock.normal()}))["w"], stock.normal()
+
+
+@case("Mosaic", 1)
+def compressed_columns(stock):
+    def write(path):
+        save_tree(path, {"w": stock.normal()}, chunks={"w": (ROWS // 2, COLUMNS // 4)}, zarr3=True)
+
+    return stock.opened("orbax columns", write)["w"], stock.normal()
 
 
 @case("_Generated", 0)

@@ -14,7 +14,7 @@ from tensorsmith.base.layout import Layout, Shape, as_shape
 from tensorsmith.core.tensor import Tensor
 from tensorsmith.errors import FormatError
 from tensorsmith.formats.base import stored_tensor
-from tensorsmith.formats.flax.trees import dtype_named, unreadable
+from tensorsmith.formats.flax.trees import dtype_named, is_placeholder, unreadable
 from tensorsmith.formats.messagepack import Parser
 from tensorsmith.formats.unlisted import stray_bytes
 from tensorsmith.sources.mosaic import Mosaic, Piece
@@ -94,6 +94,12 @@ class _FoundArray(Exception):
 class _Search(Parser):
     """It stops at the start of the first array, so that a file which is cut short after that is still known."""
 
+    def value(self, depth: int = 0, key: object = None) -> Any:
+        value = super().value(depth, key)
+        if is_placeholder(value):
+            raise _FoundArray
+        return value
+
     def extension(self, code: int, length: int, depth: int) -> Any:
         if code in (_ARRAY, _SCALAR) and _ARRAY_START.match(self.peek(2)):
             raise _FoundArray
@@ -106,5 +112,5 @@ def has_array(storage: Storage) -> bool:
     except _FoundArray:
         return True
     except FormatError:
-        return False
+        pass
     return False

@@ -1,6 +1,6 @@
 """A compressed chunk, which is often a whole array, decoded as it is read.
 
-Reading in order takes only a decoder's window, and the decoder is *parked* between reads. An array that is cut into
+Reading in order takes only a cursor with its window, which is *parked* between reads. An array that is cut into
 columns has one for each column. If those are too many, or a read goes backwards, the chunk is decoded into a temporary
 file, where it is held until its last element is read. So no order of reading decodes it over and over.
 """
@@ -8,16 +8,11 @@ file, where it is held until its last element is read. So no order of reading de
 from __future__ import annotations
 
 import os
-import sys
 import threading
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 from itertools import count
-from typing import Any
 
-from zlib_ng import zlib_ng
-
-from tensorsmith.base import extras, limits
 from tensorsmith.base.units import KIB, MIB
 from tensorsmith.dtype import DTYPES, DType
 from tensorsmith.errors import FormatError
@@ -25,106 +20,42 @@ from tensorsmith.formats.hdf5 import held
 from tensorsmith.sources.source import Source
 from tensorsmith.sources.stored import Stored
 from tensorsmith.storage.base import Storage
+from tensorsmith.storage.compression import COMPRESSIONS, Compression, Cursor
+from tensorsmith.storage.decoded import fetched_ahead
 
-CODECS = ("zstd", "gzip", "zlib")
+# By zarr's names for them.
+CODECS = {each.name: each for each in COMPRESSIONS if each.name in ("zstd", "gzip", "zlib")}
 
-_STEP = 256 * KIB
-_ANY_DEFLATE_HEADER = 32 + zlib_ng.MAX_WBITS
-# Of all parked decoders together. At Orbax's levels, zstd's window has at most 2 MiB.
-_PARKED_BYTES = 40 * MIB
-_LARGEST_WINDOW = 2 * MIB
-_DECODER_BYTES = 3 * _STEP  # besides its window
-
-
-class _Stream:
-    """The decoded bytes, from their start."""
-
-    def __init__(self, encoded: Storage, codec: str) -> None:
-        self.position = 0
-        self._encoded, self._encoded_position = encoded, 0
-        if encoded.network and not encoded.sequential:
-            from tensorsmith.storage.read_ahead import ReadAhead
-
-            self._encoded = ReadAhead(encoded)
-        self._is_zstd = codec == "zstd"
-        if self._is_zstd:
-            module = "compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd"
-            library = extras.require(module, "orbax", f"{encoded.path}: reading zstd")
-            self._decoder, self._failure = library.ZstdDecompressor(), library.ZstdError
-        else:
-            self._decoder, self._failure = zlib_ng.decompressobj(_ANY_DEFLATE_HEADER), zlib_ng.error
-
-    def damaged(self, cause: object) -> FormatError:
-        return FormatError(
-            f"{self._encoded.path}: a compressed chunk is damaged ({cause}). If it was downloaded, fetch it again."
-        )
-
-    def _more(self) -> bytes:
-        size = min(_STEP, self._encoded.size - self._encoded_position)
-        self._encoded_position += size
-        return self._encoded.read(self._encoded_position - size, size) if size else b""
-
-    def read(self, most: int) -> bytes:
-        """Empty only at the end."""
-        decoder: Any = self._decoder
-        while not decoder.eof:
-            # zstd's decoder keeps the input that it hasn't used, and zlib's hands it back.
-            has_input = self._is_zstd and not decoder.needs_input
-            data = b"" if has_input else getattr(decoder, "unconsumed_tail", b"") or self._more()
-            try:
-                piece: bytes = decoder.decompress(data, min(most, _STEP))
-            except self._failure as error:
-                raise self.damaged(error) from error
-            if piece:
-                self.position += len(piece)
-                return piece
-            if not (data or has_input or decoder.eof):
-                raise self.damaged("it ends early")
-        return b""
-
-    def pieces(self, stop: int, size: int) -> Iterator[bytes]:
-        """Up to `stop`, of the `size` bytes that it must have."""
-        while self.position < stop:
-            piece = self.read(stop - self.position)
-            if not piece:
-                raise self.damaged("it is shorter than its shape")
-            if self.position == size and self.read(1):  # which checks its checksum too, if it has one
-                raise self.damaged("it is longer than its shape")
-            yield piece
-
-
-def charge(encoded: Storage, budget: limits.Budget) -> None:
-    """Spend what some zstd data decodes to."""
-    stream = _Stream(encoded, "zstd")
-    while piece := stream.read(_STEP):
-        budget.spend(len(piece))
+_PARKED_BYTES = 40 * MIB  # of all parked cursors together
+_LARGEST_WINDOW = 2 * MIB  # of zstd, at the levels that Orbax uses
+_CURSOR_BYTES = 640 * KIB  # besides its window
 
 
 class _Parked:
-    """The streams that wait for their next read, the latest last."""
+    """The cursors that wait for their next read, the latest last."""
 
     def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._streams: OrderedDict[Compressed, _Stream] = OrderedDict()
+        self._lock = threading.RLock()
+        self._cursors: OrderedDict[Compressed, Cursor] = OrderedDict()
         self._nbytes = 0
 
-    def take(self, chunk: Compressed) -> _Stream | None:
+    def take(self, chunk: Compressed) -> Cursor | None:
         with self._lock:
-            self._nbytes -= chunk.decoder_bytes if chunk in self._streams else 0
-            return self._streams.pop(chunk, None)
+            self._nbytes -= chunk.cursor_bytes if chunk in self._cursors else 0
+            return self._cursors.pop(chunk, None)
 
-    def add(self, chunk: Compressed, stream: _Stream) -> None:
+    def add(self, chunk: Compressed, cursor: Cursor) -> None:
         with self._lock:
-            self._nbytes += 0 if chunk in self._streams else chunk.decoder_bytes
-            self._streams[chunk] = stream
+            self.take(chunk)  # another thread's
+            self._cursors[chunk] = cursor
+            self._nbytes += chunk.cursor_bytes
             while self._nbytes > _PARKED_BYTES:
-                self._nbytes -= self._streams.popitem(last=False)[0].decoder_bytes
+                self.take(next(iter(self._cursors)))
 
     def release_all(self, owner: Owner) -> None:
         with self._lock:
-            for chunk in [chunk for chunk in self._streams if chunk.owner is owner]:
-                del self._streams[chunk]
-                self._nbytes -= chunk.decoder_bytes
+            for chunk in [chunk for chunk in self._cursors if chunk.owner is owner]:
+                self.take(chunk)
 
 
 _by_process: dict[int, _Parked] = {}  # a forked child could find its parent's lock taken
@@ -149,7 +80,7 @@ class Owner:
 class Compressed(Source):
     __slots__ = ("_codec", "_encoded", "_is_begun", "_nbytes", "_number", "owner")
 
-    def __init__(self, encoded: Storage, codec: str, dtype: DType, size: int, owner: Owner) -> None:
+    def __init__(self, encoded: Storage, codec: Compression, dtype: DType, size: int, owner: Owner) -> None:
         super().__init__(dtype)
         self.owner = owner
         self._encoded, self._codec, self._nbytes = encoded, codec, dtype.nbytes(size)
@@ -157,8 +88,8 @@ class Compressed(Source):
         self._is_begun = False
 
     @property
-    def decoder_bytes(self) -> int:
-        return _DECODER_BYTES + min(self._nbytes, _LARGEST_WINDOW)
+    def cursor_bytes(self) -> int:
+        return _CURSOR_BYTES + min(self._nbytes, _LARGEST_WINDOW)
 
     @property
     def inputs(self) -> Sequence[Source]:
@@ -172,29 +103,44 @@ class Compressed(Source):
     def sequential(self) -> Storage:
         return self._encoded.sequential or self._encoded
 
+    def _new_cursor(self) -> Cursor:
+        return Cursor(fetched_ahead(self._encoded) or self._encoded, self._codec)
+
+    def _pieces(self, cursor: Cursor, stop: int) -> Iterator[bytes]:
+        while cursor.position < stop:
+            piece = cursor.read(stop - cursor.position)
+            # Reading on at the end checks the checksum too, if there is one.
+            if not piece or (cursor.position == self._nbytes and cursor.read(1)):
+                raise FormatError(
+                    f"{self._encoded.path}: a chunk doesn't decode to the {self._nbytes:,} bytes that its shape needs. "
+                    f"If it was downloaded, fetch it again."
+                )
+            yield piece
+
     def read_runs(self, starts: Sequence[int], counts: Sequence[int], out: memoryview) -> None:
+        self._encoded.read_runs((), (), out[:0])  # which fails if the file has changed, or is closed
         offsets, sizes = self.dtype.each_nbytes(starts), self.dtype.each_nbytes(counts)
-        stream = _parked().take(self)
+        cursor = _parked().take(self)
         for number, (offset, size) in enumerate(zip(offsets, sizes, strict=True)):
-            if stream is None or stream.position > offset:
+            if cursor is None or cursor.position > offset:
                 if offset and self._is_begun:
                     self._read_held(offsets[number:], sizes[number:], out)
                     return
-                stream, self._is_begun = _Stream(self._encoded, self._codec), True
-            for _ in stream.pieces(offset, self._nbytes):
+                cursor, self._is_begun = self._new_cursor(), True
+            for _ in self._pieces(cursor, offset):
                 pass
-            for piece in stream.pieces(offset + size, self._nbytes):
+            for piece in self._pieces(cursor, offset + size):
                 out[: len(piece)] = piece
                 out = out[len(piece) :]
-        if stream and stream.position < self._nbytes:
-            _parked().add(self, stream)
+        if cursor and cursor.position < self._nbytes:
+            _parked().add(self, cursor)
 
     def _read_held(self, offsets: Sequence[int], sizes: Sequence[int], out: memoryview) -> None:
         store, key = held.store(), held.Key(self.owner, b"", (self._number,))
         with store.lock:
             tile = store.get(key)
             if tile is None:
-                pieces = _Stream(self._encoded, self._codec).pieces(self._nbytes, self._nbytes)
+                pieces = self._pieces(self._new_cursor(), self._nbytes)
                 tile = store.add_large(key, pieces, self._nbytes, self._nbytes, is_shuffled=False)
             assert isinstance(tile.content, Storage), "a large tile is in the temporary file"
             tile.content.read_runs(offsets, sizes, out)

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from tensorsmith.base import limits
 from tensorsmith.core.tensor import Tensor
-from tensorsmith.errors import UnknownFormatError, some_of
+from tensorsmith.errors import some_of
 from tensorsmith.formats.base import Input
 from tensorsmith.formats.flax import serialization, trees
 from tensorsmith.formats.orbax import folders, zarr
@@ -46,13 +46,9 @@ def read_tree(source: Input, tally: zarr.Tally) -> Tree:
         root = leaves.filled_in(saved, {_name(entry): entry for entry in entries})
     elif entries:
         raise source.error(f"its file {folders.AGGREGATE!r} is missing, which has some of the tree's values")
-    elif "tree_metadata" in record:
-        root = {}
     else:
-        raise UnknownFormatError(
-            f"{source.path}: this Orbax tree lacks its {folders.STRUCTURE}, which says what it holds. "
-            f"If it was copied or downloaded, that is incomplete."
-        )
+        root = leaves.unstructured()
+        notes = [f"the tree's structure and plain values, as it has no {folders.STRUCTURE}"]
     return Tree(root, [*notes, *leaves.notes], record.get("custom_metadata"))
 
 
@@ -112,6 +108,16 @@ class _Leaves:
     def notes(self) -> list[str]:
         unlisted = [name for name in zarr.arrays_in(self._store) if name not in self._read]
         return [f"the arrays {some_of(unlisted)}, which the tree doesn't list"] if unlisted else []
+
+    def unstructured(self) -> dict[str, Any]:
+        """The store's arrays, for want of a tree."""
+        arrays = {name: self._stored(name, None) for name in zarr.arrays_in(self._store)}
+        if not arrays:
+            raise self._source.error(
+                f"this Orbax tree lacks its {folders.STRUCTURE}, which says what it holds. "
+                f"If it was copied or downloaded, that is incomplete."
+            )
+        return arrays
 
     def listed(self, entry: dict[str, Any]) -> Any:
         kind = entry["value_metadata"]["value_type"]

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import Any
 
-from tensorsmith.base import limits
 from tensorsmith.core.checkpoint import Checkpoint
 from tensorsmith.errors import UnknownFormatError, some_of
 from tensorsmith.formats.base import Input
@@ -16,6 +15,7 @@ from tensorsmith.formats.orbax.zarr import Tally
 
 _VERSION_1_MARK = "orbax.checkpoint"
 _BOOKKEEPING = (folders.STEP_METADATA, _VERSION_1_MARK, "commit_success.txt")
+_DEEPEST_ITEM = 2  # a random key is an item that has two of its own
 _METRICS = "metrics"  # an item that the manager adds
 _JSON_FILES = ("metadata", "data.json", _METRICS)  # one of which is all that an item of JSON has
 
@@ -45,6 +45,7 @@ class _Reader:
         self.notes: list[str] = []
         self.beside: dict[str, Any] = {}
         self.tally = Tally(source)
+        self._has_tree = False
 
     def only_step(self, root: Input) -> Any:
         names = folders.steps_in(root)
@@ -63,27 +64,31 @@ class _Reader:
         """A checkpointer that has no manager saves a tree straight into the step's folder."""
         _require_finished(folder, folder.path.name)
         if folders.STEP_METADATA in folder.names:
-            record = folder.child(folders.STEP_METADATA).json()
-            self._keep("custom_metadata", record.get("custom_metadata"))
-            if record.get("commit_timestamp_nsecs", True) is None:
-                self.notes.append(f"anything that is still to be written, as {folders.STEP_METADATA} has no commit")
+            self._read_record(folder)
         if folders.is_tree(folder):
             return self.tree(folder)
         items = self._items(folder, 0)
-        if items is None:
-            found = some_of(visible_names(folder), 8)
+        if not self._has_tree:
             raise UnknownFormatError(
-                f"{folder.path}: this step of an Orbax checkpoint has no tree of arrays, only {found}. "
-                f"If it was copied or downloaded, that is incomplete."
+                f"{folder.path}: this step of an Orbax checkpoint has no tree of arrays, only "
+                f"{some_of(visible_names(folder), 8)}. If it was copied or downloaded, that is incomplete."
             )
-        if not isinstance(items, dict):
-            return items
         self._keep(_METRICS, items.pop(_METRICS, None))
         # The names under which the library saves a tree that was given none.
         unnamed = ("state", "pytree") if _VERSION_1_MARK in folder.names else ("default",)
         return next((items[name] for name in unnamed if list(items) == [name]), items)
 
+    def _read_record(self, step: Input) -> None:
+        record = step.child(folders.STEP_METADATA).json()
+        self._keep("custom_metadata", record.get("custom_metadata"))
+        if record.get("commit_timestamp_nsecs", True) is None:
+            self.notes.append(f"anything that is still to be written, as {folders.STEP_METADATA} records no commit")
+        handlers = record.get("item_handlers")  # by item, if it has items
+        if isinstance(handlers, dict) and (lacking := [name for name in handlers if name not in step.names]):
+            self.notes.append(f"the items {some_of(lacking)}, which were saved but are not in the folder")
+
     def tree(self, source: Input) -> Any:
+        self._has_tree = True
         tree, notes, custom = read_tree(source, self.tally)
         self.notes += notes
         self._keep("custom_metadata", custom)
@@ -95,13 +100,14 @@ class _Reader:
 
     def _items(self, folder: Input, depth: int) -> Any:
         """A tree, JSON, or more items by name. None if it is none of those."""
-        limits.NESTING.check(depth, folder.path)
         _require_finished(folder, folder.path.name)
         if folders.is_tree(folder):
             return self.tree(folder)
         names = [name for name in visible_names(folder) if name not in _BOOKKEEPING]
         if len(names) == 1 and names[0] in _JSON_FILES and not (file := folder.child(names[0])).is_folder:
             return file.json()
+        if depth == _DEEPEST_ITEM:
+            return None
         found = {name: self._items(folder.child(name), depth + 1) for name in names}
         items = {name: item for name, item in found.items() if item is not None}
         if items and (others := [name for name in names if name not in items]):

@@ -12,14 +12,16 @@ from typing import Any, NamedTuple, Protocol
 from urllib.parse import unquote
 
 from tensorsmith.base import extras, limits
+from tensorsmith.base.units import MIB
 from tensorsmith.errors import FormatError, UnknownFormatError
 from tensorsmith.formats.base import Input
-from tensorsmith.formats.orbax import compressed
+from tensorsmith.formats.orbax.compressed import CODECS
 from tensorsmith.formats.orbax.folders import MANIFEST
 from tensorsmith.storage.base import InMemory, Storage
+from tensorsmith.storage.compression import Cursor
 
 # A node has a magic number, its length and a version, then a byte for its compression, its body, and a CRC-32C.
-_COMPRESSION_AT, _BODY_AT = 13, 14
+_COMPRESSION_AT, _BODY_AT, _CRC_BYTES = 13, 14, 4
 _ZSTD = b"\x01"
 
 
@@ -82,7 +84,9 @@ class _Database:
         self._bytes.spend(node.size)
         data = node.read(0, node.size)
         if data[_COMPRESSION_AT:_BODY_AT] == _ZSTD:  # tensorstore would unpack it whatever its size
-            compressed.charge(node.window(_BODY_AT, node.size - _BODY_AT), self._bytes)
+            cursor = Cursor(InMemory(node.path, data[_BODY_AT:-_CRC_BYTES]), CODECS["zstd"])
+            while piece := cursor.read(MIB):
+                self._bytes.spend(len(piece))
         memory = self._tensorstore.KvStore.open({"driver": "memory"}).result()
         memory[MANIFEST] = data
         try:

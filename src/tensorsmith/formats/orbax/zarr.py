@@ -201,7 +201,7 @@ def _in_shard(key: str, shard: Storage, index_bytes: int) -> list[Storage | None
 def _source(key: str, encoded: Storage, array: _Array, tally: Tally) -> Source:
     dtype, size = array.dtype, prod(array.chunk_shape)
     if array.codecs:
-        source = Compressed(encoded, array.codecs[0], dtype, size, tally.owner)
+        source = Compressed(encoded, CODECS[array.codecs[0]], dtype, size, tally.owner)
         return ByteSwapped(source, dtype) if array.is_big_endian else source
     if encoded.size != dtype.nbytes(size):
         raise LostValueError(f"its chunk {key!r} should have {dtype.nbytes(size):,} bytes, but has {encoded.size:,}")
