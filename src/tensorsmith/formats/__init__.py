@@ -46,24 +46,28 @@ def _built_in(name: str, module: str, *extensions: str, can: Iterable[Ability] =
 
 
 # The only formats that are folders.
-_SHARDED = (
+_FOLDERS = (
     _built_in("dcp", "sharded.dcp"),
     _built_in("dtensor", "sharded.ranks"),
     _built_in("deepspeed", "sharded.zero"),
     _built_in("dcp-safetensors", "sharded.hf_writer"),
+    _built_in("meta", "sharded.meta"),
+    _built_in("orbax", "orbax"),
+    _built_in("tensorflow", "tensorflow"),
 )
 # In the order in which they are tried: the commonest first, and those with the weakest signature last.
 BUILT_IN = (
     _built_in("safetensors", "safetensors", ".safetensors", ".sft", can=("metadata", "shards", "in order")),
     _built_in("pytorch", "pytorch", ".pt", ".pth", ".bin", ".ckpt", can=("ties",), writer="pytorch.write"),
     _built_in("gguf", "gguf", ".gguf", can=("metadata", "typed metadata", "quantized")),
-    *_SHARDED,
+    *_FOLDERS,
     _built_in("npy", "numpy.npy", ".npy"),
     _built_in("npz", "numpy.npz", ".npz"),
     _built_in("hdf5", "hdf5", ".h5", ".hdf5", can=("ties",)),
     _built_in("ndlist", "djl", ".ndlist"),
     _built_in("burnpack", "burn.pack", ".bpk", can=("metadata",)),
     _built_in("burn", "burn.record"),
+    _built_in("flax", "flax"),
     _built_in("onnx", "onnx"),
     Format("raw", None, f"{__name__}.raw", (".dat",)),
 )
@@ -92,10 +96,11 @@ def _plug_ins() -> list[Format]:
 
 def identify(source: Input) -> Any:
     """The module that reads a file or a folder, going by its content. None if there is none."""
-    for format in _SHARDED if source.is_folder else every_format():
-        if format.reader and (module := import_module(format.reader)).sniff(source):
-            return module
-    return None
+    if source.reader is None:
+        candidates = _FOLDERS if source.is_folder else every_format()
+        readers = (import_module(format.reader) for format in candidates if format.reader)
+        source.reader = next((module for module in readers if module.sniff(source)), None)
+    return source.reader
 
 
 def read(source: Input) -> Checkpoint:

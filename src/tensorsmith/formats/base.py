@@ -25,7 +25,7 @@ from tensorsmith.errors import ArgumentError, FormatError, MemoryLimitError, Ten
 from tensorsmith.sources.source import Broken
 from tensorsmith.sources.stored import Stored
 from tensorsmith.storage import system
-from tensorsmith.storage.base import Storage
+from tensorsmith.storage.base import File, Storage
 from tensorsmith.storage.places import Place, names_in, open_file
 
 if TYPE_CHECKING:
@@ -40,6 +40,7 @@ class Input:
     def __init__(self, path: Place, scope: Scope) -> None:
         self.path = path
         self.scope = scope
+        self.reader: Any = None  # the module of its format, once that is identified
         self._has_folder = True
 
     @classmethod
@@ -47,6 +48,12 @@ class Input:
         """For bytes that are no file of their own: part of one, or in memory. They can't refer to other files."""
         source = cls(Path(storage.path), scope)
         source.is_folder, source.storage, source._has_folder = False, storage, False
+        return source
+
+    def with_content(self, storage: Storage) -> Input:
+        """The same place, read as a file of these bytes, such as those that it decompresses to."""
+        source = Input(self.path, self.scope)
+        source.is_folder, source.storage, source._has_folder = False, storage, self._has_folder
         return source
 
     @cached_property
@@ -73,7 +80,8 @@ class Input:
 
     @cached_property
     def storage(self) -> Storage:
-        return self.scope.attach(open_file(self.path))
+        storage = open_file(self.path)
+        return self.scope.attach(storage) if isinstance(storage, File) else storage  # a member closes with its archive
 
     @cached_property
     def head(self) -> bytes:

@@ -10,6 +10,7 @@ WEIGHTS = re.compile(
     r"\.(safetensors|sft|bin|pt|pth|th|ckpt|pkl|h5|hdf5|keras|msgpack|onnx|onnx_data|gguf|ot|tflite|np[yz]|distcp)$",
     re.IGNORECASE,
 )
+CONTAINERS = re.compile(r"(\.tar)?\.(tar|tgz|zip|nemo|mar|gz|zst|xz|bz2|lz4|lzma|z)$", re.IGNORECASE)
 INDEX = re.compile(r"\.index(\.\w+)?\.json$", re.IGNORECASE)
 # How the notes on other checkpoints in the folder begin.
 TRAINING_STATE_NOTE, OTHER_MODELS_NOTE = "the training state in", "the other models in"

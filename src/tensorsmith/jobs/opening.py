@@ -57,7 +57,7 @@ def _read(spec: JobSpec, scope: Scope) -> list[Model]:
     variant = spec.option("variant")
     if not spec.is_portable:
         return [with_parts_marked(each) for each in spec.sources if isinstance(each, Model)]
-    models = [read_model(Input(place, scope), variant) for place in spec.places]
+    models = [read_model(Input(place, scope), variant, spec.option("root")) for place in spec.places]
     mark_parts(models)
     return models
 

@@ -2,22 +2,34 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 from tensorsmith import formats
 from tensorsmith.errors import some_of
 from tensorsmith.formats.base import Input
+from tensorsmith.formats.containers import is_member, unwrapped
 from tensorsmith.formats.names import visible_names
 from tensorsmith.models import checkpoints
 from tensorsmith.models.model import Miss, Model
 from tensorsmith.models.weights import entry_points
 
 
-def read_model(source: Input, variant: str | None = None) -> Model:
-    """All that it lists, broken entries included."""
-    if source.is_folder and not formats.identify(source):
-        model = _read_folder(source, variant)
+def read_model(source: Input, variant: str | None = None, root: str | None = None) -> Model:
+    """All that it lists, broken entries included. `root` may pick one of an archive's checkpoints."""
+    source = unwrapped(source)
+    if source.is_folder and is_member(source):
+        from tensorsmith.models.archives import read_archive
+
+        model = read_archive(source, root, partial(_read, variant=variant), variant)
     else:
-        model = Model.of(checkpoints.read(source), variant)
+        model = _read(source, variant)
     return _checked_for(variant, model, source) if variant else model
+
+
+def _read(source: Input, variant: str | None) -> Model:
+    if source.is_folder and not formats.identify(source):
+        return _read_folder(source, variant)
+    return Model.of(checkpoints.read(source), variant)
 
 
 def _read_folder(folder: Input, variant: str | None) -> Model:

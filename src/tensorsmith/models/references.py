@@ -1,14 +1,18 @@
-"""A model as a recipe or an adapter names it: by a path, a URL, or `owner/name@revision` on the Hub."""
+"""A model as people name it: by a path, a URL, or `owner/name@revision` on the Hub."""
 
 from __future__ import annotations
 
 import os
 import re
+import warnings
 from pathlib import Path
 
-from tensorsmith.storage.places import Place, as_place
+from tensorsmith.errors import StorageError
+from tensorsmith.formats.names import CONTAINERS, WEIGHTS
+from tensorsmith.storage.places import PathLike, Place, as_place
 
-_HUB_NAME = r"(\w[\w.-]*)/\w[\w.-]*(@[\w./-]+)?"
+_HUB_NAME = r"(?P<owner>\w[\w.-]*)/(?P<name>\w[\w.-]*)(@[\w./-]+)?"
+_HUB_SITES = ("huggingface.co/", "www.huggingface.co/", "hf.co/")  # as ollama's users write it, without a scheme
 
 
 def is_local(text: str, folder: Path) -> bool:
@@ -16,10 +20,34 @@ def is_local(text: str, folder: Path) -> bool:
 
 
 def place_of(text: str, folder: Path) -> Place:
-    """From the current folder, or else from that of the file that names it, or else on the Hub."""
+    """For a name in a recipe or a config: from the current folder, or else from that file's, or else on the Hub."""
     hub = re.fullmatch(_HUB_NAME, text)
-    if hub and not is_local(hub[1], folder):
+    if hub and not is_local(hub["owner"], folder):
         return as_place(f"hf://{text}")
     place = as_place(text)
     is_beside = isinstance(place, Path) and not os.path.exists(place) and is_local(text, folder)
     return folder / text if is_beside else place
+
+
+def source_place(given: PathLike) -> Place:
+    """For a source that the user gives. What is more likely a mistyped path is never sent to the Hub."""
+    if not isinstance(given, str) or "/" not in given or os.path.lexists(given):
+        return as_place(given)
+    if given.startswith(_HUB_SITES):
+        return as_place(f"https://{given}")
+    hub = re.fullmatch(_HUB_NAME, given)
+    if hub is None or os.path.isfile(hub["owner"]) or _is_named_as_a_file(hub["name"]):
+        return as_place(given)
+    if os.path.isdir(hub["owner"]):
+        if os.path.exists(f"{given}.index"):  # the prefix of a TensorFlow checkpoint
+            return as_place(given)
+        raise StorageError(
+            f"can't read {given}: there is no such file or folder in {hub['owner']}. "
+            f"For the Hub's repository of that name, write hf://{given}"
+        ) from FileNotFoundError(given)
+    warnings.warn(f"there is no path {given}, so it is read from the Hub, as hf://{given}", stacklevel=2)
+    return as_place(f"hf://{given}")
+
+
+def _is_named_as_a_file(name: str) -> bool:
+    return bool(WEIGHTS.search(name) or CONTAINERS.search(name) or re.search(r"\.(json|index|pb|joblib)$", name))

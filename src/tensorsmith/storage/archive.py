@@ -88,6 +88,10 @@ class _MemberBytes(Window):
             self._start = start
         return self._start
 
+    @property
+    def stream_position(self) -> int:
+        return self._parent.stream_position + self._header_offset
+
     def _header_length(self, header: bytes | memoryview) -> int:
         signature, name_length, extra_length = _LOCAL_HEADER.unpack_from(header)
         if signature != SIGNATURE:

@@ -76,6 +76,11 @@ class Storage(ABC):
         """The storage around these bytes that can only be decoded from its start."""
         return None
 
+    @property
+    def stream_position(self) -> int:
+        """About where in that storage they start. It is known without reading."""
+        return 0
+
     def require(self, offset: int, size: int) -> None:
         if offset < 0 or size < 0 or offset + size > self.size:
             raise FormatError(
@@ -163,6 +168,10 @@ class Window(Storage):
     @property
     def sequential(self) -> Storage | None:
         return self._parent.sequential
+
+    @property
+    def stream_position(self) -> int:
+        return self._parent.stream_position + self._start
 
     def mapped(self, offset: int, size: int) -> memoryview | None:
         return self._parent.mapped(self.start + offset, size)

@@ -72,6 +72,10 @@ class Checked(Storage):
     def sequential(self) -> Storage | None:
         return self._inner.sequential
 
+    @property
+    def stream_position(self) -> int:
+        return self._inner.stream_position
+
     def mapped(self, offset: int, size: int) -> memoryview | None:
         return self._inner.mapped(offset, size)
 

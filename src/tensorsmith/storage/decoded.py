@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, Self
 
 from zlib_ng import zlib_ng as _zlib_ng
 
-from tensorsmith.base.units import KIB
+from tensorsmith.base.units import KIB, MIB
 from tensorsmith.errors import FormatError
 from tensorsmith.storage.base import Network, Storage
 
@@ -20,7 +20,17 @@ if TYPE_CHECKING:
 
 zlib_ng: Any = _zlib_ng  # its stubs don't have `error` as an exception
 _STEP = 256 * KIB
-_FETCHED_AHEAD = Network(requests=6, chunk_bytes=0)  # readers only decode, since other threads wait for the network
+_LEAD = 4 * MIB  # a long skip leaves a bookmark this far before its goal, since a zip is read backwards from its end
+FETCHED_AHEAD = Network(requests=6, chunk_bytes=0)  # readers only decode, since other threads wait for the network
+
+
+def fetched_ahead(encoded: Storage) -> ReadAhead | None:
+    """For bytes that come straight from a network."""
+    if not encoded.network or encoded.sequential:
+        return None
+    from tensorsmith.storage.read_ahead import ReadAhead
+
+    return ReadAhead(encoded)
 
 
 class Decoder(Protocol):
@@ -65,11 +75,7 @@ class Decoded(Storage):
         """The bytes are raw deflate, unless another decoder is given."""
         super().__init__(encoded.path, size)
         self._encoded = encoded
-        self._ahead: ReadAhead | None = None
-        if encoded.network and not encoded.sequential:
-            from tensorsmith.storage import read_ahead
-
-            self._ahead = read_ahead.ReadAhead(encoded)
+        self._ahead = fetched_ahead(encoded)
         self._decoder = decoder
 
     @property
@@ -78,11 +84,15 @@ class Decoded(Storage):
 
     @property
     def network(self) -> Network | None:
-        return self._encoded.network and _FETCHED_AHEAD
+        return self._encoded.network and FETCHED_AHEAD
 
     @property
     def sequential(self) -> Storage:
         return self._encoded.sequential or self
+
+    @property
+    def stream_position(self) -> int:
+        return self._encoded.stream_position if self._encoded.sequential else 0
 
     def _nearest(self, offset: int) -> _Bookmark:
         """A read that goes on where another stopped uses up its bookmark, so that it pushes out no other reader's."""
@@ -120,6 +130,10 @@ class Decoded(Storage):
         for offset, size in zip(offsets, sizes, strict=True):
             if mark is None or mark.position > offset:
                 mark = self._nearest(offset)
+            if offset - mark.position > 2 * _LEAD:
+                mark = self._advance(mark, offset - _LEAD, None)
+                with _bookmarks_lock:
+                    _bookmarks.append(mark)
             mark = self._advance(self._advance(mark, offset, None), offset + size, out)
             out = out[size:]
         if mark is not None and mark.position < self.size:

@@ -1,4 +1,4 @@
-"""Where a file is: a local path, or a URL that behaves like one."""
+"""Where a file is: a local path, or a URL or an archive's member that behaves like one."""
 
 from __future__ import annotations
 
@@ -8,15 +8,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
 
 from tensorsmith.errors import ArgumentTypeError
-from tensorsmith.storage.base import File
+from tensorsmith.storage.base import Storage
 from tensorsmith.storage.hidden import is_placeholder
 from tensorsmith.storage.local import LocalFile
 
 if TYPE_CHECKING:
-    from tensorsmith.storage.remote.path import RemotePath
+    from tensorsmith.storage.virtual import VirtualPath
 
-Place: TypeAlias = "Path | RemotePath"
-PathLike: TypeAlias = "str | os.PathLike[str] | RemotePath"
+Place: TypeAlias = "Path | VirtualPath"
+PathLike: TypeAlias = "str | os.PathLike[str] | VirtualPath"
 
 _URL = re.compile(r"[a-z][a-z0-9+]+://", re.IGNORECASE)
 
@@ -28,7 +28,7 @@ def as_place(given: PathLike) -> Place:
         return parse_url(given)
     if isinstance(given, str | os.PathLike):
         return Path(os.path.expanduser(os.fspath(given).removeprefix("file://")))
-    if not hasattr(given, "store"):  # as a RemotePath has, which is slow to import
+    if not hasattr(given, "denial"):  # as a VirtualPath has, which most jobs needn't import
         raise ArgumentTypeError(
             f"expected a path or a URL, not {type(given).__name__}. "
             f"For bytes there is decode(), and for tensors in memory save() and assert_close()."
@@ -46,5 +46,5 @@ def names_in(folder: Place) -> list[str]:
     return sorted(path.name for path in folder.iterdir() if not (isinstance(path, Path) and is_placeholder(path)))
 
 
-def open_file(place: Place) -> File:
+def open_file(place: Place) -> Storage:
     return LocalFile(place) if isinstance(place, Path) else place.open()

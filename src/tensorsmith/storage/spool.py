@@ -1,9 +1,9 @@
-"""A temporary copy of a stream, for a tensor whose every chunk needs bytes from all over it."""
+"""A temporary copy of a stream that is read out of order, as when every chunk of a tensor is from all over it."""
 
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
 from tensorsmith.base.units import MIB
@@ -12,15 +12,17 @@ from tensorsmith.storage import system
 from tensorsmith.storage.base import Storage
 
 
-class _Spool(Storage):
-    def __init__(self, stream: Storage, files: ExitStack) -> None:
+class Spool(Storage):
+    def __init__(self, stream: Storage, pieces: Iterable[bytes], files: ExitStack) -> None:
         from tempfile import TemporaryFile, gettempdir
 
         super().__init__(stream.path, stream.size)
-        with system.explaining("decode a transposed tensor in the folder that TMPDIR names,", gettempdir()):
+        with system.explaining(f"decode a part of {stream.path} in the folder that TMPDIR names,", gettempdir()):
             self._descriptor = files.enter_context(TemporaryFile(buffering=0)).fileno()  # noqa: SIM115
-            for start in range(0, stream.size, MIB):
-                system.write_at(self._descriptor, start, stream.read(start, min(MIB, stream.size - start)))
+            start = 0
+            for piece in pieces:
+                system.write_at(self._descriptor, start, piece)
+                start += len(piece)
 
     def read_runs(self, offsets: Sequence[int], sizes: Sequence[int], out: memoryview) -> None:
         if not system.read_runs(self._descriptor, offsets, sizes, out):
@@ -52,5 +54,6 @@ def spooling() -> Iterator[None]:
 def spooled(stream: Storage) -> Storage | None:
     """The same bytes, to be read in any order. None outside `spooling`, where they won't be needed again."""
     if _this_thread.files is not None and stream not in _this_thread.made:
-        _this_thread.made[stream] = _Spool(stream, _this_thread.files)
+        pieces = (stream.read(start, min(MIB, stream.size - start)) for start in range(0, stream.size, MIB))
+        _this_thread.made[stream] = Spool(stream, pieces, _this_thread.files)
     return _this_thread.made.get(stream)

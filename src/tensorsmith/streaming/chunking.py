@@ -5,12 +5,13 @@ The cuts depend on the tensors alone.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from math import lcm, prod
 from typing import NamedTuple, TypeAlias
 
 from tensorsmith.base.units import KIB, MIB
 from tensorsmith.sources.source import CHUNK_BYTES, WIDE_CHUNK_BYTES
+from tensorsmith.sources.stored import stored_under
 from tensorsmith.sources.view import View
 from tensorsmith.storage.base import Storage
 
@@ -103,9 +104,33 @@ def _stretches(number: int, item: Operands, nbytes: int, in_order: bool) -> Iter
         yield _Planned(Stretch(number, start, stop, step, is_wide), 1, nbytes * (stop - start) // size, streams)
 
 
-def _parts(items: Sequence[Operands], in_order: bool) -> Iterator[_Planned]:
-    batch, batch_bytes = Batch([], []), 0
-    for number, item in enumerate(items):
+def _in_stream_order(items: Sequence[Operands]) -> Iterable[tuple[int, Operands]]:
+    """Numbered. What reads a stream goes by its place there, and after the rest, since going back costs decoding."""
+    if not items or not any(tensor.source.sequential for tensor in (*items[0], *items[-1])):
+        return enumerate(items)
+    streams: dict[Storage | None, int] = {None: 0}
+
+    def place(numbered: tuple[int, Operands]) -> tuple[int, int, int]:
+        for tensor in numbered[1]:
+            for stored in stored_under(tensor.source):
+                if stream := stored.sequential:
+                    return (
+                        streams.setdefault(stream, len(streams)),
+                        stored.storage.stream_position,
+                        tensor.layout.offset,
+                    )
+        return 0, 0, 0
+
+    return sorted(enumerate(items), key=place)
+
+
+def _parts(items: Iterable[tuple[int, Operands]], in_order: bool) -> Iterator[_Planned]:
+    batch, batch_bytes, earlier = Batch([], []), 0, -1
+    for number, item in items:
+        if number != earlier + 1 and batch.items:  # a batch is of neighbours, whose writes may be joined
+            yield _Planned(batch, len(batch.items), batch_bytes)
+            batch, batch_bytes = Batch([], []), 0
+        earlier = number
         size = prod(item[0].layout.shape)
         if not size:
             continue
@@ -136,7 +161,7 @@ def _can_be_batched(item: Operands) -> bool:
     return True
 
 
-def tasks_of(items: Sequence[Operands], in_order: bool, is_waiting: bool) -> Iterator[Task]:
+def tasks_of(items: Sequence[Operands], in_order: bool, is_waiting: bool, *, may_reorder: bool) -> Iterator[Task]:
     parts: list[Stretch | Batch] = []
     data_bytes = overhead_bytes = 0
     earlier_streams: frozenset[Storage] = frozenset()
@@ -144,7 +169,8 @@ def tasks_of(items: Sequence[Operands], in_order: bool, is_waiting: bool) -> Ite
     def task() -> Task:
         return Task(parts, holds_gil=not is_waiting and data_bytes < overhead_bytes)
 
-    for part, tensors, nbytes, streams in _parts(items, in_order):
+    numbered = _in_stream_order(items) if may_reorder else enumerate(items)
+    for part, tensors, nbytes, streams in _parts(numbered, in_order):
         # One thread reads a stream, from its start to its end. Another would have to decode it all again.
         if data_bytes + overhead_bytes >= _TASK_BYTES and streams.isdisjoint(earlier_streams):
             yield task()

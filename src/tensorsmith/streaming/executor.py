@@ -80,7 +80,7 @@ class Executor:
         networks = [network_under(tensor.source) for tensor in ends]
         requests = min((network.requests for network in networks if network), default=0)
         threads = _requests_for(items, requests) if requests and self._is_default else self.threads
-        tasks = tasks_of(items, in_order, is_waiting=bool(requests))
+        tasks = tasks_of(items, in_order, is_waiting=bool(requests), may_reorder=not on_one_thread)
         run = _Run(items, tasks, work, batch_work, merge, self.advance if self._progress else None)
         with keeping_large_buffers():
             return run.finish(1 if on_one_thread else threads)

@@ -48,12 +48,12 @@ class Saved(NamedTuple):
 
 
 def pickle_member(archive: Archive) -> str | None:
-    """The shallowest `data.pkl`, leaving aside the shadow files that macOS adds when it zips."""
+    """The one shallowest `data.pkl`, leaving aside the shadow files that macOS adds when it zips."""
     found = [name for name in archive.names if name.endswith("data.pkl")]
     found = [name for name in found if name.rpartition("/")[2] == "data.pkl" and "__MACOSX" not in name]
     found.sort(key=lambda name: name.count("/"))
     if len(found) > 1 and found[0].count("/") == found[1].count("/"):
-        raise FormatError(f"{archive.storage.path}: the zip holds several checkpoints: {found[0]!r} and {found[1]!r}")
+        return None  # the zip is a container of unzipped checkpoints
     return found[0] if found else None
 
 

@@ -1,10 +1,12 @@
 """Files on web servers, on the Hugging Face Hub and in object stores."""
 
 from tensorsmith.base.extras import require
+from tensorsmith.storage.remote.hub_pages import as_hub_url
 from tensorsmith.storage.remote.path import RemotePath
 
 
 def parse_url(url: str) -> RemotePath:
+    url = as_hub_url(url) or url
     scheme = url.partition("://")[0].lower()
     if scheme in ("hf", "http", "https"):
         require("urllib3", "remote", f"reading {scheme}://")

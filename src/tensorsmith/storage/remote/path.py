@@ -4,17 +4,18 @@ from __future__ import annotations
 
 from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import PurePosixPath
-from typing import Any
+from typing import Any, final
 
 from tensorsmith.storage.base import File
 from tensorsmith.storage.remote.file import RemoteFile
 from tensorsmith.storage.remote.store import DeniedError, Store
+from tensorsmith.storage.virtual import VirtualPath
 
 
+@final
 @dataclass(frozen=True, repr=False)
-class RemotePath:
-    """The part of pathlib.Path that formats use. What is denied doesn't exist, until opening it tells why."""
+class RemotePath(VirtualPath):
+    """What is denied doesn't exist, until opening it tells why."""
 
     store: Store
     key: str
@@ -36,23 +37,8 @@ class RemotePath:
     def __reduce__(self) -> tuple[Any, ...]:
         return RemotePath.parse, (type(self.store), self.store.url(self.key))
 
-    @property
-    def name(self) -> str:
-        return self.key.rpartition("/")[2]
-
-    @property
-    def suffix(self) -> str:
-        return PurePosixPath(self.name).suffix
-
-    @property
-    def parent(self) -> RemotePath:
-        return RemotePath(self.store, self.key.rpartition("/")[0])
-
-    def joinpath(self, *parts: str) -> RemotePath:
-        return RemotePath(self.store, "/".join(filter(None, (self.key, *parts))))
-
-    def __truediv__(self, name: str) -> RemotePath:
-        return self.joinpath(name)
+    def at(self, key: str) -> RemotePath:
+        return RemotePath(self.store, key)
 
     def is_file(self) -> bool:
         with suppress(DeniedError):
@@ -68,9 +54,6 @@ class RemotePath:
                 return bool(self.store.names(self.key))
             return False
         return not is_file and bool(self.store.names(self.key))
-
-    def exists(self) -> bool:
-        return self.is_file() or self.is_dir()
 
     def denial(self) -> DeniedError | None:
         try:
