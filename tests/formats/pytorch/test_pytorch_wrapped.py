@@ -2,6 +2,7 @@
 
 import argparse
 import array
+import collections
 import datetime
 import io
 import pickle
@@ -279,3 +280,51 @@ def test_stylegan_s_persistent_modules_give_their_state_dict(dump, call):
 
     model = torch.nn.Sequential(torch.nn.Sequential(torch.nn.Linear(2, 3)), torch.nn.BatchNorm1d(3))
     assert_holds(dump({"G": persistent(model)}), model.state_dict(), root="G")
+
+
+def test_dill_s_arrays_keep_their_names(dump, call):
+    fortran = np.asfortranarray(LARGE)
+    content = {
+        "w": call("dill._dill._create_array", *fortran.__reduce__(), None),
+        "subclass": call("dill._dill._create_array", *SMALL.__reduce__(), {"scale": LARGE}),
+    }
+    assert_holds(dump(content), {"w": fortran, "subclass": SMALL, "subclass.scale": LARGE})
+
+
+def test_dill_s_empty_bytes(dump):
+    data = pickle.dumps(np.zeros(0), 2)
+    theirs = data.replace(b"c__builtin__\nbytes\n", b"cdill._dill\n_load_type\nX\5\0\0\0bytes\x85R")
+    assert theirs != data
+    assert_holds(dump(theirs), {"tensor": np.zeros(0)})
+
+
+@pytest.mark.parametrize("made", ["builtins.dict", "collections.OrderedDict"])
+@pytest.mark.parametrize("kind", [dict, collections.OrderedDict, collections.UserDict])
+def test_a_dict_that_is_made_from_a_mapping(dump, call, made, kind):
+    prefix = "0.data." if kind is collections.UserDict else ""
+    assert_holds(dump(call(made, kind(w=SMALL, bias=LARGE))), {f"{prefix}w": SMALL, f"{prefix}bias": LARGE})
+
+
+def test_rare_plain_values_are_no_damage(dump, call):
+    content = {
+        tuple(range(2000)): "a long key",
+        "zeros": call("builtins.bytearray", 5),
+        "row": np.array([(1, SMALL)], [("id", "i4"), ("w", "O")])[0],
+        "foreign": call("numpy._core.multiarray.scalar", call("library.Quad"), b"1.5"),
+    }
+    assert_holds(path := dump(content), {"row.w": SMALL})
+    assert {"a long key", "5", "b'1.5'"} <= set(ts.open(path).metadata.values())
+
+
+def test_a_call_in_an_unknown_form_is_named_and_can_be_excluded(dump, call):
+    path = dump({"new": call("torch._utils._rebuild_tensor_v2", {"later": "release"}), "w": SMALL})
+    with pytest.raises(ts.TensorsmithError, match=r"'new'.*_rebuild_tensor_v2, in a form.*--exclude") as refusal:
+        ts.open(path)
+    assert "Error" not in str(refusal.value)
+    assert_holds(path, {"w": SMALL}, exclude="new")
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_packed_tensor_in_a_plain_pickle_is_no_damage(dump):
+    packed = torch.quantize_per_tensor(torch.ones(4), 0.1, 0, torch.quint4x2)
+    assert "packed quantised" in ts.open(dump(packed))["tensor"].source.problem

@@ -13,8 +13,9 @@ from tensorsmith.base import limits
 from tensorsmith.base.layout import Layout
 from tensorsmith.core.tensor import Tensor
 from tensorsmith.dtype import opaque
-from tensorsmith.errors import FormatError
+from tensorsmith.errors import FormatError, UnknownFormatError
 from tensorsmith.formats.base import Input, parsing
+from tensorsmith.formats.pytorch import joblib
 from tensorsmith.formats.pytorch.containers import (
     Saved,
     foreign_members,
@@ -33,8 +34,10 @@ if TYPE_CHECKING:
     from tensorsmith.storage.archive import Archive
 
 # Protocols 2 to 5 announce themselves. Before those come the legacy magic number in decimal, an
-# empty dict or list that is memoised, and a class.
-PICKLE_START = re.compile(rb"\x80[\x02-\x05]|L119547037146038801333356L|[}\]]q[\0\1]|\([dl]p[01]\n|c[\w.]+\n\w+\n[pq]")
+# empty dict or list that is memoised, and a class. Last is the header that joblib once gave to a compressed pickle.
+PICKLE_START = re.compile(
+    rb"\x80[\x02-\x05]|L119547037146038801333356L|[}\]]q[\0\1]|\([dl]p[01]\n|c[\w.]+\n\w+\n[pq]|ZF0x[0-9a-f]+L? "
+)
 _NEXT_IN_PROTOCOL_0 = re.compile(rb"(\([dl]p|g)\d+\n")  # from a Pickler whose memo is in use already
 _ZIP_START = b"PK\3\4"
 _SIGNATURE_BYTES = 256
@@ -56,6 +59,11 @@ class Objects:
         self._has_one_pickler = False
         if source.archive is not None:
             self._main = self._add_zips(source.archive)
+        elif source.head.startswith(b"ZF"):
+            raise UnknownFormatError(
+                f"{source.path}: this is the compressed format of joblib before 0.10, which tensorsmith doesn't read. "
+                f"{joblib.SAVE_AGAIN}."
+            )
         elif is_tar(source):
             from tensorsmith.formats.pytorch.tar import load_tar
 

@@ -11,8 +11,8 @@ from tensorsmith.core.tensor import Tensor
 from tensorsmith.dtype import DTYPES, DType, from_typestr, opaque
 from tensorsmith.engines import kernels
 from tensorsmith.formats.base import stored_tensor
-from tensorsmith.formats.pytorch import structured
-from tensorsmith.formats.pytorch.numpy_dtypes import field_names, is_dtype, item_bytes, numpy_dtype
+from tensorsmith.formats.pytorch import joblib, structured
+from tensorsmith.formats.pytorch.numpy_dtypes import field_names, holds_objects, is_dtype, item_bytes, numpy_dtype
 from tensorsmith.formats.pytorch.rebuild import Rebuilder
 from tensorsmith.formats.pytorch.records import Annotated, Record
 from tensorsmith.sources.cast import values_of
@@ -84,12 +84,18 @@ def reconstructed(rebuilder: Rebuilder, record: Record) -> Any:
     return Annotated(array, own) if own else array
 
 
-def jax_array(rebuilder: Rebuilder, record: Record) -> Any:
-    """(function, arguments, state, flags), of which the first three are how NumPy would pickle it."""
+def reduced_array(rebuilder: Rebuilder, record: Record) -> Any:
+    """(function, arguments, state, ...), of which the first three are how NumPy would pickle it. JAX adds flags."""
     function, arguments, state = record.arguments[:3]
     in_numpy = Record(function, arguments)
     in_numpy.state = state
     return rebuilder.meaning(in_numpy)
+
+
+def dill_array(rebuilder: Rebuilder, record: Record) -> Any:
+    """dill adds the attributes of a subclass."""
+    array, attributes = reduced_array(rebuilder, record), record.arguments[3:]
+    return Annotated(array, attributes[0]) if any(attributes) else array
 
 
 def flat_buffer(rebuilder: Rebuilder, record: Record) -> Any:
@@ -155,16 +161,18 @@ def in_side_file(rebuilder: Rebuilder, record: Record) -> Any:
         return record
     problem = (
         f"joblib before 0.10 put its data in the separate file {record.state['filename']!r}, which isn't followed. "
-        f"If you trust the files, save them again with joblib.dump(joblib.load(OLD), NEW)"
+        f"{joblib.SAVE_AGAIN}"
     )
     return Tensor(Absent(opaque("unknown"), problem), Layout((), ()))
 
 
 def scalar(rebuilder: Rebuilder, record: Record) -> Any:
     dtype_record, data = record.arguments
+    if not is_dtype(dtype_record):  # another library's
+        return record
+    if holds_objects(dtype_record):
+        return rebuilder.meaning(data)
     dtype, big_endian = numpy_dtype(dtype_record)
-    if dtype.name.startswith("O"):
-        return data
     storage = rebuilder.stored_bytes(data)
     rebuilder.steps.spend(storage.size // 64)
     raw = storage.read(0, storage.size)

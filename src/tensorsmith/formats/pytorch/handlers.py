@@ -126,6 +126,7 @@ def _quantized(rebuilder: Rebuilder, record: Record) -> Tensor:
     from tensorsmith.formats.pytorch import compact
 
     storage, offset, shape, strides, (_, scales, zero_points, *axis) = record.arguments[:5]
+    storage = rebuilder.storage(storage)
     if isinstance(storage, StorageView) and "x" in storage.whole.class_name:  # QUInt4x2 and QUInt2x4
         return compact.undecoded("packed quantised", DTYPES["float32"], as_shape(rebuilder.integers(shape)))
 
@@ -160,6 +161,8 @@ def _bytes(rebuilder: Rebuilder, record: Record) -> Any:
     content = unwrapped_bytes(record)
     if isinstance(content, Blob):
         return latin1_bytes(content) if content.kind == "text" else content
+    if not isinstance(content, str | bytes):  # such as a length, or a list of numbers
+        return record
     storage = rebuilder.stored_bytes(content)
     return storage.read(0, storage.size)
 
@@ -199,7 +202,7 @@ _HANDLERS: dict[str, Handler] = {
     "torch.distributed._shard.sharded_tensor.api.ShardedTensor": _sharded_tensor,
     "torch.nn.parameter.Parameter": _variable,
     "torch.autograd.variable.Variable": _variable,
-    "torch.storage._load_from_bytes": lambda self, record: self.meaning(self.nested_storage(record)),
+    "torch.storage._load_from_bytes": lambda self, record: self.meaning(self.storage(record)),
     "torch.nn.parameter.UninitializedParameter": _uninitialized,
     "torch.nn.parameter.UninitializedBuffer": _uninitialized,
     "torch.fx.graph_module.reduce_graph_module": lambda self, record: Annotated(None, record.arguments[0]),
@@ -231,7 +234,8 @@ for _class in ("PosixPath", "WindowsPath", "PurePosixPath", "PureWindowsPath"):
 
 _HANDLERS["builtins.tuple"], _HANDLERS["builtins.eval"] = paddle.named_tensor, paddle.dense_tensor
 for _function in ("array._reconstruct_array", "device_array.reconstruct_device_array"):
-    _HANDLERS[f"jax._src.{_function}"] = arrays.jax_array
+    _HANDLERS[f"jax._src.{_function}"] = arrays.reduced_array
+_HANDLERS["dill._dill._create_array"] = _HANDLERS["dill.dill._create_array"] = arrays.dill_array
 # By the function's name alone, since each project has its own copy of the module.
 _IN_ANY_MODULE = {
     "_reconstruct_persistent_obj": _persistent_object,
@@ -239,7 +243,7 @@ _IN_ANY_MODULE = {
     "ZNDArrayWrapper": arrays.in_side_file,
 }
 
-_RUN_OTHER_CODE = ("torch.fx.", "torch.distributed.", "jax.", "builtins.eval")
+_RUN_OTHER_CODE = ("torch.fx.", "torch.distributed.", "jax.", "dill.", "builtins.eval")
 _FAMILIAR = {name for name in _HANDLERS if not name.startswith(_RUN_OTHER_CODE)} | {
     "collections.OrderedDict",
     joblib.WRAPPER,

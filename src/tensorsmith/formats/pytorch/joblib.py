@@ -20,6 +20,7 @@ from tensorsmith.formats.pytorch.cursor import Cursor
 from tensorsmith.formats.pytorch.records import Blob, Global, Record
 
 WRAPPER = "joblib.numpy_pickle.NumpyArrayWrapper"  # scikit-learn once had a copy, under `sklearn.externals`
+SAVE_AGAIN = "If you trust it, save it again with joblib.dump(joblib.load(OLD), NEW)"
 _FROM_BUFFER = Global("numpy._core.numeric._frombuffer")
 
 

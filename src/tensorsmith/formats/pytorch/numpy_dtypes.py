@@ -25,7 +25,7 @@ def numpy_dtype(record: Record) -> tuple[DType, bool]:
     dtype = DTYPES.get(code.removeprefix("ml_dtypes."))
     if dtype is None or dtype.block_size > 1:  # ml_dtypes doesn't pack
         dtype = from_typestr(code)
-    return dtype, record.state[1] == ">"
+    return dtype, code.startswith(">") if record.state is None else record.state[1] == ">"
 
 
 def holds_objects(record: Record) -> bool:

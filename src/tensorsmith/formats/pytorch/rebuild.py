@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import operator
+import struct
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
 from tensorsmith.base import limits
 from tensorsmith.base.layout import Layout, as_integers, as_shape
 from tensorsmith.core.tensor import Tensor, as_tensor
-from tensorsmith.dtype import DType
+from tensorsmith.dtype import DType, opaque
+from tensorsmith.errors import TensorsmithError
 from tensorsmith.formats.pytorch.containers import load_stream
 from tensorsmith.formats.pytorch.records import Annotated, Blob, OldString, Record
 from tensorsmith.formats.pytorch.tensor_shortcut import Form, TensorRecord
@@ -22,6 +24,17 @@ from tensorsmith.storage.base import InMemory, Storage
 from tensorsmith.storage.decoded import Decoded, Latin1Decoder
 
 Handler: TypeAlias = Callable[["Rebuilder", Any], Any]
+
+_STEPS_OF_A_FAILURE = 20
+
+
+def _in_unknown_form(record: Record) -> Tensor:
+    """An entry in place of an error, which names the place and leaves the rest of the file to be had."""
+    problem = (
+        f"it is pickled as a call of {record.name:.200}, in a form that tensorsmith doesn't know. "
+        f"Unless its own library loads it, the file is damaged"
+    )
+    return Tensor(Broken(opaque("unknown"), problem), Layout((), ()))
 
 
 class Rebuilder:
@@ -58,9 +71,17 @@ class Rebuilder:
         self._depth += 1
         if self._depth > self._deepest:
             raise limits.NESTING.refusal(self.path)
-        meaning = handler(self, value)
-        self._depth -= 1
-        return meaning
+        try:
+            return handler(self, value)
+        except TensorsmithError:
+            raise
+        except (struct.error, ValueError, TypeError, LookupError, AttributeError):
+            if not isinstance(value, Record):
+                raise
+            self.steps.spend(_STEPS_OF_A_FAILURE)
+            return _in_unknown_form(value)
+        finally:
+            self._depth -= 1
 
     def _ordinary_tensor(self, record: TensorRecord) -> Any:
         """Only the first of each form goes through the handler's checks. The others differ from it in storage alone."""
@@ -101,8 +122,7 @@ class Rebuilder:
 
     def view(self, storage: Any, offset: int, shape: Any, strides: Any, dtype: DType | None = None) -> Tensor:
         """The tensor that views a storage. `dtype` overrides the storage's own."""
-        if isinstance(storage, Record) and storage.name == "torch.storage._load_from_bytes":
-            storage = self.nested_storage(storage)
+        storage = self.storage(storage)
         dtype = dtype or storage.dtype
         if dtype.kind == "opaque":
             absent = Absent(dtype, f"its dtype torch.{dtype} has no defined values")
@@ -118,9 +138,11 @@ class Rebuilder:
         source: Source = Broken(dtype, problem) if problem else storage.whole.source(dtype)
         return as_tensor(unpaired(source, layout))
 
-    def nested_storage(self, record: Record) -> Any:
-        """`pickle.dump` of a tensor embeds each storage as a whole legacy file."""
-        return load_stream(self.stored_bytes(record.arguments[0]), self.steps).pickle.root
+    def storage(self, value: Any) -> Any:
+        """A StorageView. `pickle.dump` of a tensor embeds each storage as a whole legacy file."""
+        if isinstance(value, Record) and value.name == "torch.storage._load_from_bytes":
+            return load_stream(self.stored_bytes(value.arguments[0]), self.steps).pickle.root
+        return value
 
     def stored_bytes(self, value: Any, size: int | None = None) -> Storage:
         """Bytes in any of their pickled forms. Long ones are never loaded, and given their size they aren't read."""

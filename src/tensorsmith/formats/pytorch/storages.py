@@ -108,9 +108,10 @@ class StorageTable:
         return storage
 
     def resolve(self, identifier: Any) -> Any:
-        if isinstance(identifier, tuple) and identifier[0] == "module":
+        kind = identifier[0] if isinstance(identifier, tuple) and identifier else None
+        if kind == "module":
             return identifier[1]  # a class, followed by its source code, which is of no use to us
-        if not isinstance(identifier, tuple) or identifier[0] != "storage":
+        if kind != "storage":
             return Record(None, (identifier,))
         _, class_name, key, _device, size, *view = identifier
         if not isinstance(key, str | int):

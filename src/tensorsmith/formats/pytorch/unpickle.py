@@ -264,11 +264,19 @@ class _Machine:
             arguments = arguments.arguments  # a named tuple, or torch.Size
         if not (isinstance(function, Global) and function in _DICT_CLASSES):
             return Record(function, arguments, keywords)
+        if arguments and isinstance(arguments[0], Record) and not (arguments[0].entries or arguments[0].items):
+            return Record(function, arguments, keywords)  # only the object that it is made from knows its items
         record = Record(function, ())
-        if arguments:  # Python 2 passes a list of pairs
-            self._steps.spend(len(arguments[0]))
-            self._set_items(record, [part for pair in arguments[0] for part in pair[:2]])
+        if arguments:
+            self._set_items(record, self._keys_and_values(arguments[0]))
         return record
+
+    def _keys_and_values(self, content: Any) -> list[Any]:
+        """Of what a dict is made from: a list of pairs, as Python 2 passes, or a mapping."""
+        if isinstance(content, Record):
+            content = content.entries or content.items
+        self._steps.spend(len(content))
+        return [part for pair in (content.items() if isinstance(content, dict) else content) for part in pair[:2]]
 
     def _reduce(self) -> Record:
         arguments = self._stack.pop()
@@ -330,10 +338,10 @@ class _Machine:
             if isinstance(part, tuple):
                 parts.extend(part[: _LONGEST_KEY + 1])
             if len(parts) > _LONGEST_KEY:
-                raise ValueError("a dict key that is nested too deeply")
+                break
         self._steps.spend(len(parts))
-        # A frozenset is read as a list, which can't be hashed.
-        return Record(None, (key,)) if any(isinstance(part, list) for part in parts) else key
+        has_set = any(isinstance(part, list) for part in parts)  # a frozenset is read as a list, which has no hash
+        return Record(None, (key,)) if has_set or len(parts) > _LONGEST_KEY else key
 
     def _set_item(self) -> None:
         value, key = self._stack.pop(), self._stack.pop()

@@ -11,9 +11,17 @@ from tensorsmith.storage.decoded import Decoded, Latin1Decoder
 _CONTINUATION_BYTES = bytes(range(0x80, 0xC0))  # of UTF-8
 
 
+def _class_name(record: Record) -> str:
+    """dill fetches a built-in class with a call."""
+    match record.function:
+        case Record(name="dill._dill._load_type" | "dill.dill._load_type", arguments=(str(name),)):
+            return f"builtins.{name}"
+    return record.name
+
+
 def unwrapped_bytes(value: Any) -> Any:
     """The bytes, or the Latin-1 text, inside the calls that older protocols wrap bytes in."""
-    if isinstance(value, Record) and value.name in ("builtins.bytes", "builtins.bytearray"):
+    if isinstance(value, Record) and _class_name(value) in ("builtins.bytes", "builtins.bytearray"):
         value = value.arguments[0] if value.arguments else b""
     if isinstance(value, Record) and value.name == "_codecs.encode":  # protocol 2 has no bytes
         value = value.arguments[0]
