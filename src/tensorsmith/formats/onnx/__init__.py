@@ -16,8 +16,8 @@ from tensorsmith.core.checkpoint import Checkpoint
 from tensorsmith.core.tensor import Tensor
 from tensorsmith.errors import FormatError, some_of
 from tensorsmith.formats.base import Input, bytes_of
-from tensorsmith.formats.onnx.protobuf import BYTES, VARINT, Field, Wire
 from tensorsmith.formats.onnx.tensors import Tensors, pairs
+from tensorsmith.formats.protobuf import BYTES, VARINT, Field, Wire
 from tensorsmith.formats.unlisted import Unlisted
 
 # The fields of ModelProto.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from itertools import islice
 
 from tensorsmith.base.layout import MAX_RANK, Layout, as_shape
@@ -11,13 +11,14 @@ from tensorsmith.core.tensor import Tensor
 from tensorsmith.dtype import DTYPES, DType, opaque
 from tensorsmith.errors import FormatError, StorageError
 from tensorsmith.formats.base import Input, stored_tensor
-from tensorsmith.formats.onnx.protobuf import (
+from tensorsmith.formats.protobuf import (
     BYTES,
     FIXED32,
     FIXED64,
     VARINT,
     WIDTHS,
     Field,
+    Numbers,
     Repeated,
     Run,
     Wire,
@@ -43,34 +44,6 @@ _DTYPE_NAMES = {
     **dict(enumerate(("float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz", "uint4", "int4"), 17)),
     **dict(enumerate(("float4_e2m1fn", "float8_e8m0fnu", "uint2", "int2", "float6_e2m3fn", "float6_e3m2fn"), 23)),
 }
-
-
-class _Numbers(Storage):
-    """The bytes that a field of numbers would be as raw data. Counting them must wait: it reads them all."""
-
-    def __init__(self, name: str, numbers: Repeated, dtype: DType, size: int) -> None:
-        super().__init__(numbers.path, dtype.nbytes(size))
-        self._name, self._numbers, self._block = name, numbers, dtype.block_bytes
-        self._is_six_bit = dtype.name.startswith("float6_")
-        self._per_block = 4 if self._is_six_bit else 2 if dtype.kind == "complex" else 1
-
-    def read_runs(self, offsets: Sequence[int], sizes: Sequence[int], out: memoryview) -> None:
-        import numpy
-
-        if (found := self._numbers.count()) != (needed := self.size // self._block * self._per_block):
-            raise FormatError(
-                f"{self.path}: the file is damaged: {self._name!r} needs {needed:,} numbers, but has {found:,}. "
-                f"To go on without it, use --exclude."
-            )
-        word = f"<u{max(1, self._block // self._per_block)}"
-        for offset, size in zip(offsets, sizes, strict=True):
-            first, count = offset // self._block * self._per_block, size // self._block * self._per_block
-            parts = (part.astype(word).tobytes() for part in self._numbers.read(first, first + count))
-            data = b"".join(parts)
-            if self._is_six_bit:
-                bits = numpy.unpackbits(numpy.frombuffer(data, "u1")[:, None], axis=1, count=6, bitorder="little")
-                data = numpy.packbits(bits, bitorder="little").tobytes()
-            out[:size], out = data, out[size:]
 
 
 def pairs(wire: Wire, entries: Iterable[Field]) -> dict[str, str]:
@@ -153,7 +126,7 @@ class Tensors:
         given = sum(stop - start for start, stop, _ in runs)
         if not 0 < layout.size // dtype.block_size <= given:  # a number takes a byte at least
             return _misfit(dtype, layout, given)
-        numbers = _Numbers(name, Repeated(self._source.storage, runs, wire), dtype, layout.size)
+        numbers = Numbers(name, Repeated(self._source.storage, runs, wire), dtype, layout.size)
         return Tensor(Stored(numbers, dtype), layout)
 
     def _external(self, where: dict[str, str], dtype: DType, layout: Layout) -> Tensor:

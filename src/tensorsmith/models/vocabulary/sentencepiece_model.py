@@ -7,7 +7,7 @@ from array import array
 
 from tensorsmith.base import limits
 from tensorsmith.formats.base import Input
-from tensorsmith.formats.onnx.protobuf import Field, Wire
+from tensorsmith.formats.protobuf import Field, Wire
 from tensorsmith.models.tokenizer_json import read_bytes
 from tensorsmith.models.vocabulary.tokens import BYTE, NORMAL
 from tensorsmith.storage.base import InMemory

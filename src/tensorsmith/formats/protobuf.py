@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tensorsmith.base import limits
 from tensorsmith.base.units import KIB
+from tensorsmith.dtype import DType
 from tensorsmith.errors import FormatError
 from tensorsmith.storage.base import Storage
 
@@ -75,7 +76,7 @@ class Wire:
         raise self.damaged(position, "no field starts there")
 
     def fields(self, message: Field) -> Iterator[Field]:
-        position = self._content(message).start
+        position = self._delimited(message).start
         while position < message.stop:
             self.steps.spend()
             field = self.field(position)
@@ -95,18 +96,21 @@ class Wire:
                 groups[field.number].append(field)
         return list(groups.values())
 
-    def _content(self, field: Field) -> Field:
+    def _delimited(self, field: Field) -> Field:
         if field.wire != BYTES:
             raise self.damaged(field.start, "there is a number in the place of text or a message")
         return field
 
-    def text(self, *fields: Field) -> str:
+    def content(self, *fields: Field) -> bytes:
         """Of the last field, which by the protocol replaces the others. Empty if there is none."""
         if not fields:
-            return ""
-        _, _, start, stop, _ = self._content(fields[-1])
+            return b""
+        _, _, start, stop, _ = self._delimited(fields[-1])
         self.text_bytes.spend(stop - start)
-        return self.read(start, stop - start).decode(errors="backslashreplace")
+        return self.read(start, stop - start)
+
+    def text(self, *fields: Field) -> str:
+        return self.content(*fields).decode(errors="backslashreplace")
 
     def integers(self, field: Field) -> Iterator[int]:
         """Of a repeated field, packed or not."""
@@ -118,6 +122,39 @@ class Wire:
 
 def _signed(value: int) -> int:
     return value - (value >> 63 << 64)
+
+
+def varint_in(data: bytes, start: int) -> tuple[int, int]:
+    """As `Wire.varint`, for bytes in memory. Bad ones raise what `parsing` reports."""
+    value = data[start]
+    if value < 0x80:
+        return value, start + 1
+    value &= 0x7F
+    for index in range(1, _LONGEST_VARINT):
+        byte = data[start + index]
+        value |= (byte & 0x7F) << 7 * index
+        if byte < 0x80:
+            return value, start + index + 1
+    raise ValueError("a number doesn't end")
+
+
+def decoded(message: bytes, steps: limits.Budget) -> tuple[dict[int, int], dict[int, list[bytes]]]:
+    """A small message at once, which is several times quicker: its unsigned varints, and its texts and messages."""
+    steps.spend(1 + len(message) // 2)
+    numbers, contents, position = dict[int, int](), dict[int, list[bytes]](), 0
+    while position < len(message):
+        tag, position = varint_in(message, position)
+        if tag & 7 == VARINT:
+            numbers[tag >> 3], position = varint_in(message, position)
+        elif tag & 7 == BYTES:
+            length, start = varint_in(message, position)
+            position = start + length
+            contents.setdefault(tag >> 3, []).append(message[start:position])
+        else:
+            position += WIDTHS[tag & 7]
+    if position > len(message):
+        raise ValueError("a field is longer than the message that holds it")
+    return numbers, contents
 
 
 class Run(NamedTuple):
@@ -184,3 +221,31 @@ class Repeated:
             number = bisect_right(firsts, start) - 1
             yield self._decode(pieces[number])[start - firsts[number] : stop - firsts[number]]
             start = firsts[number + 1]
+
+
+class Numbers(Storage):
+    """The bytes that a field of numbers would be as raw data. Counting them must wait: it reads them all."""
+
+    def __init__(self, name: str, numbers: Repeated, dtype: DType, size: int) -> None:
+        super().__init__(numbers.path, dtype.nbytes(size))
+        self._name, self._numbers, self._block = name, numbers, dtype.block_bytes
+        self._is_six_bit = dtype.name.startswith("float6_")
+        self._per_block = 4 if self._is_six_bit else 2 if dtype.kind == "complex" else 1
+
+    def read_runs(self, offsets: Sequence[int], sizes: Sequence[int], out: memoryview) -> None:
+        import numpy
+
+        if (found := self._numbers.count()) != (needed := self.size // self._block * self._per_block):
+            raise FormatError(
+                f"{self.path}: the file is damaged: {self._name!r} needs {needed:,} numbers, but has {found:,}. "
+                f"To go on without it, use --exclude."
+            )
+        word = f"<u{max(1, self._block // self._per_block)}"
+        for offset, size in zip(offsets, sizes, strict=True):
+            first, count = offset // self._block * self._per_block, size // self._block * self._per_block
+            parts = (part.astype(word).tobytes() for part in self._numbers.read(first, first + count))
+            data = b"".join(parts)
+            if self._is_six_bit:
+                bits = numpy.unpackbits(numpy.frombuffer(data, "u1")[:, None], axis=1, count=6, bitorder="little")
+                data = numpy.packbits(bits, bitorder="little").tobytes()
+            out[:size], out = data, out[size:]

@@ -1,0 +1,41 @@
+"""TensorFlow's checkpoints, SavedModels and frozen graphs, read without TensorFlow.
+
+    checkpoint                        text, which names the latest prefix
+    PREFIX.index, PREFIX.data-N-of-M  a tensor bundle (bundle.py), whose index is a LevelDB table (table.py)
+    PREFIX, or PREFIX-N-of-M          the older kind, which is one such table (slices.py)
+    PREFIX.meta                       a graph without weights
+    saved_model.pb, variables/        a graph, and a bundle whose prefix is `variables`
+    NAME.pb                           a graph whose weights are constants (graph.py)
+
+Any of these files stands for its whole checkpoint, and so does their folder (finding.py).
+"""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from tensorsmith.core.checkpoint import Checkpoint
+from tensorsmith.formats.base import Input
+from tensorsmith.formats.tensorflow import signs
+
+
+def sniff(source: Input) -> bool:
+    return signs.is_own_folder(source) if source.is_folder else signs.is_own_file(source)
+
+
+def read(source: Input) -> Checkpoint:
+    from tensorsmith.formats.tensorflow import finding
+
+    return finding.read(source)
+
+
+def file_for_prefix(path: Path) -> Path | None:
+    """TensorFlow names a checkpoint by what its files start with, such as `model.ckpt-1000`, which is no file."""
+    import glob
+
+    prefix = glob.escape(str(path))
+    digits = "[0-9]" * 5
+    for ending in (".index", f".data-{digits}-of-{digits}", f"-00000-of-{digits}"):
+        if files := glob.glob(prefix + ending):
+            return Path(min(files))
+    return None
