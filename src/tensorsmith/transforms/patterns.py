@@ -6,14 +6,30 @@ import fnmatch
 import re
 from collections.abc import Callable, Collection, Iterable, Sequence
 
+from tensorsmith.base.text import printable
 from tensorsmith.errors import ArgumentError, some_of, suggestion
 from tensorsmith.models.model import Miss
 
 
+def _with_braces(glob: str) -> Callable[[str], bool]:
+    from tensorsmith.transforms.braces import Braced
+
+    return Braced(glob).matches
+
+
 def matcher(*globs: str) -> Callable[[str], bool]:
-    """`*` crosses dots. A name always matches itself, even one with brackets in it."""
+    """`*` crosses dots. A name always matches itself, and braces match as text besides what they stand for."""
     expression = re.compile("|".join(map(fnmatch.translate, globs)) or "(?!)")
-    return lambda name: name in globs or bool(expression.match(name))
+    braced = [_with_braces(glob) for glob in globs if "{" in glob]
+
+    def matches(name: str) -> bool:
+        if name in globs or expression.match(name):
+            return True
+        return bool(braced) and any(each(name) for each in braced)
+
+    if any("\\" in glob for glob in globs):  # as a listing spells the characters that it can't print
+        return lambda name: matches(name) or (not name.isprintable() and matches(printable(name)))
+    return matches
 
 
 def no_match(names: Collection[str], option: str, glob: str, where: str) -> str:
