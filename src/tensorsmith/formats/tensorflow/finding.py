@@ -28,7 +28,7 @@ def read(source: Input) -> Checkpoint:
     if signs.is_state(source):
         return _read_folder(_folder_of(source))
     if signs.is_data(name):
-        return _read_prefix(source, re.sub(signs.DATA_SUFFIX, "", name))
+        return _read_found(source, re.sub(signs.DATA_SUFFIX, ".index", name))
     if signs.is_table(source):
         return _read_table(source)
     if name.endswith(".meta"):
@@ -67,23 +67,24 @@ def _old_shards(file: Input) -> list[Input]:
     return shards
 
 
-def _read_prefix(beside: Input, prefix: str) -> Checkpoint:
-    index = beside.child(f"{prefix}.index")
-    if not index.exists:
+def _read_found(beside: Input, name: str) -> Checkpoint:
+    """An index may be known of only through its data files."""
+    table = beside.child(name)
+    if not table.exists:
         raise beside.error(
-            f"this TensorFlow checkpoint lacks {index.path.name!r}, which has the names and shapes of its tensors. "
+            f"this TensorFlow checkpoint lacks {name!r}, which has the names and shapes of its tensors. "
             f"Put that file beside the data."
         )
-    return _read_table(index)
+    return _read_table(table)
 
 
 def _read_beside_graph(meta: Input) -> Checkpoint:
     prefix = meta.path.name.removesuffix(".meta")
     if meta.child(f"{prefix}.index").exists:
-        return _read_prefix(meta, prefix)
+        return _read_found(meta, f"{prefix}.index")
     folder = _folder_of(meta)
     if name := _checkpoints_in(folder).get(prefix):
-        return _read_table(folder.child(name))
+        return _read_found(folder, name)
     raise UnknownFormatError(
         f"{meta.path}: a TensorFlow .meta file has only a graph. The weights would be in {prefix + '.index'!r} "
         f"and its .data files, which are not beside it."
@@ -92,13 +93,13 @@ def _read_beside_graph(meta: Input) -> Checkpoint:
 
 def _read_saved_model(file: Input, *, is_named: bool) -> Checkpoint:
     """Its constants stand for it only if it has no variables, and only if the graph's own file was asked for."""
+    if cause := failed_download(file):
+        raise file.error(cause)
     index = file.child(_VARIABLES)
     if index.exists and len(checkpoint := _read_table(index)):
         return checkpoint.derive(notes=[f"the graph in {file.path.name!r}, with any constants in it"])
     if file.path.suffix == ".pbtxt":
         raise UnknownFormatError(f"{file.path}: this SavedModel has no saved variables, and a graph as text isn't read")
-    if cause := failed_download(file):
-        raise file.error(cause)
     graph = Graph(file, is_saved_model=True)
     if graph.variables and not index.exists:
         raise file.error(
@@ -113,26 +114,28 @@ def _read_saved_model(file: Input, *, is_named: bool) -> Checkpoint:
     return graph.checkpoint()
 
 
-def _checkpoints_in(folder: Input) -> dict[str, str]:
+def _checkpoints_in(folder: Input, latest: str | None = None) -> dict[str, str]:
     """The file to open for each prefix. Only names that TensorFlow would give are looked into."""
     names, found = visible_names(folder), {}
     with_data = {re.sub(signs.DATA_SUFFIX, "", name) for name in names if signs.is_data(name)}
-    with_graph = {name.removesuffix(".meta") for name in names if name.endswith(".meta")}
+    mentioned = {latest, *(name.removesuffix(".meta") for name in names if name.endswith(".meta"))}
     for name in names:
         if name.endswith(".index"):
             prefix = name.removesuffix(".index")
             if prefix in with_data or signs.is_table(folder.child(name)):
                 found[prefix] = name
             continue
+        if signs.is_data(name) or name.endswith(".meta"):
+            continue
         prefix = _without_shard(name)
-        if prefix not in found and prefix in with_graph and signs.is_table(folder.child(name)):
+        if prefix not in found and (prefix in mentioned or ".ckpt" in name) and signs.is_table(folder.child(name)):
             found[prefix] = name
     return found | {prefix: f"{prefix}.index" for prefix in sorted(with_data - found.keys())}
 
 
 def _without_shard(name: str) -> str:
     match = _OLD_SHARD.fullmatch(name)
-    return match[1] if match and not signs.is_data(name) else name
+    return match[1] if match else name
 
 
 def _latest(folder: Input) -> str | None:
@@ -150,7 +153,8 @@ def _unescaped(escape: re.Match[bytes]) -> bytes:
 
 
 def _read_folder(folder: Input) -> Checkpoint:
-    found, latest = _checkpoints_in(folder), _latest(folder)
+    latest = _latest(folder)
+    found = _checkpoints_in(folder, latest)
     if latest and latest not in found and folder.child(f"{latest}.index").exists:  # a web server lists no names
         found[latest] = f"{latest}.index"
     saved_model = next((name for name in signs.SAVED_MODELS if name in folder.names), None)
@@ -158,21 +162,20 @@ def _read_folder(folder: Input) -> Checkpoint:
         checkpoint, notes = _read_saved_model(folder.child(saved_model), is_named=False), list[str]()
         chosen = saved_model
     else:
-        prefix, notes = _choose(folder, found, latest)
-        chosen = found[prefix]
-        checkpoint = _read_prefix(folder, prefix) if chosen.endswith(".index") else _read_table(folder.child(chosen))
+        chosen, notes = _choose(folder, found, latest)
+        checkpoint = _read_found(folder, chosen)
     if others := [name for name in dict.fromkeys((*found.values(), *model_names(folder))) if name != chosen]:
         notes.append(f"{OTHER_MODELS_NOTE} {some_of(others)}")
     return checkpoint.derive(notes=notes)
 
 
 def _choose(folder: Input, found: dict[str, str], latest: str | None) -> tuple[str, list[str]]:
-    """A prefix, and the note if it is not the one that the state file names."""
+    """A file, and the note if it is not the one that the state file names."""
     if latest is not None and latest in found:
-        return latest, []
+        return found[latest], []
     if len(found) == 1:
         notes = [] if latest is None else [f"{latest!r}, which the file 'checkpoint' names but the folder lacks"]
-        return next(iter(found)), notes
+        return next(iter(found.values())), notes
     causes = [] if latest is None else [f"the file 'checkpoint' names {latest!r}, which the folder lacks"]
     if found:
         causes.append(f"there are several checkpoints: {some_of(list(found.values()), 8)}. Name the one to read")

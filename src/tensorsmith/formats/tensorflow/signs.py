@@ -15,7 +15,7 @@ SAVED_MODELS = ("saved_model.pb", "saved_model.pbtxt")
 DATA_SUFFIX = r"\.data-\d{5,}-of-\d{5,}$"
 _VARINT = rb"[\x80-\xff]{0,4}[\x01-\x7f]"
 _FIRST_RECORD = rb"\0\0" + _VARINT + rb"[\x08\x0a\x12\x1a]"  # an empty key, and a message
-_SNAPPY_START = _VARINT + rb"(?s:.{1,4})\0\0"
+_SNAPPY_START = _VARINT + rb"(?s:.{1,4})" + _FIRST_RECORD  # a size, and the tag of literal bytes
 _FIRST_NODE = rb"\x0a" + _VARINT + rb"\x0a" + _VARINT + rb"[\w.][\w./>-]*\x12[\x02-\x7f][A-Z_]\w"  # a name, an op
 
 
@@ -27,8 +27,7 @@ def is_table(file: Input) -> bool:
     """The start is tried first, since the end may be far off in a stream. One that was cut short goes by its name."""
     if re.match(_FIRST_RECORD, file.head):
         return bool(re.search(r"\.index$|\.ckpt", file.path.name)) or has_footer(file.storage)
-    may_be_compressed = re.match(_SNAPPY_START, file.head) and not file.head.startswith(b"PK")
-    return bool(may_be_compressed) and has_footer(file.storage)
+    return bool(re.match(_SNAPPY_START, file.head)) and has_footer(file.storage)
 
 
 def is_graph(file: Input) -> bool:
@@ -67,5 +66,5 @@ def is_own_folder(folder: Input) -> bool:
 
 def _shows_checkpoint(folder: Input, name: str) -> bool:
     if name == STATE_FILE:
-        return is_state(folder.child(name)) and any(each.endswith(".meta") for each in folder.names)
+        return is_state(folder.child(name))
     return name in SAVED_MODELS or is_data(name) or (name.endswith(".index") and is_table(folder.child(name)))
