@@ -3,19 +3,24 @@
 import itertools
 import json
 import shutil
+import subprocess
 import sys
 
 import ml_dtypes
 import numpy as np
 import pytest
+import tensorstore
 from jax_files import flax_bytes, orbax_store, save_tree, write_orbax, write_zarr
 from safetensors.numpy import load_file, save_file
 from web_server import serving
 
 import tensorsmith as ts
-from tensorsmith.errors import FormatError, MissingExtraError, UnknownFormatError
+from tensorsmith.base.scope import Scope
+from tensorsmith.errors import FormatError, UnknownFormatError
+from tensorsmith.formats.base import Input
 from tensorsmith.formats.hdf5 import held
 from tensorsmith.formats.orbax import compressed
+from tensorsmith.formats.orbax.stores import open_store
 from tensorsmith.storage.compression import Cursor
 
 A = np.random.default_rng(0).normal(size=(64, 48)).astype("float32")
@@ -119,7 +124,8 @@ def test_a_step_names_its_items(tmp_path):
     model = assert_holds(step, {"params.w": A, "state.m": -A})
     assert model.metadata == {"config.rate": "2", "metrics.loss": "1", "custom_metadata.by": "me"}
     assert model.origin.nested() == {"config": {"rate": 2}, "params": {"w": "params.w"}, "state": {"m": "state.m"}}
-    assert ["'ema'" in model.origin.notes[0], "'loader'" in model.origin.notes[1]] == [True, True]
+    assert "'ema'" in model.origin.notes[0]
+    assert "'loader'" in model.origin.notes[1]
     assert_holds(step / "params", {"w": A})
 
 
@@ -210,19 +216,49 @@ def test_a_name_cannot_lead_out_of_the_folder(tmp_path):
         ts.open(tmp_path / "tree")
 
 
-def test_a_shape_cannot_ask_for_endless_chunks(tmp_path):
+@pytest.mark.parametrize(("field", "limit"), [("shape", "MAX_ENTRIES"), ("chunks", "MAX_EXPANSION")])
+def test_a_shape_cannot_ask_for_endless_work(tmp_path, field, limit):
     save_tree(tmp_path, {"w": A}, ocdbt=False)
-    edit_json(tmp_path / "w" / ".zarray", lambda record: record.update(shape=[2**30, 2**30]))
-    with pytest.raises(FormatError, match="TENSORSMITH_MAX_ENTRIES"):
+    edit_json(tmp_path / "w" / ".zarray", lambda record: record.update({field: [2**30, 2**30]}))
+    with pytest.raises(FormatError, match=limit):
         ts.open(tmp_path)
 
 
-def test_only_a_database_needs_the_extra(tmp_path, monkeypatch):
-    database, files = write_orbax(tmp_path, {"w": A}), save_tree(tmp_path / "files", {"w": A}, ocdbt=False)
-    monkeypatch.setitem(sys.modules, "tensorstore", None)
-    assert_holds(files, {"w": A})
-    with pytest.raises(MissingExtraError, match=r"\[orbax\]"):
-        ts.open(database)
+def test_listing_needs_neither_tensorstore_nor_numpy(tmp_path):
+    folder = write_orbax(tmp_path, {"w": A})
+    code = "import sys, tensorsmith as ts; print(*ts.open(sys.argv[1]), *{'tensorstore', 'numpy'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", code, folder], text=True) == "w\n"
+
+
+@pytest.mark.parametrize("compression", [None, {"id": "zstd", "level": 3}])
+@pytest.mark.parametrize("node_bytes", [200, 10**6])
+def test_a_database_has_what_tensorstore_last_wrote(tmp_path, compression, node_bytes):
+    config = {"compression": compression, "max_decoded_node_bytes": node_bytes, "max_inline_value_bytes": 20}
+    store, random = orbax_store(tmp_path, ocdbt=True, **config), np.random.default_rng(0)
+
+    def assert_agrees():
+        with Scope() as scope:
+            ours = open_store(Input(tmp_path, scope))
+            found = {key: ours.get(key).read(0, ours.get(key).size) for key in ours.listing()}
+        assert found == {key.decode(): store[key] for key in store.list().result()}
+
+    for _ in range(150):  # versions, which overwrite some keys
+        store["é/" + "".join(random.choice(list("ab/"), random.integers(7)))] = random.bytes(random.integers(40))
+    assert_agrees()
+    store.delete_range(tensorstore.KvStore.KeyRange()).result()
+    assert_agrees()
+
+
+def test_a_damaged_index_of_a_shard_is_refused(tmp_path):
+    save_tree(tmp_path, {"w": A}, ocdbt=False, zarr3=True, compress=False, inner=(32, 24))
+    flip(tmp_path / "w" / "c" / "0" / "0", -20)
+    with pytest.raises(FormatError, match="shard 'w/c/0/0'"):
+        ts.open(tmp_path)
+
+
+def test_the_database_of_one_process_is_no_checkpoint(tmp_path):
+    with pytest.raises(UnknownFormatError):
+        ts.open(write_orbax(tmp_path, {"w": A}) / "ocdbt.process_0")
 
 
 @pytest.mark.usefixtures("tiny_chunks")

@@ -9,11 +9,12 @@ from tensorsmith.formats.messagepack import ARRAYS, MAPS
 from tensorsmith.formats.names import WEIGHTS, visible_names
 
 STRUCTURE, MANIFEST, AGGREGATE = "_METADATA", "manifest.ocdbt", "checkpoint"
+MANIFEST_MAGIC = b"\x0c\xdb\x3a\x2a"
 STEP_METADATA = "_CHECKPOINT_METADATA"
 UNFINISHED = ".orbax-checkpoint-tmp"  # in a folder's name until its save is done
 
 _STEP = r"(?:.+_)?(\d+)(?:\.orbax-checkpoint-tmp.*)?"
-_MANIFEST_MAGIC = b"\x0c\xdb\x3a\x2a"
+_PROCESS = "ocdbt.process_"  # starts the name of a database that has one process's share of a tree
 
 
 def stands_for_tree(file: Input) -> bool:
@@ -22,7 +23,7 @@ def stands_for_tree(file: Input) -> bool:
     if name == STRUCTURE:
         return b'"tree_metadata"' in file.head
     if name == MANIFEST:
-        return file.head.startswith(_MANIFEST_MAGIC)
+        return file.head.startswith(MANIFEST_MAGIC)
     # TensorFlow's file of this name is text, and a pickle starts as an empty map would.
     return name == AGGREGATE and bool(file.head) and file.head[0] in {*MAPS, *ARRAYS} - {0x80}
 
@@ -33,7 +34,7 @@ def _has_other_weights(folder: Input) -> bool:
 
 def is_tree(folder: Input) -> bool:
     if STRUCTURE in folder.names or MANIFEST in folder.names:
-        return True
+        return not folder.path.name.startswith(_PROCESS)
     return AGGREGATE in folder.names and not _has_other_weights(folder) and stands_for_tree(folder.child(AGGREGATE))
 
 

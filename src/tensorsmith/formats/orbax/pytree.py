@@ -8,6 +8,7 @@ whole tree as Flax's MessagePack, with a placeholder for each leaf that is store
 from __future__ import annotations
 
 import struct
+from types import NoneType
 from typing import Any, NamedTuple
 
 from tensorsmith.base import limits
@@ -20,8 +21,8 @@ from tensorsmith.formats.orbax.stores import open_store
 
 _STRINGS = "_strings.json"
 _SEQUENCE = 1  # as a key's type
-_EMPTY = {"Dict": dict, "List": list, "Tuple": tuple, "None": type(None), "NamedTuple": type(None)}
-_ARRAY_TYPES = ("jax.Array", "np.ndarray", "scalar", "ArrayHandler", "NumpyHandler", "ScalarHandler")
+_EMPTY: dict[str, type] = {"Dict": dict, "List": list, "Tuple": tuple, "None": NoneType, "NamedTuple": NoneType}
+_ARRAY_TYPES = ("jax.Array", "np.ndarray", "scalar")
 # The codes with which struct unpacks a number.
 _NUMBERS = {"bool": "?", "int32": "i", "int64": "q", "float32": "f", "float64": "d"}
 
@@ -38,7 +39,8 @@ def read_tree(source: Input, tally: zarr.Tally) -> Tree:
     record = structure.json() if structure.exists else {}
     entries = list(record.get("tree_metadata", {}).values())
     limits.ENTRIES.check(len(entries), structure.path)
-    leaves, notes = _Leaves(source, record, tally), []
+    leaves = _Leaves(source, record, tally)
+    notes: list[str] = []
     if entries and not any(map(_is_aggregated, entries)):
         root = _nested([(entry["key_metadata"], leaves.listed(entry)) for entry in entries], structure)
     elif aggregate.exists and not aggregate.is_folder:
@@ -143,7 +145,7 @@ class _Leaves:
         self._read.add(name)
         tensor = zarr.read_array(self._store, name, self._tally, is_complete=self._is_complete)
         if tensor is not None:
-            return _number(tensor) if kind in ("scalar", "ScalarHandler") else tensor
+            return _number(tensor) if kind == "scalar" else tensor
         if kind not in (*_ARRAY_TYPES, "string", None):
             return trees.absent(f"it is of the type {kind!r}, which only the program that saved it can read")
         if self._lacks_manifest and kind != "string":

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from tensorsmith.base import limits
 from tensorsmith.core.checkpoint import Checkpoint
 from tensorsmith.errors import UnknownFormatError, some_of
 from tensorsmith.formats.base import Input
@@ -29,6 +30,7 @@ def read(source: Input) -> Checkpoint:
         tree = reader.step(source)
     else:
         tree = reader.only_step(source)
+    limits.check_expansion(reader.tally.nbytes, reader.tally.stored_bytes, source.path)
     return trees.checkpoint(source, tree, "orbax", [*reader.notes, *reader.tally.notes], reader.beside)
 
 

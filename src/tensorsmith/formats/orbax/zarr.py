@@ -27,6 +27,7 @@ from tensorsmith.sources.source import Absent, Broken, Source
 from tensorsmith.sources.stored import ByteSwapped, Stored
 from tensorsmith.sources.view import View
 from tensorsmith.storage.base import InMemory, Storage
+from tensorsmith.storage.crc32c import crc32c
 
 _VERSION_2, _VERSION_3 = ".zarray", "zarr.json"
 _INDEX_ENTRY = struct.Struct("<QQ")  # a chunk's offset in its shard, and its length
@@ -143,8 +144,7 @@ def read_array(store: Store, name: str, tally: Tally, *, is_complete: bool) -> T
         )
     except LostValueError as error:
         return Tensor(Broken(array.dtype, str(error)), layout)
-    tally.nbytes += array.dtype.nbytes(layout.size)
-    limits.check_expansion(tally.nbytes, tally.stored_bytes, tally.path)
+    tally.nbytes += len(pieces) * array.dtype.nbytes(prod(array.chunk_shape))
     if len(pieces) == 1 and pieces[0].tensor.layout == layout:
         return Tensor(pieces[0].tensor.source, layout)
     return Tensor(Mosaic(array.dtype, array.shape, pieces), layout)
@@ -191,11 +191,15 @@ def _in_shard(key: str, shard: Storage, index_bytes: int) -> list[Storage | None
     count, end = index_bytes // _INDEX_ENTRY.size, shard.size - index_bytes
     if count == 1 and end > 0:  # as nearly always. Its index has nothing to tell, and may take a request to read
         return [shard.window(0, end)]
-    if end >= 0:
-        ranges = list(_INDEX_ENTRY.iter_unpack(shard.read(end, count * _INDEX_ENTRY.size)))
-        if all(offset == _NO_CHUNK or offset + length <= end for offset, length in ranges):
-            return [None if offset == _NO_CHUNK else shard.window(offset, length) for offset, length in ranges]
-    raise LostValueError(f"its shard {key!r} is truncated or damaged. If it was downloaded, fetch it again")
+    damage = LostValueError(f"its shard {key!r} is truncated or damaged. If it was downloaded, fetch it again")
+    if end < 0:
+        raise damage
+    index = shard.read(end, index_bytes)
+    entries, crc = index[: count * _INDEX_ENTRY.size], index[count * _INDEX_ENTRY.size :]
+    if crc and crc32c(entries) != int.from_bytes(crc, "little"):
+        raise damage
+    ranges = _INDEX_ENTRY.iter_unpack(entries)
+    return [None if offset == _NO_CHUNK else shard.window(offset, length) for offset, length in ranges]
 
 
 def _source(key: str, encoded: Storage, array: _Array, tally: Tally) -> Source:
