@@ -57,7 +57,7 @@ def model(tmp_path):
 
 @pytest.fixture
 def decoded_bytes(monkeypatch):
-    """Counts all that is decompressed. What is kept of a survey is as small, beside the tests' files, as it really is."""
+    """Counts all that is decompressed. A survey keeps as little of these files as it would of large ones."""
     counts, read = [], compression.Cursor.read
 
     def counting(cursor, most):

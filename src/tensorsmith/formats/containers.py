@@ -11,6 +11,7 @@ from tensorsmith import formats
 from tensorsmith.base import limits
 from tensorsmith.errors import StorageError
 from tensorsmith.formats.base import Input, parsing
+from tensorsmith.formats.names import WEIGHTS, has_weights, is_packed_model, model_names, visible_names
 from tensorsmith.storage.tar import Tar, is_tar
 
 if TYPE_CHECKING:
@@ -59,7 +60,7 @@ class _Layers:
             source = content
         if is_tar(source.head):
             tar = Tar(source.storage, self._shared().steps)
-            return source if _TORCH_TAR <= tar.names else self._as_folder(tar)
+            return source if tar.names >= _TORCH_TAR else self._as_folder(tar)
         if source.archive is not None and _holds_checkpoints(source):
             return self._as_folder(source.archive)
         return source
@@ -135,9 +136,12 @@ def _wrapped_by(source: Input) -> Input | None:
         from tensorsmith.formats.hub_cache import snapshot_in
 
         return snapshot_in(source)
-    visible = [name for name in source.names if not name.startswith(".")]
-    if len(visible) != 1 or formats.identify(source):
+    visible = visible_names(source)
+    if any(map(WEIGHTS.search, visible)) or not visible or formats.identify(source):
         return None
-    only = Input(source.path / visible[0], source.scope)
-    is_wrapper = _TORCH_PICKLE in only.names or (is_member(source) and only.is_folder)
-    return only if is_wrapper else None
+    entries = [Input(source.path / name, source.scope) for name in visible]
+    if len(entries) == 1 and (_TORCH_PICKLE in entries[0].names or (is_member(source) and entries[0].is_folder)):
+        return entries[0]
+    packed = [entry for entry in entries if is_packed_model(entry.path.name)]
+    is_alone = len(packed) == 1 and not model_names(source) and not any(map(has_weights, entries))
+    return packed[0] if is_alone else None

@@ -19,6 +19,8 @@ TRAINING_STATE_NOTE, OTHER_MODELS_NOTE = "the training state in", "the other mod
 _LATER_GGUF_PART = r"-(?!00001)\d{5}-of-\d{5}\.gguf$"  # the first part finds these
 # Where accelerate, verl, Megatron and others put the model, with small files of their own state beside it.
 _MODEL_FOLDER = r"pytorch_model(_fsdp_\d+|_\d+)?|actor|critic|mp_rank_[\d_]+|model"
+_COMPRESSED = r"\.(gz|zst|xz|bz2|lz4|lzma|z)$"
+_PACKED_MODEL = r"(?i).*\.nemo|.*(model|weights|checkpoint|ckpt).*\.(tar|tgz|zip|tar\.\w+)"
 _PIECES_FOLDER = "sharded"  # what torch consolidates the files beside it from
 _STATE_WORDS = (
     r"_(optim(i[sz]ers?)?|opt_state|sched(ulers?)?|(grad|loss)?scaler|sampler|data_?loader|rng|args|custom_checkpoint"
@@ -48,19 +50,30 @@ def is_state_tensor(name: str) -> bool:
     return bool(re.search(_STATE_TENSOR, name))
 
 
+def is_compressed_model(name: str) -> bool:
+    """Such as `model.pt.gz`, or joblib's file, which often is compressed."""
+    plain = re.sub(_COMPRESSED, "", name)
+    return plain.endswith(".joblib") or (plain != name and bool(WEIGHTS.search(plain)))
+
+
+def is_packed_model(name: str) -> bool:
+    """An archive that is named as a model's, and not as a dataset's."""
+    return bool(CONTAINERS.search(name) and re.fullmatch(_PACKED_MODEL, name))
+
+
 def visible_names(folder: Input) -> list[str]:
     return [name for name in folder.names if not name.startswith(".")]
 
 
-def _has_weights(folder: Input) -> bool:
+def has_weights(folder: Input) -> bool:
     return any(map(WEIGHTS.search, folder.names))
 
 
 def state_names(folder: Input) -> list[str]:
     """A pipeline's `scheduler/` is no state, as it has only a config. verl saves its data loader as `data.pt`."""
     names = [name for name in visible_names(folder) if is_training_state(name)]
-    names = [name for name in names if WEIGHTS.search(name) or INDEX.search(name) or _has_weights(folder.child(name))]
-    is_verl = "data.pt" in folder.names and "actor" in folder.names and _has_weights(folder.child("actor"))
+    names = [name for name in names if WEIGHTS.search(name) or INDEX.search(name) or has_weights(folder.child(name))]
+    is_verl = "data.pt" in folder.names and "actor" in folder.names and has_weights(folder.child("actor"))
     return [*names, "data.pt"] if is_verl else names
 
 
@@ -70,7 +83,9 @@ def model_names(folder: Input) -> list[str]:
     names = [name for name in visible_names(folder) if name not in state]
     indexes = [name for name in names if INDEX.search(name)]
     files = [name for name in names if WEIGHTS.search(name) and not re.search(_LATER_GGUF_PART, name)]
-    subfolders = [name for name in names if re.fullmatch(_MODEL_FOLDER, name) and _has_weights(folder.child(name))]
+    subfolders = [name for name in names if re.fullmatch(_MODEL_FOLDER, name) and has_weights(folder.child(name))]
     if found := indexes or files + subfolders:
         return found
-    return [_PIECES_FOLDER] if _PIECES_FOLDER in names and _has_weights(folder.child(_PIECES_FOLDER)) else []
+    if compressed := list(filter(is_compressed_model, names)):
+        return compressed
+    return [_PIECES_FOLDER] if _PIECES_FOLDER in names and has_weights(folder.child(_PIECES_FOLDER)) else []

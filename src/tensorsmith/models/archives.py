@@ -9,34 +9,20 @@ from tensorsmith import formats
 from tensorsmith.errors import UnknownFormatError, some_of
 from tensorsmith.formats import partial
 from tensorsmith.formats.base import Input
-from tensorsmith.formats.containers import unwrapped
 from tensorsmith.formats.names import CONTAINERS, INDEX, WEIGHTS, model_names, visible_names
 from tensorsmith.models import pipelines
-from tensorsmith.models.entry_point import NoModelError
 from tensorsmith.models.model import Model
 
 _MOST_SNIFFED = 100  # files, where none is named like a checkpoint
 
 
-def read_archive(top: Input, root: str | None, read: Callable[[Input], Model], variant: str | None) -> Model:
-    """`read` opens a file or a folder. `root` picks a member, unless it is a subtree of the archive's own model."""
-    root = (root or "").rstrip("./")
-    try:
-        model = read(top)
-    except NoModelError:
-        members = _members(top)
-        if not members:
-            raise
-        return _joined(top, members, root, read, variant)
-    if root and not any(name.startswith((f"{root}.", f"{root}/")) for name in model):
-        members = _members(top)
-        if _picked(members, root):
-            return _joined(top, members, root, read, variant)
-    return _with_others_noted(model, top)
-
-
 def _is_named_like_one(name: str) -> bool:
-    return bool(INDEX.search(name) or CONTAINERS.search(name) or (WEIGHTS.search(name) and not partial.as_shard(name)))
+    return bool(
+        INDEX.search(name)
+        or CONTAINERS.search(name)
+        or name.endswith(".joblib")
+        or (WEIGHTS.search(name) and not partial.as_shard(name))
+    )
 
 
 def _entries(folder: Input, prefix: str = "") -> Iterator[tuple[str, Input]]:
@@ -53,8 +39,8 @@ def _is_one_model(folder: Input) -> bool:
     return bool(formats.identify(folder) or is_pipeline or (has_config and model_names(folder)))
 
 
-def _members(top: Input) -> dict[str, Input]:
-    """The checkpoints, by their paths."""
+def checkpoints_in(top: Input) -> dict[str, Input]:
+    """By their paths."""
     entries = dict(_entries(top))
     named = {path: entry for path, entry in entries.items() if entry.is_folder or _is_named_like_one(entry.path.name)}
     if named or len(entries) > _MOST_SNIFFED:
@@ -72,23 +58,33 @@ def _by_name(members: Mapping[str, Input]) -> dict[str, Input]:
     return named if len(named) == len(members) else dict(members)
 
 
-def _picked(members: Mapping[str, Input], root: str) -> dict[str, Input]:
+def _picked(members: Mapping[str, Input], root: str | None) -> dict[str, Input]:
     """The one whose name or path `root` starts with, under that. `policy.optimizer` isn't inside `policy`."""
     spellings = {**_by_name(members), **members}
-    starts = [name for name in spellings if f"{root}.".startswith(f"{name}.")]
+    starts = [name for name in spellings if root and f"{root.rstrip('./')}.".startswith(f"{name}.")]
     return {name: spellings[name] for name in sorted(starts, key=len)[-1:]}
 
 
-def _joined(
-    top: Input, members: Mapping[str, Input], root: str, read: Callable[[Input], Model], variant: str | None
+def rivals_of(model: Model, top: Input, root: str | None) -> dict[str, Input]:
+    """The archive's checkpoints, if `root` is one of them and no subtree of the archive's own model."""
+    name = (root or "").rstrip("./")
+    if not name or any(key.startswith((f"{name}.", f"{name}/")) for key in model):
+        return {}
+    members = checkpoints_in(top)
+    return members if _picked(members, root) else {}
+
+
+def joined(
+    top: Input, members: Mapping[str, Input], root: str | None, read: Callable[[Input], Model], variant: str | None
 ) -> Model:
+    """Only the one that `root` picks is read, if it picks one."""
     if len(members) == 1 and not _picked(members, root):
-        return read(unwrapped(*members.values()))
+        return read(*members.values())
     wanted = _picked(members, root) or _by_name(members)
     parts, unknown = {}, []
     for name, entry in wanted.items():
         try:
-            parts[name] = read(unwrapped(entry))
+            parts[name] = read(entry)
         except UnknownFormatError as error:
             unknown.append(error)
     if not parts:
@@ -108,11 +104,11 @@ def _other_notes(paths: list[str]) -> list[str]:
     return [f"the archive's other checkpoints {some_of(paths, 8)}"] if paths else []
 
 
-def _with_others_noted(model: Model, top: Input) -> Model:
+def with_others_noted(model: Model, top: Input) -> Model:
     """A folder's files are in plain sight, and an archive's are not."""
     origins = [component.origin for component in model.components]
     used = {path for origin in origins for path in (origin.path, origin.folder, *origin.shards)}
-    if model.is_pipeline or formats.identify(top) or model.origin.folder != top.path:
+    if model.is_pipeline or model.origin.folder != top.path:
         return model
     files = (name for name in visible_names(top) if _is_named_like_one(name) and top.path / name not in used)
     unnoted = [name for name in files if not any(name in note for note in model.origin.notes)]

@@ -10,26 +10,36 @@ from tensorsmith.formats.base import Input
 from tensorsmith.formats.containers import is_member, unwrapped
 from tensorsmith.formats.names import visible_names
 from tensorsmith.models import checkpoints
+from tensorsmith.models.entry_point import NoModelError
 from tensorsmith.models.model import Miss, Model
 from tensorsmith.models.weights import entry_points
 
 
 def read_model(source: Input, variant: str | None = None, root: str | None = None) -> Model:
     """All that it lists, broken entries included. `root` may pick one of an archive's checkpoints."""
-    source = unwrapped(source)
-    if source.is_folder and is_member(source):
-        from tensorsmith.models.archives import read_archive
-
-        model = read_archive(source, root, partial(_read, variant=variant), variant)
-    else:
-        model = _read(source, variant)
+    model = _read(source, root, variant=variant)
     return _checked_for(variant, model, source) if variant else model
 
 
-def _read(source: Input, variant: str | None) -> Model:
-    if source.is_folder and not formats.identify(source):
+def _read(source: Input, root: str | None = None, *, variant: str | None) -> Model:
+    source = unwrapped(source)
+    if not source.is_folder or formats.identify(source):
+        return Model.of(checkpoints.read(source), variant)
+    if not is_member(source):
         return _read_folder(source, variant)
-    return Model.of(checkpoints.read(source), variant)
+    from tensorsmith.models import archives
+
+    try:
+        model = _read_folder(source, variant)
+    except NoModelError:
+        members = archives.checkpoints_in(source)
+        if not members:
+            raise
+    else:
+        members = archives.rivals_of(model, source, root)
+        if not members:
+            return archives.with_others_noted(model, source)
+    return archives.joined(source, members, root, partial(_read, variant=variant), variant)
 
 
 def _read_folder(folder: Input, variant: str | None) -> Model:
