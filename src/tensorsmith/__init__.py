@@ -19,6 +19,7 @@ if _TYPE_CHECKING:
     from tensorsmith.commands.encoding import encode as encode
     from tensorsmith.commands.generate import generate as generate
     from tensorsmith.commands.inspect import inspect as inspect
+    from tensorsmith.commands.load import load as load
     from tensorsmith.commands.merge import merge as merge
     from tensorsmith.commands.open import open as open
     from tensorsmith.commands.show import show as show
@@ -47,6 +48,7 @@ _HOMES = {
     "encode": "commands.encoding",
     "generate": "commands.generate",
     "inspect": "commands.inspect",
+    "load": "commands.load",
     "merge": "commands.merge",
     "open": "commands.open",
     "save": "commands.convert",

@@ -39,7 +39,7 @@ from tensorsmith.sources.product import product
 from tensorsmith.sources.rearranged import Rearranged
 from tensorsmith.sources.reinterpreted import reinterpreted
 from tensorsmith.sources.scaled import divided, scaled, shifted
-from tensorsmith.sources.source import Absent, Closed, Source, Tagged
+from tensorsmith.sources.source import Absent, Source, Tagged
 from tensorsmith.sources.stored import ByteSwapped, SignFlipped, Stored
 from tensorsmith.sources.view import View, tie_key
 from tensorsmith.sources.weighted import weighted_cast
@@ -102,7 +102,7 @@ class Case(NamedTuple):
 
 
 CASES = {}
-UNREADABLE = {"Absent", "Broken", "RankPiece", "Undecodable", "Closed"}
+UNREADABLE = {"Absent", "Broken", "_FlatParameter", "RankPiece", "Undecodable", "Closed"}
 PACKED = {"Weighted"}  # whose cases are wrapped in a cast, since the views here split blocks
 
 
@@ -461,8 +461,8 @@ def test_every_source_has_a_case(kinds):
 
 @pytest.mark.parametrize("kind", sorted(UNREADABLE))
 def test_an_unreadable_source_says_why_on_every_path(kinds, kind):
-    kind, layout = kinds[kind], Layout.row_major((2, 3))
-    source = kind(DTYPES["uint8"]) if kind is Closed else kind(DTYPES["uint8"], "it is missing")
+    arguments = {"Closed": (), "RankPiece": ("it is missing", None)}.get(kind, ("it is missing",))
+    source, layout = kinds[kind](DTYPES["uint8"], *arguments), Layout.row_major((2, 3))
     assert bool(source.problem) == isinstance(source, Absent)
     assert source.batch_key is None
     for read in (

@@ -24,7 +24,7 @@ from tensorsmith.transforms.checks import refuse_broken
 
 @taking(Saving)
 def save(
-    tensors: Mapping[str, object],
+    tensors: object,
     destination: PathLike,
     *,
     like: Checkpoint | PathLike | None = None,
@@ -34,8 +34,9 @@ def save(
 
     `like` is a model, open or by its path, whose config, tokenizer and metadata go with the tensors.
     For GGUF the values of `metadata` keep their types.
+    With `keep_nesting`, `tensors` is what `torch.save` would take: containers, plain values and tensors, at any depth.
     """
-    target, model = Destination.parse(destination, options), as_model(tensors)
+    target, model = Destination.parse(destination, options), model_of(tensors, bool(options.get("keep_nesting")))
     with Scope() as scope:
         if like is not None:
             template = Model.of(like) if isinstance(like, Checkpoint) else opened(JobSpec.of([like], {}), scope)
@@ -45,8 +46,30 @@ def save(
         return write(_bound_for(target, opened(spec, scope)), spec, options)
 
 
+def model_of(tensors: Any, keep_nesting: bool) -> Model:
+    """From what a caller gives to be written."""
+    if keep_nesting and not isinstance(tensors, Checkpoint):
+        from tensorsmith.core.nesting.intake import taken_in
+
+        return Model.of(taken_in(tensors))
+    try:
+        return as_model(tensors)
+    except ArgumentError as error:
+        if not _is_nested(tensors):
+            raise
+        advice = "To write a nested object, as torch.save does, give keep_nesting=True and a .pt file."
+        raise ArgumentError(f"{str(error).rstrip('.')}. {advice}") from error
+
+
+def _is_nested(value: object) -> bool:
+    if not isinstance(value, Mapping):
+        return isinstance(value, list | tuple)
+    return any(each is None or isinstance(each, Mapping | list | tuple | str) for each in value.values())
+
+
 def _like(template: Model, tensors: Model, *, needs_config: bool) -> Model:
     model = template.with_tensors_of(tensors)
+    model.origin = model.origin._replace(nested=tensors.origin.nested)
     if template.format == "gguf":
         from tensorsmith.formats.gguf.llama_cpp import has_own_names
 
@@ -85,7 +108,9 @@ def run(spec: JobSpec, options: Mapping[str, Any]) -> Conversion:
     if options.get("force") and not options.get("dry_run") and (finished := _finished_earlier(spec, target.path)):
         return finished
     with Scope() as scope:
-        return write(_bound_for(target, _with_tensors(opened(spec, scope))), spec, options)
+        model = opened(spec, scope)
+        has_values = spec.option("keep_nesting") and model.origin.nested is not None
+        return write(_bound_for(target, model if has_values else _with_tensors(model)), spec, options)
 
 
 def _with_tensors(model: Model) -> Model:

@@ -2,24 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import warnings
 
 from tensorsmith import formats
 from tensorsmith.base.scope import Scope
+from tensorsmith.commands.convert import model_of
 from tensorsmith.core.checkpoint import Checkpoint
-from tensorsmith.formats.base import Input
-from tensorsmith.jobs.opening import as_model
+from tensorsmith.formats.base import FilePlan, Input
 from tensorsmith.models import checkpoints
+from tensorsmith.models.model import Model
+from tensorsmith.output.conversion import refuse_flat_format
 from tensorsmith.output.writing import fill
 from tensorsmith.storage.base import InMemory
 from tensorsmith.streaming.executor import Executor
+from tensorsmith.transforms import nesting
 from tensorsmith.transforms.checks import refuse_broken, writable
 
 
-def encode(tensors: Mapping[str, object], format: str) -> bytes:
+def encode(tensors: object, format: str, *, keep_nesting: bool = False) -> bytes:
     """The bytes that `save` would write in a format such as "ndlist" or "safetensors"."""
-    checkpoint = writable(as_model(tensors))
-    plan = formats.writer_named(format).plan(checkpoint)
+    writer, model = formats.writer_named(format), model_of(tensors, keep_nesting)
+    if keep_nesting:
+        refuse_flat_format(writer.name)
+    plan = _nested_plan(model) if keep_nesting else writer.plan(writable(model))
     content = memoryview(bytearray(plan.size))
 
     def write_at(offset: int, data: bytes | memoryview) -> None:
@@ -27,6 +32,16 @@ def encode(tensors: Mapping[str, object], format: str) -> bytes:
 
     fill(plan, write_at, Executor())
     return bytes(content)
+
+
+def _nested_plan(model: Model) -> FilePlan:
+    from tensorsmith.formats.pytorch import write_nested
+
+    model = writable(nesting.with_tree(model, keep_nesting=True, dtype=None))
+    model = nesting.simplified(nesting.placed(model, keep_nesting=True), keep_nesting=True)
+    for warning in model.warnings:
+        warnings.warn(warning, stacklevel=3)
+    return write_nested.plan(model)
 
 
 def decode(data: bytes | bytearray | memoryview) -> Checkpoint:

@@ -50,6 +50,7 @@ class Origin(NamedTuple):
     # Builds that object, if it is more than a flat dict. Few jobs need it, so it isn't kept, but read again.
     nested: Callable[[], object] | None = None
     notes: tuple[str, ...] = ()  # what was passed over, each as it follows "left out"
+    notes_on_values: tuple[str, ...] = ()  # those of them that are about values which the nested object has
 
 
 def _by_name(tensors: Iterable[tuple[str, Tensor]]) -> dict[str, Tensor]:
@@ -122,7 +123,10 @@ class Checkpoint(Mapping[str, Tensor], Handle):
         return [names for names in groups.values() if len(names) > 1]
 
     def metadata_value(self, key: str) -> Any:
-        """A metadata entry with the type that it has in a GGUF file, reading a long array now. Otherwise its text."""
+        """A metadata entry with the type that it has in a GGUF file, reading a long array now. Otherwise its text.
+
+        For the values of a pickle with their types, use `load(path, exclude="*")`, which reads no tensor.
+        """
         if key not in self.metadata:
             raise MissingTensorError(f"{self.where}there is no metadata {key!r}.{suggestion(key, self.metadata)}")
         value = self.metadata[key]

@@ -70,13 +70,25 @@ class Reading(Decoding, Adapting, Selecting, Targeting, total=False):
     permute: Annotated[Permutations, Option(values.PERMUTATIONS, "reorder the axes of matching tensors", "GLOB=1,0")]
 
 
+# Those that `load` has too.
+_DType: TypeAlias = Annotated[
+    DTypeLike | None,
+    Option(values.DTYPE, "cast the floating-point tensors: bf16, fp16, fp32, fp64, float8_e4m3fn and others", "T"),
+]
+_KeepDType: TypeAlias = Annotated[Patterns, Option(GLOBS, "leave matching tensors uncast and unquantised", "GLOB")]
+_Overflow: TypeAlias = Annotated[
+    Overflow, Option(values.OVERFLOW, "for too large a value: stop (default), clamp, or allow infinity")
+]
+_Threads: TypeAlias = Annotated[int | None, Option(values.COUNT, "worker threads (default: one a core, up to 8)", "N")]
+_Progress: TypeAlias = Annotated[
+    Progress | None, Option(values.ANY, "a function, called with the bytes done and those in all")
+]
+
+
 class Changing(TypedDict, total=False):
     """What is done to a model on its way to an output."""
 
-    dtype: Annotated[
-        DTypeLike | None,
-        Option(values.DTYPE, "cast the floating-point tensors: bf16, fp16, fp32, fp64, float8_e4m3fn and others", "T"),
-    ]
+    dtype: _DType
     quantize: Annotated[
         str | None,
         Option(
@@ -93,16 +105,16 @@ class Changing(TypedDict, total=False):
         values.TensorTypes,
         Option(values.TENSOR_TYPES, "for GGUF, give matching tensors this type, such as q6_k or f16", "GLOB=TYPE"),
     ]
-    keep_dtype: Annotated[Patterns, Option(GLOBS, "leave matching tensors uncast and unquantised", "GLOB")]
-    overflow: Annotated[
-        Overflow,
-        Option(values.OVERFLOW, "for too large a value: stop (default), clamp, or allow infinity"),
-    ]
+    keep_dtype: _KeepDType
+    overflow: _Overflow
     dedupe: Annotated[bool, Option(FLAG, "write tied tensors once, and record the other names in the metadata")]
     drop_metadata: Annotated[Patterns, Option(GLOBS, "leave out matching metadata", "GLOB")]
     config: Annotated[
         Mapping[str, object] | None,
         Option(values.CONFIG, "set a key of config.json, dotted if nested, to JSON or else text", "KEY=VALUE"),
+    ]
+    keep_nesting: Annotated[
+        bool, Option(FLAG, "for a .pt, write the nested object with its plain values, as an optimizer needs it")
     ]
 
 
@@ -127,8 +139,8 @@ class Running(TypedDict, total=False):
     dry_run: Annotated[bool, Option(FLAG, "check and give the plan, but write nothing")]
     verify: Annotated[bool, Option(FLAG, "read the output back, and compare it, before publishing it")]
     force: Annotated[bool, Option(FLAG, "replace existing output")]
-    threads: Annotated[int | None, Option(values.COUNT, "worker threads (default: one a core, up to 8)", "N")]
-    progress: Annotated[Progress | None, Option(values.ANY, "a function, called with the bytes done and those in all")]
+    threads: _Threads
+    progress: _Progress
 
 
 class Distributing(TypedDict, total=False):
@@ -140,6 +152,16 @@ class Distributing(TypedDict, total=False):
     resume: Annotated[
         bool, Option(FLAG, "keep the shards that an interrupted run finished, and leave this run's if it fails")
     ]
+
+
+class Loading(Reading, total=False):
+    """The keywords of `load`."""
+
+    dtype: _DType
+    keep_dtype: _KeepDType
+    overflow: _Overflow
+    threads: _Threads
+    progress: _Progress
 
 
 class Writing(Encoding, Running, total=False):

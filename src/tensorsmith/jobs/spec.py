@@ -20,7 +20,7 @@ Sources: TypeAlias = "PathLike | Sequence[PathLike]"
 
 _DECIDING = declared(Reading, Changing, Encoding)
 # Unless they are given, these are no part of a digest, so that a run of that release can be resumed.
-_SINCE_THE_FIRST_RELEASE = ("lora", "lora_scale", "target", "imatrix", "tensor_type")
+_SINCE_THE_FIRST_RELEASE = ("lora", "lora_scale", "target", "imatrix", "tensor_type", "keep_nesting")
 
 
 def each_source(sources: Sources) -> list[PathLike]:

@@ -12,11 +12,11 @@ from tensorsmith.jobs.spec import JobSpec
 from tensorsmith.models.model import Model
 from tensorsmith.transforms import (
     blocks,
-    cast,
     checks,
     decode,
     lora,
     metadata,
+    nesting,
     parts,
     permute,
     quantize,
@@ -33,7 +33,8 @@ SOURCE_STEPS: Sequence[Step] = (
     decode.densified,
     decode.dequantized,
     lora.with_adapters,
-    select.subtree,
+    nesting.subtree,
+    nesting.with_tree,
     select.filtered,
     rename.renamed,
 )
@@ -46,12 +47,16 @@ OUTPUT_STEPS: Sequence[Step] = (
     metadata.deduped,
     metadata.with_metadata,
     blocks.in_blocks,
-    cast.cast,
+    nesting.cast,
     parts.whole_weights,
     quantize.quantized,
     metadata.fitted_metadata,
     targets.with_output_config,
+    nesting.placed,
+    nesting.simplified,
 )
+# In their place, if the model goes into memory.
+LOADING_STEPS: Sequence[Step] = (checks.writable, nesting.cast, nesting.placed)
 
 
 def apply(steps: Sequence[Step], model: Model, spec: JobSpec) -> Model:

@@ -19,13 +19,20 @@ from tensorsmith.output.plan import Plan, plan_output
 from tensorsmith.output.report import Conversion, PlannedTensor
 from tensorsmith.output.usability import warnings_for
 from tensorsmith.streaming.executor import Executor
-from tensorsmith.transforms import blocks, targets
+from tensorsmith.transforms import blocks, nesting, targets
 from tensorsmith.transforms.quantize import refuse_scheme
 
 
 def refuse_unfit(spec: JobSpec, destination: Destination, run: Mapping[str, Any]) -> None:
     """The options that this destination can't honour. It is known before anything is opened."""
     format = destination.format
+    if spec.option("keep_nesting"):
+        refuse_flat_format(format.name)
+        if spec.option("metadata") or spec.option("drop_metadata"):
+            raise ArgumentError(
+                "--keep-nesting writes the plain values where they are, and no metadata. "
+                "To change them, use load() and save() in Python."
+            )
     if (scheme := spec.option("quantize")) is not None:
         refuse_scheme(scheme, format.name)
     blocks.refuse_unfit(format.name, scheme, spec.option("tensor_type"), spec.option("imatrix"))
@@ -36,6 +43,14 @@ def refuse_unfit(spec: JobSpec, destination: Destination, run: Mapping[str, Any]
         raise ArgumentError(f"--config needs a model folder, and {destination.path} is one file. End it with '/'.")
 
 
+def refuse_flat_format(format: str) -> None:
+    if format != "pytorch":
+        raise ArgumentError(
+            f"--keep-nesting is for PyTorch output, such as a .pt file, and {format} holds only named tensors. "
+            f"Leave it out to write them under flat names."
+        )
+
+
 def write(model: Model, spec: JobSpec, run: Mapping[str, Any]) -> Conversion:
     """`run` has the options of Running and Distributing. A model that the job opened is closed."""
     destination, executor = spec.destination, Executor(run.get("threads"), run.get("progress"))
@@ -44,14 +59,15 @@ def write(model: Model, spec: JobSpec, run: Mapping[str, Any]) -> Conversion:
     if spec.is_portable:
         resume = bool(run.get("resume"))
         sharing = Sharing(spec, file_versions(model), run.get("scheduler"), resume, run.get("threads"))
-    model = for_output(model, spec)
+    keep_nesting = spec.option("keep_nesting")
+    model = for_output(nesting.with_union_noted(model, len(spec.sources)) if keep_nesting else model, spec)
     if sharing and spec.option("imatrix"):  # which has been opened only now
         sharing = sharing._replace(versions=file_versions(model))
     with Scope() as scope:
-        plan = plan_output(model, destination, scope, force=bool(run.get("force")))
+        plan = plan_output(model, destination, scope, force=bool(run.get("force")), keep_nesting=keep_nesting)
         if not run.get("resume"):  # whose draft has taken some of the room already
             plan.publication.check_room()
-        cautions = warnings_for(model, destination, is_quantized=bool(spec.option("quantize")))
+        cautions = warnings_for(model, destination, is_quantized=bool(spec.option("quantize")), is_nested=keep_nesting)
         for caution in cautions:  # beforehand, while there is time to stop
             warnings.warn(caution, stacklevel=5 if spec.is_portable else 4)  # the caller of convert, or of save
         errors: dict[str, float] = {}

@@ -22,16 +22,17 @@ class Plan(NamedTuple):
     publication: Publication
     notes: Sequence[str]
     copied: Sequence[str] = ()  # the files that come from the source's folder, edited or not
+    is_nested: bool = False  # whether its payloads are storages, which have no names in the file
 
 
-def plan_output(model: Model, destination: Destination, scope: Scope, *, force: bool) -> Plan:
+def plan_output(model: Model, destination: Destination, scope: Scope, *, force: bool, keep_nesting: bool) -> Plan:
     """Files to be copied are opened in `scope`."""
     if not isinstance(destination.path, Path) and "in order" not in destination.format.abilities:
         raise ArgumentError(f"only safetensors is written to an object store, not {destination.format.name}")
     if destination.max_shard_size is None:
-        name, file = destination.path.name, destination.format.plan(model, big_endian=destination.big_endian)
+        name, file = destination.path.name, _plan_file(model, destination, keep_nesting)
         output = publication(destination.path.parent, {name: file.size}, force=force)
-        return Plan({name: file}, {name: model}, output, file.notes)
+        return Plan({name: file}, {name: model}, output, file.notes, is_nested=keep_nesting)
     if destination.is_split:
         return _plan_split(model, destination, destination.max_shard_size, force=force)
     from tensorsmith.output.folder import plan_folder
@@ -40,6 +41,14 @@ def plan_output(model: Model, destination: Destination, scope: Scope, *, force: 
     sizes = {name: file.size for name, file in folder.files.items()}
     output = publication(destination.path, sizes, force=force, family=re.compile("|".join(folder.family)))
     return Plan(folder.files, folder.parts, output, folder.notes, folder.copied)
+
+
+def _plan_file(model: Model, destination: Destination, keep_nesting: bool) -> FilePlan:
+    if not keep_nesting or destination.big_endian:  # which the format refuses
+        return destination.format.plan(model, big_endian=destination.big_endian)
+    from tensorsmith.formats.pytorch import write_nested
+
+    return write_nested.plan(model)
 
 
 def _plan_split(model: Model, destination: Destination, max_shard_size: int, *, force: bool) -> Plan:

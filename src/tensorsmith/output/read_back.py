@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import TypeAlias
 
 from tensorsmith import formats
 from tensorsmith.base.scope import Scope
 from tensorsmith.core.tensor import Tensor
 from tensorsmith.engines import kernels
 from tensorsmith.errors import StorageError
-from tensorsmith.formats.base import Input, stored_tensor
+from tensorsmith.formats.base import FilePlan, Input, stored_tensor
 from tensorsmith.models import checkpoints
 from tensorsmith.output.plan import Plan
 from tensorsmith.publishing.base import Draft
@@ -19,10 +20,11 @@ from tensorsmith.storage import system
 from tensorsmith.streaming.executor import Executor
 from tensorsmith.streaming.scanning import scan
 
+# Each is a tensor that was to be written, and what was found in its place.
+_Pairs: TypeAlias = Iterable[tuple[View, View | None]]
 
-def _require_same_bytes(pairs: Iterable[tuple[View, View | None]], where: object, executor: Executor) -> None:
-    """Each pair is a tensor that was to be written, and what was found in its place."""
 
+def _require_same_bytes(pairs: _Pairs, where: object, executor: Executor) -> None:
     def refuse(tensor: View) -> StorageError:
         return StorageError(f"{where}: {tensor.name!r} didn't read back as it was written, so nothing was published")
 
@@ -39,15 +41,16 @@ def _require_same_bytes(pairs: Iterable[tuple[View, View | None]], where: object
     scan(items, compare, None, executor)
 
 
-def _found(draft: Draft, name: str, plan: Plan, format: formats.Format, scope: Scope) -> Mapping[str, Tensor]:
-    source, expected = Input(draft.path(name), scope), plan.parts[name]
-    if format.reader is None:  # so the plan must say where they are
-        payloads = plan.files[name].payloads
-        return {str(each.name): stored_tensor(source.storage, at, each.dtype, each.shape) for at, each in payloads}
+def _by_offset(source: Input, file: FilePlan) -> _Pairs:
+    """Where no reader gives the payloads by their names, the plan must say where they are."""
+    return ((each, stored_tensor(source.storage, at, each.dtype, each.shape)) for at, each in file.payloads)
+
+
+def _by_name(source: Input, expected: Mapping[str, Tensor]) -> _Pairs:
     found = checkpoints.read(source)
     if len(found) == len(expected) == 1:  # perhaps without its name
-        return dict(zip(expected, found.values(), strict=True))
-    return found
+        return zip(expected.values(), found.values(), strict=True)
+    return ((tensor, found.get(name)) for name, tensor in expected.items())
 
 
 def read_back(plan: Plan, draft: Draft, format: formats.Format, executor: Executor) -> None:
@@ -58,6 +61,9 @@ def read_back(plan: Plan, draft: Draft, format: formats.Format, executor: Execut
                 system.sync(path, drop_cache=True)
     for name, part in plan.parts.items():
         with Scope() as scope:
-            found = _found(draft, name, plan, format, scope)
-            pairs = ((tensor, found.get(key)) for key, tensor in part.items())
+            source, file = Input(draft.path(name), scope), plan.files[name]
+            if plan.is_nested:
+                checkpoints.read(source)  # which checks the zip and its pickle
+            has_names = format.reader is not None and not plan.is_nested
+            pairs = _by_name(source, part) if has_names else _by_offset(source, file)
             _require_same_bytes(pairs, plan.publication.folder / name, executor)

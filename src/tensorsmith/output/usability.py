@@ -19,10 +19,24 @@ from tensorsmith.storage.places import Place
 _STRUCTURAL_KEYS = ("tie_word_embeddings", "vocab_size", "architectures", *LAYER_COUNT_KEYS)
 
 
-def warnings_for(model: Model, destination: Destination, *, is_quantized: bool) -> tuple[str, ...]:
+def warnings_for(model: Model, destination: Destination, *, is_quantized: bool, is_nested: bool) -> tuple[str, ...]:
     """Those that its transforms gave, and those that depend on where it goes."""
     found = _about_folder(model, destination) if destination.is_folder else _about_file(model, destination)
-    return tuple(dict.fromkeys((*model.warnings, *found, *_about_codes(model, destination, is_quantized))))
+    flattened = () if is_nested else _about_nesting(model, destination)
+    return tuple(dict.fromkeys((*model.warnings, *found, *flattened, *_about_codes(model, destination, is_quantized))))
+
+
+def _about_nesting(model: Model, destination: Destination) -> Iterator[str]:
+    if destination.format.name != "pytorch" or model.origin.nested is None:
+        return
+    # An optimizer's `state` lies beside its `param_groups`.
+    owners = {key.partition("param_groups.")[0] for key in model.metadata if "param_groups." in key}
+    states = tuple(f"{owner}state." for owner in owners)
+    if any(name.startswith(states) for name in model):
+        yield (
+            "the optimizer's state is written as a flat dict of tensors, without its param_groups, and no optimizer "
+            "loads that. For a file that training can go on from, add --keep-nesting."
+        )
 
 
 def _about_codes(model: Model, destination: Destination, is_quantized: bool) -> Iterator[str]:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from functools import partial
+from typing import Any, TypeAlias
 
 from tensorsmith.base import limits
 from tensorsmith.base.layout import Layout
@@ -50,7 +51,10 @@ class Contents:
         return Annotated(first, values) if values else first
 
 
-def read_checkpoint(source: Input, format: str, contents_of: Callable[[Input, limits.Budget], Contents]) -> Checkpoint:
+_Reader: TypeAlias = Callable[[Input, limits.Budget], Contents]
+
+
+def read_checkpoint(source: Input, format: str, contents_of: _Reader) -> Checkpoint:
     contents = contents_of(source, SharedBudget(source.path))
     if not contents.pickles:
         return _without_pickles(source, format, contents, None)
@@ -67,8 +71,18 @@ def read_checkpoint(source: Input, format: str, contents_of: Callable[[Input, li
         format,
         metadata_in_tree=True,
         foreign_classes=tuple(sorted(map(str, filter(is_foreign, contents.globals | embedder.globals)))),
+        nested=partial(_nested, source, contents_of),
         notes=(*flattened.notes, *contents.notes),
+        notes_on_values=flattened.notes_on_values,
     )
+
+
+def _nested(source: Input, contents_of: _Reader) -> object:
+    from tensorsmith.formats.pytorch.nested import tree_of
+
+    with parsing(source.path):
+        root, rebuilder = contents_of(source, SharedBudget(source.path)).root(), rebuilder_for(str(source.path))
+        return tree_of(root, rebuilder, Embedder(rebuilder, source.scope))
 
 
 def _without_pickles(source: Input, format: str, contents: Contents, stand_in: Any) -> Checkpoint:
@@ -79,7 +93,7 @@ def _without_pickles(source: Input, format: str, contents: Contents, stand_in: A
 def _listed(flattened: Flattened, contents: Contents) -> Iterator[tuple[str, Tensor]]:
     """What can't be read inside an array of objects is listed under that array's name, which `--exclude` then takes.
 
-    That is the name which `np.load` knows, and the one that a command for an earlier release of ours excludes.
+    That is the name which `np.load` knows, and the one that commands written for earlier releases exclude.
     """
     arrays = {name for name, _ in contents.entries}
     prefixes = contents.pickles.keys() - {contents.nameless}

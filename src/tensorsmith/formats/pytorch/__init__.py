@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
+from copy import copy
+from functools import partial
 from typing import NamedTuple
 
 from tensorsmith.base.units import counted, format_size
 from tensorsmith.core.checkpoint import Checkpoint
-from tensorsmith.formats.base import Input, bytes_of
+from tensorsmith.formats.base import Input, bytes_of, parsing
 from tensorsmith.formats.pytorch.appended import PICKLE_START, Objects, is_tar
 from tensorsmith.formats.pytorch.containers import pickle_member
 from tensorsmith.formats.pytorch.embedded import Embedder
@@ -56,8 +58,26 @@ def read(source: Input) -> Checkpoint:
         framework="pt",
         metadata_in_tree=True,
         foreign_classes=tuple(sorted(map(str, filter(is_foreign, named)))),
+        nested=partial(_nested, _without_directory(source)),
         notes=notes,
+        notes_on_values=flattened.notes_on_values,
     )
+
+
+def _without_directory(source: Input) -> Input:
+    """The same open file. A zip's directory has an entry for each tensor, so it is read again rather than kept."""
+    again = copy(source)
+    if source.head.startswith(b"PK"):
+        vars(again).pop("archive", None)
+    return again
+
+
+def _nested(source: Input) -> object:
+    from tensorsmith.formats.pytorch.nested import tree_of
+
+    with parsing(source.path):
+        objects, rebuilder = Objects(copy(source), SharedBudget(source.path)), rebuilder_for(str(source.path))
+        return tree_of(objects.root(rebuilder), rebuilder, Embedder(rebuilder, source.scope))
 
 
 def _contents(source: Input) -> _Contents:

@@ -25,7 +25,7 @@ from tensorsmith.formats.unlisted import Unlisted, binary_values
 from tensorsmith.sources.view import tie_key
 from tensorsmith.storage.base import Storage
 
-__all__ = ["Flattened", "fields", "flatten"]
+__all__ = ["Flattened", "Sighting", "fields", "flatten", "sightings"]
 
 _MOST_REPEATS = 16  # of a shared container that holds only metadata
 _LONGEST_DIGEST = 64  # bytes
@@ -37,13 +37,24 @@ class Flattened(NamedTuple):
     tensors: list[Tensor]
     metadata: dict[str, str]
     notes: tuple[str, ...]
+    notes_on_values: tuple[str, ...]  # those of them that are not about tensors
 
     def named_tensors(self) -> Iterator[tuple[str, Tensor]]:
         return zip(self.names, self.tensors, strict=True)
 
 
+class Sighting(NamedTuple):
+    """Where in the graph a name was given."""
+
+    name: str
+    tensor: Tensor
+    container: Any
+    label: str | None
+
+
 class _Walk:
-    def __init__(self, rebuilder: Rebuilder, embedder: Embedder) -> None:
+    def __init__(self, rebuilder: Rebuilder, embedder: Embedder, seen: list[Sighting] | None = None) -> None:
+        self._seen = seen
         self._rebuilder = rebuilder
         self._names: list[str] = []
         self._tensors: list[Tensor] = []
@@ -97,6 +108,8 @@ class _Walk:
                 if isinstance(child, Tensor):
                     self._names.append("tensor" if name is None else name)
                     self._tensors.append(child)
+                    if self._seen is not None:
+                        self._seen.append(Sighting(self._names[-1], child, node.value, label))
                 elif not isinstance(child, Node):
                     self._add_value("value" if name is None else name, child, node)
                 elif isinstance(child.value, Embedded) and not child.holds_tensors:
@@ -117,10 +130,18 @@ class _Walk:
                     break
             else:
                 path.pop()[0].on_path = False
-        notes = (*self._metadata.notes, *binary_values(self._undecoded), *self._tensors_in_keys())
+        on_values = (*self._metadata.notes, *binary_values(self._undecoded))
+        notes = (*on_values, *self._tensors_in_keys())
         self._graph.release()
-        return Flattened(self._names, self._tensors, self._metadata.values, notes)
+        return Flattened(self._names, self._tensors, self._metadata.values, notes, on_values)
 
 
 def flatten(root: Any, rebuilder: Rebuilder, embedder: Embedder | None = None) -> Flattened:
     return _Walk(rebuilder, embedder or Embedder(rebuilder, Scope())).run(root)
+
+
+def sightings(root: Any, rebuilder: Rebuilder, embedder: Embedder) -> list[Sighting]:
+    """One for each name that `flatten` gives to a tensor."""
+    seen: list[Sighting] = []
+    _Walk(rebuilder, embedder, seen).run(root)
+    return seen

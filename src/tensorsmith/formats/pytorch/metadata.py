@@ -7,7 +7,7 @@ from typing import Any
 
 from tensorsmith.base.units import MIB
 from tensorsmith.errors import some_of
-from tensorsmith.formats.pytorch.records import Blob
+from tensorsmith.formats.pytorch.records import Blob, FrozenMembers, Members
 
 PLAIN = (str, int, float, bool, type(None))
 _LONGEST_SPELLED_OUT_LIST = 64  # a longer list of plain values is one JSON value
@@ -33,7 +33,7 @@ class Metadata:
         """Of its JSON. None unless plain values are all that it has within this many levels of containers."""
         if isinstance(value, PLAIN):
             return 1 + len(value) if isinstance(value, str) else 1 + (type(value) is int and value.bit_length() // 4)
-        if not levels or type(value) not in (dict, list, tuple):
+        if not levels or type(value) not in (dict, list, tuple, Members, FrozenMembers):
             return None
         if levels == 1 and len(value) > _LONGEST_SPELLED_OUT_LIST:
             return None

@@ -40,6 +40,16 @@ class Annotated(NamedTuple):
     state: Any
 
 
+class Members(list[Any]):
+    """Those of a set, which may have no hash."""
+
+    __slots__ = ()
+
+
+class FrozenMembers(Members):
+    __slots__ = ()
+
+
 class Blob:
     """A long value left in the file. `kind` is "bytes", "text" (UTF-8) or "str" (Python 2's, either one)."""
 

@@ -19,7 +19,7 @@ from tensorsmith.formats.base import FilePlan, metadata_left_out, require_dtypes
 from tensorsmith.formats.pytorch.storages import CLASS_PREFIXES
 from tensorsmith.storage.zip_layout import ZipLayout
 
-_FOLDER = "archive"  # torch uses the file's name, but the bytes shouldn't depend on that
+FOLDER = "archive"  # torch uses the file's name, but the bytes shouldn't depend on that
 _STORAGE_CLASSES = {dtype: f"{prefix}Storage" for prefix, dtype in CLASS_PREFIXES.items()}
 # Newer dtypes have no storage class. Their tensors name the dtype, over a storage of bytes.
 _UNTYPED = {
@@ -27,19 +27,22 @@ _UNTYPED = {
     **{f"float8_{bits}": f"float8_{bits}" for bits in ("e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu")},
     "float4_e2m1fn": "float4_e2m1fn_x2",
 }
+DTYPES = (*_STORAGE_CLASSES, *_UNTYPED)
+SETTINGS = {"byteorder": b"little", "version": b"3\n"}  # the members beside the pickle and the storages
+NO_HOOKS = pickle.GLOBAL + b"collections\nOrderedDict\n" + pickle.EMPTY_TUPLE + pickle.REDUCE
 
 
 def plan(checkpoint: Checkpoint) -> FilePlan:
-    require_dtypes(checkpoint, "PyTorch", (*_STORAGE_CLASSES, *_UNTYPED))
+    require_dtypes(checkpoint, "PyTorch", DTYPES)
     tied_to = tie_aliases(checkpoint)
     stored = {name: tensor for name, tensor in checkpoint.items() if name not in tied_to}
     keys = {name: str(number) for number, name in enumerate(stored)}
     keys |= {name: keys[first] for name, first in tied_to.items()}
 
-    records = {"data.pkl": _state_dict(checkpoint, keys), "byteorder": b"little", "version": b"3\n"}
+    records = {"data.pkl": _state_dict(checkpoint, keys), **SETTINGS}
     sizes = {name: len(data) for name, data in records.items()}
     sizes |= {f"data/{keys[name]}": tensor.nbytes for name, tensor in stored.items()}
-    layout = ZipLayout((f"{_FOLDER}/{name}", size) for name, size in sizes.items())
+    layout = ZipLayout((f"{FOLDER}/{name}", size) for name, size in sizes.items())
     return FilePlan(
         layout.size,
         list(zip(layout.offsets[: len(records)], records.values(), strict=True)),
@@ -53,11 +56,12 @@ def _state_dict(checkpoint: Checkpoint, keys: Mapping[str, str]) -> bytes:
     """Protocol 2, and only the opcodes that `weights_only` accepts."""
     data = bytearray(pickle.PROTO + b"\2" + pickle.EMPTY_DICT)
     for name, tensor in checkpoint.items():
-        data += _text(name) + _tensor(tensor, _torch_shape(checkpoint, name), keys[name]) + pickle.SETITEM
+        function, arguments = tensor_call(tensor, keys[name], Layout.row_major(torch_shape(checkpoint, name)))
+        data += _text(name) + function + arguments + pickle.REDUCE + pickle.SETITEM
     return bytes(data + pickle.STOP)
 
 
-def _torch_shape(checkpoint: Checkpoint, name: str) -> Shape:
+def torch_shape(checkpoint: Checkpoint, name: str) -> Shape:
     """torch counts float4 in pairs along the last axis."""
     tensor = checkpoint[name]
     if (block := tensor.dtype.block_size) == 1:
@@ -70,23 +74,21 @@ def _torch_shape(checkpoint: Checkpoint, name: str) -> Shape:
     return (*tensor.shape[:-1], tensor.shape[-1] // block)
 
 
-def _tensor(tensor: Tensor, shape: Shape, key: str) -> bytes:
+def tensor_call(tensor: Tensor, key: str, layout: Layout, requires_grad: bool = False) -> tuple[bytes, bytes]:
+    """The function and the arguments that make a view of the storage which holds `tensor`."""
     if typed := _STORAGE_CLASSES.get(tensor.dtype.name):
-        rebuild, storage_class, length, dtype = "_rebuild_tensor_v2", _global("torch", typed), tensor.size, b""
+        rebuild, storage_class, length, dtype = "_rebuild_tensor_v2", global_code("torch", typed), tensor.size, b""
     else:
-        rebuild, storage_class = "_rebuild_tensor_v3", _global("torch.storage", "UntypedStorage")
-        length, dtype = tensor.nbytes, _global("torch", _UNTYPED[tensor.dtype.name])
+        rebuild, storage_class = "_rebuild_tensor_v3", global_code("torch.storage", "UntypedStorage")
+        length, dtype = tensor.nbytes, global_code("torch", _UNTYPED[tensor.dtype.name])
+        requires_grad = False  # with which torch fails to rebuild it
     storage = _tuple(_text("storage"), storage_class, _text(key), _text("cpu"), _integer(length)) + pickle.BINPERSID
-    view = _integer(0), _integers(shape), _integers(Layout.row_major(shape).strides)
-    requires_grad, hooks = pickle.NEWFALSE, _call(_global("collections", "OrderedDict"))
-    return _call(_global("torch._utils", rebuild), storage, *view, requires_grad, hooks, dtype)
+    view = _integer(layout.offset), _integers(layout.shape), _integers(layout.strides)
+    flag = pickle.NEWTRUE if requires_grad else pickle.NEWFALSE
+    return global_code("torch._utils", rebuild), _tuple(storage, *view, flag, NO_HOOKS, dtype)
 
 
-def _call(function: bytes, *arguments: bytes) -> bytes:
-    return function + _tuple(*arguments) + pickle.REDUCE
-
-
-def _global(module: str, name: str) -> bytes:
+def global_code(module: str, name: str) -> bytes:
     return pickle.GLOBAL + f"{module}\n{name}\n".encode()
 
 
