@@ -261,7 +261,8 @@ def test_root_goes_on_inside_a_checkpoint(agent):
 
 def test_load_gives_each_checkpoint_s_own_object(agent):
     assert ts.load(agent, root="policy.optimizer")["param_groups"] == [{"lr": 0.1, "params": [0]}]
-    whole = ts.load(agent)
+    with pytest.warns(UserWarning, match="several checkpoints"):
+        whole = ts.load(agent)
     assert (list(whole["policy"]), list(whole["policy.optimizer"]["state"])) == (list(STATE), [0])
 
 
@@ -307,8 +308,8 @@ def test_verify_reads_every_checkpoint_in_an_archive(tmp_path):
         "good.pt": saved(STATE),
         "more/bad.pt.gz": COMPRESSORS["gzip"](saved({"w": torch.full((2,), torch.nan)})),
     }
-    write_all(tmp_path / "run", {"all.tar.gz": ARCHIVERS["tar.gz"](members)})
-    for source in ("run/all.tar.gz", "run"):
+    write_all(tmp_path / "run", {"checkpoints.tar.gz": ARCHIVERS["tar.gz"](members)})
+    for source in ("run/checkpoints.tar.gz", "run"):
         assert [(fault.kind, fault.tensor) for fault in ts.verify(tmp_path / source).faults] == [("nan", "w")]
 
 

@@ -126,7 +126,9 @@ def _finished_earlier(spec: JobSpec, output: Place) -> Conversion | None:
     if isinstance(output, Path):
         return None
     from tensorsmith.output.recovery import finished_in_place
+    from tensorsmith.storage.remote.path import RemotePath
 
+    assert isinstance(output, RemotePath)
     files = finished_in_place(spec, output)
     if files is None:
         return None

@@ -9,6 +9,7 @@ from tensorsmith.commands.verification.report import Finding, Verification
 from tensorsmith.commands.verification.selection import Selection
 from tensorsmith.errors import FormatError, UnknownFormatError
 from tensorsmith.formats.base import Input
+from tensorsmith.formats.containers import unwrapped
 from tensorsmith.jobs.keywords import taking
 from tensorsmith.jobs.opening import opened
 from tensorsmith.jobs.spec import JobSpec
@@ -31,7 +32,7 @@ def verify(
     threads: int | None = None,
     progress: Progress | None = None,
 ) -> Verification:
-    """Check checksums, extents, shards and values, of one checkpoint or of all that are under a folder.
+    """Check checksums, extents, shards and values, of one checkpoint or of all that are in a folder or an archive.
 
     Damage is a finding, and makes the result false. A file of no known format is an error.
     """
@@ -39,15 +40,16 @@ def verify(
     spec = JobSpec.of([source], {"root": root, "include": include, "exclude": exclude})
     with Scope() as scope:
         given = Input(spec.places[0], scope)
-        if given.is_folder:
-            from tensorsmith.commands.verification.folder import verify_folder
-
-            return verify_folder(given.path, Selection(spec), threads, progress)
         try:
-            whole = read_part(given)
+            given = given if given.is_folder else unwrapped(given)
+            whole = None if given.is_folder else read_part(given)
         except (UnknownFormatError, LimitError):
             raise
         except FormatError as error:
             return Verification((Finding("unreadable", None, str(error)),))
+        if whole is None:
+            from tensorsmith.commands.verification.folder import verify_folder
+
+            return verify_folder(given.path, Selection(spec), threads, progress)
         checkpoint = opened(spec._replace(sources=(Model.of(whole),)), scope)
         return verification(findings(checkpoint, whole, executor), len(checkpoint), checkpoint.nbytes)

@@ -5,27 +5,29 @@ A compressed file becomes the file that it holds, at the same path. A tar or a z
 
 from __future__ import annotations
 
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tensorsmith import formats
 from tensorsmith.base import limits
 from tensorsmith.errors import StorageError
 from tensorsmith.formats.base import Input, parsing
-from tensorsmith.formats.names import WEIGHTS, has_weights, is_packed_model, model_names, visible_names
+from tensorsmith.formats.names import TORCH_TAR, WEIGHTS, has_weights, is_packed_model, model_names, visible_names
+from tensorsmith.storage.places import Place
 from tensorsmith.storage.tar import Tar, is_tar
 
 if TYPE_CHECKING:
     from tensorsmith.storage.allowance import Allowance
-    from tensorsmith.storage.members import Packed
+    from tensorsmith.storage.members import Packed, Tree
 
 _LEVELS_OF_A_CONTAINER = 20  # each byte is read through all those around it
-_TORCH_TAR = {"storages", "tensors", "pickle"}
 _TORCH_PICKLE = "data.pkl"
 _MODEL_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".gguf")
 
 
-def is_member(source: Input) -> bool:
-    return hasattr(source.path, "tree")  # as a MemberPath has, which most jobs needn't import
+def archive_of(path: Place | None) -> Tree | None:
+    """That which it is a member of."""
+    return getattr(path, "tree", None)  # as a MemberPath has, which most jobs needn't import
 
 
 def entered(source: Input) -> Input:
@@ -37,7 +39,7 @@ def entered(source: Input) -> Input:
 def unwrapped(source: Input) -> Input:
     """What a path stands for in the end, which is also inside the folders that only wrap it."""
     while True:
-        source = entered(_through_archives(source))
+        source = entered(_located(source))
         inner = _wrapped_by(source)
         if inner is None:
             return source
@@ -46,7 +48,7 @@ def unwrapped(source: Input) -> Input:
 
 class _Layers:
     def __init__(self, source: Input) -> None:
-        tree = getattr(source.path, "tree", None)
+        tree = archive_of(source.path)
         self._source = source
         self._depth: int = tree.depth if tree else 0
         self._allowance: Allowance | None = tree.allowance if tree else None
@@ -60,7 +62,7 @@ class _Layers:
             source = content
         if is_tar(source.head):
             tar = Tar(source.storage, self._shared().steps)
-            return source if tar.names >= _TORCH_TAR else self._as_folder(tar)
+            return source if tar.names >= set(TORCH_TAR) else self._as_folder(tar)
         if source.archive is not None and _holds_checkpoints(source):
             return self._as_folder(source.archive)
         return source
@@ -104,16 +106,23 @@ def _holds_checkpoints(file: Input) -> bool:
     return reader is None
 
 
-def _through_archives(source: Input) -> Input:
-    """`models.tar/a/model.pt` is that member, if there is no such file."""
+def _located(source: Input) -> Input:
+    """Where there is no such file, `models.tar/a/model.pt` is that member, and `model.ckpt-1` a TensorFlow prefix."""
     try:
         source.is_folder or source.storage  # noqa: B018
     except StorageError:
-        member = _member_at(source)
-        if member is None:
+        found = _member_at(source) or _file_with_prefix(source)
+        if found is None:
             raise
-        return member
+        return found
     return source
+
+
+def _file_with_prefix(source: Input) -> Input | None:
+    from tensorsmith.formats.tensorflow import file_for_prefix
+
+    file = file_for_prefix(source.path) if isinstance(source.path, Path) else None
+    return Input(file, source.scope) if file else None
 
 
 def _member_at(source: Input) -> Input | None:
@@ -122,7 +131,7 @@ def _member_at(source: Input) -> Input | None:
         path, parts = path.parent, [path.name, *parts]
         if path.suffix and path.is_file():
             top = entered(Input(path, source.scope))
-            return _through_archives(Input(top.path.joinpath(*parts), source.scope)) if top.is_folder else None
+            return _located(Input(top.path.joinpath(*parts), source.scope)) if top.is_folder else None
     return None
 
 
@@ -140,7 +149,7 @@ def _wrapped_by(source: Input) -> Input | None:
     if any(map(WEIGHTS.search, visible)) or not visible or formats.identify(source):
         return None
     entries = [Input(source.path / name, source.scope) for name in visible]
-    if len(entries) == 1 and (_TORCH_PICKLE in entries[0].names or (is_member(source) and entries[0].is_folder)):
+    if len(entries) == 1 and (_TORCH_PICKLE in entries[0].names or (archive_of(source.path) and entries[0].is_folder)):
         return entries[0]
     packed = [entry for entry in entries if is_packed_model(entry.path.name)]
     is_alone = len(packed) == 1 and not model_names(source) and not any(map(has_weights, entries))

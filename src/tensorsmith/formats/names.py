@@ -12,6 +12,7 @@ WEIGHTS = re.compile(
 )
 CONTAINERS = re.compile(r"(\.tar)?\.(tar|tgz|zip|nemo|mar|gz|zst|xz|bz2|lz4|lzma|z)$", re.IGNORECASE)
 INDEX = re.compile(r"\.index(\.\w+)?\.json$", re.IGNORECASE)
+TORCH_TAR = ("storages", "tensors", "pickle")  # the members of a tar that is PyTorch's first format
 # How the notes on other checkpoints in the folder begin.
 TRAINING_STATE_NOTE, OTHER_MODELS_NOTE = "the training state in", "the other models in"
 
@@ -66,7 +67,7 @@ def visible_names(folder: Input) -> list[str]:
 
 
 def has_weights(folder: Input) -> bool:
-    return any(map(WEIGHTS.search, folder.names))
+    return any(WEIGHTS.search(name) or INDEX.search(name) for name in folder.names)
 
 
 def state_names(folder: Input) -> list[str]:

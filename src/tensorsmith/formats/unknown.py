@@ -87,6 +87,3 @@ def diagnose(source: Input) -> str:
     if len(head) < 16:
         return f"the file is too short to be a checkpoint: it has {len(head)} bytes, so it is probably truncated."
     return f"this is not a checkpoint in any format that tensorsmith reads. It starts with {head[:16].hex(' ')}."
-
-
-is_container = is_foreign

@@ -10,7 +10,8 @@ from tensorsmith.errors import ArgumentError
 from tensorsmith.jobs.destination import Destination
 from tensorsmith.jobs.options import Changing, Encoding, Reading, declared
 from tensorsmith.models.model import Model
-from tensorsmith.storage.places import PathLike, Place, as_place, portable
+from tensorsmith.models.references import source_place
+from tensorsmith.storage.places import PathLike, Place, portable
 from tensorsmith.transforms.blocks import implied_target
 
 if TYPE_CHECKING:
@@ -52,7 +53,7 @@ class JobSpec(NamedTuple):
         if destination is not None:  # as it has settled them
             options |= {"format": destination.format.name, "max_shard_size": destination.max_shard_size}
             options["dequantize"] |= bool(options["quantize"]) and "quantized" not in destination.format.abilities
-        places = tuple(source if isinstance(source, Model) else as_place(source) for source in sources)
+        places = tuple(source if isinstance(source, Model) else source_place(source) for source in sources)
         return cls(places, tuple(options.items()), destination)
 
     def option(self, name: str) -> Any:

@@ -13,6 +13,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 from tensorsmith.dtype import DTypeLike, as_dtype
 from tensorsmith.errors import ArgumentError
+from tensorsmith.models.references import source_place
 from tensorsmith.sources.cast import as_overflow
 from tensorsmith.storage.places import PathLike, Place, as_place
 from tensorsmith.transforms.targets import TARGETS
@@ -54,11 +55,9 @@ def _globs(patterns: Patterns) -> tuple[str, ...]:
 def _places(paths: Paths) -> tuple[Place, ...]:
     if paths is None:
         return ()
-    return (
-        tuple(map(as_place, paths))
-        if isinstance(paths, Iterable) and not isinstance(paths, str)
-        else (as_place(paths),)
-    )
+    if isinstance(paths, Iterable) and not isinstance(paths, str):
+        return tuple(map(source_place, paths))
+    return (source_place(paths),)
 
 
 def numbers(given: Numbers) -> tuple[float, ...]:

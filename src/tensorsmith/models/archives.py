@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 
 from tensorsmith import formats
+from tensorsmith.core.checkpoint import TensorName
 from tensorsmith.errors import UnknownFormatError, some_of
 from tensorsmith.formats import partial
 from tensorsmith.formats.base import Input
@@ -92,12 +93,25 @@ def joined(
     others = [path for path, entry in members.items() if entry not in wanted.values()]
     notes = [str(error).removeprefix(f"{top.path}/").removesuffix(".") for error in unknown] + _other_notes(others)
     model = pipelines.joined(top, parts, variant).derive(notes=notes)
+    if any(part.origin.nested for part in parts.values()):
+        model.origin = model.origin._replace(nested=lambda: _nested(parts))
     if root or len(parts) == 1:
         return model
     return model.with_warning(
         f"{top.path} holds several checkpoints, so each name starts with its own: {some_of(list(parts), 8)}. "
         f"To take one as it was saved, choose it with --root."
     )
+
+
+def _nested(parts: Mapping[str, Model]) -> object:
+    """A dict of the checkpoints' own objects."""
+    from tensorsmith.core.nesting.tree import renamed
+
+    def under(prefix: str, part: Model) -> object:
+        tree = part.origin.nested() if part.origin.nested else {name: TensorName(name) for name in part}
+        return renamed(tree, lambda name: f"{prefix}.{name}")
+
+    return {prefix: under(prefix, part) for prefix, part in parts.items()}
 
 
 def _other_notes(paths: list[str]) -> list[str]:

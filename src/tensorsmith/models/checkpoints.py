@@ -6,18 +6,21 @@ from tensorsmith import formats
 from tensorsmith.core.checkpoint import Checkpoint
 from tensorsmith.formats import partial
 from tensorsmith.formats.base import Input, parsing
+from tensorsmith.formats.containers import unwrapped
 from tensorsmith.models import entry_point
 from tensorsmith.models.index import is_index, read_index
 
 
 def read(source: Input, variant: str | None = None) -> Checkpoint:
     """One file of several is noted as such."""
+    source = unwrapped(source)
     with parsing(source.path):
         return partial.labelled(source, read_part(source, variant))
 
 
 def read_part(source: Input, variant: str | None = None) -> Checkpoint:
     """As `read`, for a caller that sees to the other files itself."""
+    source = unwrapped(source)
     with parsing(source.path):
         if is_index(source):
             return read_index(source)
@@ -28,7 +31,7 @@ def read_part(source: Input, variant: str | None = None) -> Checkpoint:
 
 def _read_folder(source: Input, variant: str | None) -> Checkpoint:
     name, notes = entry_point.choose(source, variant)
-    entry = source.child(name)
+    entry = unwrapped(source.child(name))
     if entry.is_folder and entry.path.suffix:
         raise entry.error("this should be a file, but it is a folder")
     checkpoint = read_part(entry, variant)

@@ -15,7 +15,7 @@ from tensorsmith.base.scope import Scope
 from tensorsmith.errors import FormatError, some_of
 from tensorsmith.formats import partial
 from tensorsmith.formats.base import Input
-from tensorsmith.formats.names import INDEX, WEIGHTS, is_packed_model, is_training_state, visible_names
+from tensorsmith.formats.names import INDEX, WEIGHTS, has_weights, is_packed_model, is_training_state, visible_names
 from tensorsmith.models import pipelines, tokenizer
 from tensorsmith.models.config import QUANTIZATION_FILES
 from tensorsmith.models.model import Model
@@ -146,7 +146,7 @@ def _is_loaded(folder: Input) -> bool:
         return False
     if ADAPTER_CONFIG in folder.names:  # peft saves each further adapter in a subfolder
         return all(each.is_adapter for each in entry_points(folder.names).values())
-    return not pipelines.has_weights(folder) and any(re.fullmatch(_SETTINGS, each) for each in folder.names)
+    return not has_weights(folder) and any(re.fullmatch(_SETTINGS, each) for each in folder.names)
 
 
 def _files_under(folder: Input, prefix: str, depth: int) -> Iterator[tuple[str, Input]]:

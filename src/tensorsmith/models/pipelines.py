@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from tensorsmith.core.checkpoint import Checkpoint
 from tensorsmith.core.tensor import Tensor
 from tensorsmith.formats.base import Input, parsing
-from tensorsmith.formats.names import INDEX, WEIGHTS, is_training_state, model_names, visible_names
+from tensorsmith.formats.names import is_training_state, model_names, visible_names
 from tensorsmith.models.model import Component, Model
 from tensorsmith.models.weights import entry_points
 
@@ -81,7 +81,3 @@ def joined(folder: Input, parts: Mapping[str, Checkpoint], variant: str | None) 
         notes=tuple(f"{note} (in {name})" for name, part in parts.items() for note in part.origin.notes),
     )
     return Model.of(whole).with_components(Component.of(part, name, variant) for name, part in parts.items())
-
-
-def has_weights(folder: Input) -> bool:
-    return any(WEIGHTS.search(name) or INDEX.search(name) for name in folder.names)

@@ -7,7 +7,7 @@ from functools import partial
 from tensorsmith import formats
 from tensorsmith.errors import some_of
 from tensorsmith.formats.base import Input
-from tensorsmith.formats.containers import is_member, unwrapped
+from tensorsmith.formats.containers import archive_of, unwrapped
 from tensorsmith.formats.names import visible_names
 from tensorsmith.models import checkpoints
 from tensorsmith.models.entry_point import NoModelError
@@ -25,7 +25,7 @@ def _read(source: Input, root: str | None = None, *, variant: str | None) -> Mod
     source = unwrapped(source)
     if not source.is_folder or formats.identify(source):
         return Model.of(checkpoints.read(source), variant)
-    if not is_member(source):
+    if not archive_of(source.path):
         return _read_folder(source, variant)
     from tensorsmith.models import archives
 

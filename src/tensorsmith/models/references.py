@@ -39,7 +39,9 @@ def source_place(given: PathLike) -> Place:
     if hub is None or os.path.isfile(hub["owner"]) or _is_named_as_a_file(hub["name"]):
         return as_place(given)
     if os.path.isdir(hub["owner"]):
-        if os.path.exists(f"{given}.index"):  # the prefix of a TensorFlow checkpoint
+        from tensorsmith.formats.tensorflow import file_for_prefix
+
+        if file_for_prefix(Path(given)):
             return as_place(given)
         raise StorageError(
             f"can't read {given}: there is no such file or folder in {hub['owner']}. "

@@ -2,18 +2,15 @@
 
 from __future__ import annotations
 
-from pathlib import Path
-
 from tensorsmith.errors import StorageError
 from tensorsmith.jobs.spec import JobSpec
 from tensorsmith.storage.hidden import DRAFT_PREFIX
 from tensorsmith.storage.places import Place
+from tensorsmith.storage.remote.path import RemotePath
 
 
-def finished_in_place(spec: JobSpec, destination: Place) -> dict[Place, int] | None:
+def finished_in_place(spec: JobSpec, destination: RemotePath) -> dict[Place, int] | None:
     """The files, with their sizes, if an earlier run of this job was interrupted and has now been finished."""
-    if isinstance(destination, Path):
-        return None
     models = [source for source in spec.places if not source.name.startswith(DRAFT_PREFIX)]  # a draft is whole
     if not any(str(destination) in (str(source), str(source.parent)) for source in models):
         return None

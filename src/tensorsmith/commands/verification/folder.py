@@ -28,6 +28,7 @@ from tensorsmith.errors import (
 )
 from tensorsmith.formats import partial
 from tensorsmith.formats.base import Input
+from tensorsmith.formats.containers import archive_of, unwrapped
 from tensorsmith.formats.names import INDEX, OTHER_MODELS_NOTE, TRAINING_STATE_NOTE, is_training_state
 from tensorsmith.models.checkpoints import read_part
 from tensorsmith.models.entry_point import NoModelError
@@ -106,10 +107,11 @@ def _shows_damage(source: Input, error: TensorsmithError) -> bool:
 class _Run:
     def __init__(self, top: Place, selection: Selection, threads: int | None, progress: Progress | None) -> None:
         self._top, self._selection, self._threads = top, selection, threads
-        self._folders = list(walk(top))
-        self._identities = {str(file): identity(file) for folder in self._folders for file in folder.sizes}
-        sizes = {identity(file): size for folder in self._folders for file, size in folder.sizes.items()}
-        self._meter = _Meter(sizes.values(), progress)
+        self._identities: dict[str, Place] = {}  # of the files, by their paths
+        self._sizes: dict[Place | None, int] = {}  # by identity
+        self._folders = self._listed(top)
+        self._meter = _Meter(self._sizes.values(), progress)
+        self._unwrapped: set[str] = set()  # what has been checked, since several paths may lead to it
         self._done_paths: set[str] = set()
         self._done_files: set[Place | str] = set()  # by identity
         self._found: list[Finding] = []
@@ -118,6 +120,14 @@ class _Run:
         self._first_error: TensorsmithError | None = None
         self._tensors = self._nbytes = self._checkpoints = 0
         self._dead_tensors = 0
+
+    def _listed(self, top: Place) -> list[Folder]:
+        folders = list(walk(top))
+        for folder in folders:
+            for file, size in folder.sizes.items():
+                self._identities[str(file)] = identity(file)
+                self._sizes[identity(file)] = size
+        return folders
 
     def result(self) -> Verification:
         for folder in self._folders:
@@ -184,10 +194,23 @@ class _Run:
         with Scope() as scope:
             source = Input(path, scope)
             try:
-                self._check_opened(source, read_part(source))
+                source = unwrapped(source)
+                self._check_unwrapped(source, path)
             except (FormatError, StorageError, MissingExtraError) as error:
                 return self._refuse(source, error)
         return None
+
+    def _check_unwrapped(self, source: Input, given: Place) -> None:
+        """An archive is gone through as a folder is."""
+        if str(source.path) in self._unwrapped:
+            return
+        if source.is_folder and archive_of(source.path) is not archive_of(given):
+            for folder in self._listed(source.path):
+                self._check_folder(folder)
+            self._claim_files({file.path for file in files_in(source.scope)})
+        else:
+            self._check_opened(source, read_part(source))
+        self._unwrapped.add(str(source.path))
 
     def _refuse(self, source: Input, error: TensorsmithError) -> str | None:
         if isinstance(error, LimitError | MissingExtraError) and source.path == self._top:
@@ -207,6 +230,7 @@ class _Run:
             not source.is_folder
             and whole.origin.shards
             and len(files_in(whole)) == 1
+            and not archive_of(source.path)
             and INDEX.search(source.path.name)
         ):
             # As when a download leaves out `*.bin`. A folder's own model is opened through its folder.
@@ -231,17 +255,22 @@ class _Run:
 
     def _claim(self, whole: Checkpoint) -> int:
         """Mark its files as done, and count the bytes of those that weren't."""
-        sizes = {file.path: file.size for file in files_in(whole)}
-        if whole.origin.folder is not None:  # they are findings of this checkpoint
-            sizes |= {str(whole.origin.folder / name): 0 for name in stale_shards(whole.origin)}
-        nbytes = 0
-        for path, size in sizes.items():
+        origin, sizes = whole.origin, {file.path: file.size for file in files_in(whole)}
+        for member in filter(archive_of, (origin.path, *origin.shards)):
+            sizes[str(member)] = self._sizes.get(member, 0)
+        if origin.folder is not None:  # they are findings of this checkpoint
+            sizes |= {str(origin.folder / name): 0 for name in stale_shards(origin)}
+        return sum(sizes[path] for path in self._claim_files(sizes) if is_checkpoint(path))
+
+    def _claim_files(self, paths: Iterable[str]) -> list[str]:
+        """Gives those that weren't done."""
+        new = []
+        for path in paths:
             file = self._identities.get(path, path)
-            if file not in self._done_files and is_checkpoint(path):
-                nbytes += size
+            new += [] if file in self._done_files else [path]
             self._done_files.add(file)
             self._done_paths.add(path)
-        return nbytes
+        return new
 
     def _located(self, finding: Finding, checkpoint: Checkpoint) -> Finding:
         """With the tensor's file in front of the message, or else the checkpoint's."""

@@ -11,12 +11,12 @@ from tensorsmith.base import limits
 from tensorsmith.base.scope import Scope
 from tensorsmith.errors import FormatError, StorageError, UnknownFormatError, UnreachableError
 from tensorsmith.formats.base import Input
-from tensorsmith.formats.names import INDEX, WEIGHTS, is_training_state
-from tensorsmith.formats.unknown import failed_download, is_container
+from tensorsmith.formats.names import INDEX, WEIGHTS, is_compressed_model, is_packed_model, is_training_state
+from tensorsmith.formats.unknown import failed_download, is_foreign
 from tensorsmith.storage.places import Place
 
 _OTHER_CHECKPOINTS = re.compile(
-    r"\.(pth?\.(tar|gz)|pickle|joblib|pdparams|pdopt|params|ndlist|bpk|mpk|mpk\.gz|nemo|pt2|pb|data-\d+-of-\d+)$",
+    r"\.(pth?\.tar|pickle|pdparams|pdopt|params|ndlist|bpk|mpk|mpk\.gz|pt2|pb|data-\d+-of-\d+)$",
     re.IGNORECASE,
 )
 # With another name, such as `.bin` or `.ckpt`, a file may be sound in a format that we don't know.
@@ -43,19 +43,21 @@ def is_damaged(file: Input, error: FormatError) -> bool:
     name = file.path.name.lower()
     if failed_download(file):
         return True
-    # joblib and others extend the pickle format. A pickle that still has its end mark wasn't cut short.
+    # Other programs extend the pickle format. A pickle that still has its end mark wasn't cut short.
     if name.endswith((".pkl", ".pickle", ".joblib")) and file.storage.read(file.storage.size - 1, 1) == b".":
         return False
     if not isinstance(error, UnknownFormatError):
         return True
     promises_format = _KNOWN_FORMAT.search(name) or (is_training_state(name) and name.endswith((".bin", ".pkl")))
-    return bool(promises_format) and not is_container(file)
+    return bool(promises_format) and not is_foreign(file)
 
 
 def is_checkpoint(name: str) -> bool:
     """An index is named after its shards, unlike `search.index.json`."""
     name = INDEX.sub("", name)
-    return bool(WEIGHTS.search(name) or _OTHER_CHECKPOINTS.search(name))
+    return bool(
+        WEIGHTS.search(name) or _OTHER_CHECKPOINTS.search(name) or is_compressed_model(name) or is_packed_model(name)
+    )
 
 
 def _size(path: Place) -> int:

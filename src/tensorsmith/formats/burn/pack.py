@@ -15,7 +15,6 @@ from tensorsmith.core.checkpoint import Checkpoint
 from tensorsmith.core.tensor import Tensor
 from tensorsmith.errors import ArgumentError, some_of
 from tensorsmith.formats.base import FilePlan, Input, require_dtypes
-from tensorsmith.formats.burn import gzipped
 from tensorsmith.formats.burn.tensors import SPELLINGS, described
 from tensorsmith.formats.unlisted import stray_bytes
 from tensorsmith.sources.source import Broken
@@ -38,11 +37,11 @@ def _aligned(offset: int) -> int:
 
 
 def sniff(source: Input) -> bool:
-    return gzipped.head(source).startswith(_MAGIC)
+    return source.head.startswith(_MAGIC)
 
 
 def read(source: Input) -> Checkpoint:
-    storage = gzipped.content(source)
+    storage = source.storage
     _, version, length = _PREAMBLE.unpack(storage.read(0, _PREAMBLE.size))
     if version > _VERSION:
         raise source.error(f"it is burnpack version {version}, and only 1 is known. Have Burn save it as safetensors.")

@@ -1,15 +1,14 @@
-"""Burn's records: a tree of modules as MessagePack or JSON, perhaps gzipped. Bincode is only recognised."""
+"""Burn's records: a tree of modules as MessagePack or JSON. Bincode is only recognised."""
 
 from __future__ import annotations
 
 import re
 from typing import Any
 
-from tensorsmith.base import limits
 from tensorsmith.core.checkpoint import Checkpoint
 from tensorsmith.errors import UnknownFormatError
 from tensorsmith.formats.base import Input, read_json
-from tensorsmith.formats.burn import gzipped, messagepack, tree
+from tensorsmith.formats.burn import messagepack, tree
 from tensorsmith.formats.unlisted import stray_bytes
 
 # A safetensors index starts with "metadata" too, so the key "float" must be in it.
@@ -21,8 +20,7 @@ _BINCODE_LONG_LENGTH = 0xFB
 
 
 def sniff(source: Input) -> bool:
-    head = gzipped.head(source)
-    return any(pattern.match(head) for pattern in (_JSON, _MESSAGEPACK, _BINCODE))
+    return any(pattern.match(source.head) for pattern in (_JSON, _MESSAGEPACK, _BINCODE))
 
 
 def read(source: Input) -> Checkpoint:
@@ -40,17 +38,15 @@ def read(source: Input) -> Checkpoint:
 
 def _parse(source: Input) -> tuple[Any, list[str]]:
     """The tree, and a note on what follows it."""
-    head = gzipped.head(source)
+    head, storage = source.head, source.storage
     if _BINCODE.match(head):
         raise UnknownFormatError(
             f"{source.path}: this is a Burn record in bincode{_bincode_details(head)}, which has no names or "
             f"structure, so only its own model can read it. Load it in Burn, and save it as .bpk or .mpk."
         )
     if _MESSAGEPACK.match(head):
-        storage = gzipped.content(source)
         root, rest = messagepack.parse(storage)
         return root, stray_bytes(storage, storage.size - rest, "after the record")
-    storage = gzipped.content(source, limits.HEADER_BYTES)
     return read_json(storage), []
 
 

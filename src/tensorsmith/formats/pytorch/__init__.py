@@ -11,7 +11,7 @@ from typing import NamedTuple
 from tensorsmith.base.units import counted, format_size
 from tensorsmith.core.checkpoint import Checkpoint
 from tensorsmith.formats.base import Input, bytes_of, parsing
-from tensorsmith.formats.pytorch.appended import PICKLE_START, Objects, is_tar
+from tensorsmith.formats.pytorch.appended import PICKLE_START, Objects
 from tensorsmith.formats.pytorch.containers import pickle_member
 from tensorsmith.formats.pytorch.embedded import Embedder
 from tensorsmith.formats.pytorch.flatten import Flattened, flatten
@@ -21,6 +21,7 @@ from tensorsmith.formats.pytorch.storages import TorchStorage
 from tensorsmith.formats.pytorch.unpickle import SharedBudget
 from tensorsmith.formats.unlisted import Unlisted
 from tensorsmith.sources.stored import Stored, stored_under
+from tensorsmith.storage.tar import is_tar
 
 _DCP_INDEX = re.compile(rb"\x80.{2,12}torch\.distributed\.checkpoint\.metadata.{1,3}Metadata", re.DOTALL)
 _FRAMEWORKS = ("pt", "tf", "flax", "mlx")
@@ -36,7 +37,7 @@ def sniff(source: Input) -> bool:
         return False
     if source.archive is not None:
         return pickle_member(source.archive) is not None
-    return bool(PICKLE_START.match(source.head)) or is_tar(source)
+    return bool(PICKLE_START.match(source.head)) or is_tar(source.head)
 
 
 class _Contents(NamedTuple):

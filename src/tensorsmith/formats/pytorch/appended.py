@@ -29,6 +29,7 @@ from tensorsmith.formats.pytorch.records import Annotated
 from tensorsmith.formats.unlisted import other_members, stray_bytes
 from tensorsmith.sources.source import Broken
 from tensorsmith.storage.base import Storage
+from tensorsmith.storage.tar import is_tar
 
 if TYPE_CHECKING:
     from tensorsmith.storage.archive import Archive
@@ -42,10 +43,6 @@ _NEXT_IN_PROTOCOL_0 = re.compile(rb"(\([dl]p|g)\d+\n")  # from a Pickler whose m
 _ZIP_START = b"PK\3\4"
 _SIGNATURE_BYTES = 256
 _STEPS_OF_AN_OBJECT = 100
-
-
-def is_tar(source: Input) -> bool:
-    return source.head[257:262] == b"ustar" and not PICKLE_START.match(source.head)
 
 
 class Objects:
@@ -64,7 +61,7 @@ class Objects:
                 f"{source.path}: this is the compressed format of joblib before 0.10, which tensorsmith doesn't read. "
                 f"{joblib.SAVE_AGAIN}."
             )
-        elif is_tar(source):
+        elif is_tar(source.head):
             from tensorsmith.formats.pytorch.tar import load_tar
 
             self._main = load_tar(source.storage)

@@ -8,30 +8,17 @@ key, class), its rank, and 64-bit lengths, strides and offset. `pickle` refers t
 from __future__ import annotations
 
 import struct
-import tarfile
 from typing import Any
 
 from tensorsmith.base import limits
 from tensorsmith.base.layout import as_shape
-from tensorsmith.errors import FormatError, UnknownFormatError
+from tensorsmith.formats.names import TORCH_TAR
 from tensorsmith.formats.pytorch.containers import Saved
 from tensorsmith.formats.pytorch.records import Global, Record
 from tensorsmith.formats.pytorch.storages import StorageView, TorchStorage, storage_dtype
 from tensorsmith.formats.pytorch.unpickle import unpickle
 from tensorsmith.storage.base import Storage
-
-
-def _members(file: Storage) -> list[Storage]:
-    try:
-        with tarfile.open(fileobj=file.as_file(), mode="r:") as archive:
-            members = [archive.getmember(name) for name in ("storages", "tensors", "pickle")]
-    except tarfile.TarError as error:
-        raise FormatError(f"{file.path}: the tar archive is truncated or damaged ({error})") from error
-    except KeyError:
-        raise UnknownFormatError(
-            f"{file.path}: this tar archive is not itself a checkpoint, or is incomplete. Unpack it first."
-        ) from None
-    return [file.window(member.offset_data, member.size) for member in members]
+from tensorsmith.storage.tar import Tar
 
 
 def _storages(member: Storage, steps: limits.Budget) -> dict[int, StorageView]:
@@ -49,8 +36,9 @@ def _storages(member: Storage, steps: limits.Budget) -> dict[int, StorageView]:
 
 
 def load_tar(file: Storage) -> Saved:
-    storages_member, tensors_member, pickle_member = _members(file)
-    storages = _storages(storages_member, steps := limits.Budget(limits.STEPS, file.path))
+    steps = limits.Budget(limits.STEPS, file.path)
+    storages_member, tensors_member, pickle_member = map(Tar(file, steps).open, TORCH_TAR)
+    storages = _storages(storages_member, steps)
     objects: dict[int, Any] = dict(storages)
     count, position, _ = unpickle(tensors_member, 0, steps)
     for _number in range(count):

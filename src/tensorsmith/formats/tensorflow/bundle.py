@@ -47,7 +47,7 @@ class _Entry(NamedTuple):
 def _ordered_signed(number: int) -> bytes:
     """TensorFlow's OrderedCode: two's complement in n bytes, whose first n bits are flipped."""
     length = max(number, ~number).bit_length() // 7 + 1
-    return (number % 256**length ^ (2**length - 1) << 7 * length).to_bytes(length, "big")
+    return (number % (1 << 8 * length) ^ ((1 << length) - 1) << 7 * length).to_bytes(length, "big")
 
 
 def _slice_key(name: bytes, extents: messages.Extents) -> bytes:

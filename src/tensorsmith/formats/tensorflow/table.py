@@ -10,13 +10,13 @@ much of the key it shares with the one before, and the lengths of the other two 
 from __future__ import annotations
 
 from collections.abc import Iterator
-from functools import cache
 
 from tensorsmith.base import limits
 from tensorsmith.errors import FormatError
 from tensorsmith.formats.protobuf import BYTES, Field, Wire, varint_in
 from tensorsmith.formats.tensorflow.signs import FOOTER_BYTES, has_footer
 from tensorsmith.storage.base import InMemory, Storage
+from tensorsmith.storage.crc32c import crc32c
 
 _TRAILER_BYTES = 5
 _PLAIN, _SNAPPY = 0, 1
@@ -24,19 +24,8 @@ _LONGEST_LENGTHS = 15  # three varints of 32 bits
 _BYTES_IN_A_STEP = 8
 
 
-@cache
-def _crc_table() -> list[int]:
-    table = list(range(256))
-    for _ in range(8):
-        table = [crc >> 1 ^ 0x82F63B78 * (crc & 1) for crc in table]
-    return table
-
-
 def _masked_crc(data: bytes) -> int:
-    table, crc = _crc_table(), 0xFFFFFFFF
-    for byte in data:
-        crc = table[crc & 0xFF ^ byte] ^ crc >> 8
-    crc ^= 0xFFFFFFFF
+    crc = crc32c(data)
     return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
 
 

@@ -12,6 +12,7 @@ from tensorsmith.core.checkpoint import Checkpoint
 from tensorsmith.core.tensor import Tensor, as_tensor
 from tensorsmith.errors import ArgumentError, FormatError, some_of
 from tensorsmith.formats.base import Input
+from tensorsmith.formats.containers import unwrapped
 from tensorsmith.models import checkpoints
 from tensorsmith.models.config import Config
 from tensorsmith.models.weights import ADAPTER_CONFIG, weights_name
@@ -89,7 +90,7 @@ class Adapter(NamedTuple):
 
 
 def read_adapter(place: Place, scope: Scope) -> Adapter:
-    given = Input(place, scope)
+    given = unwrapped(Input(place, scope))
     checkpoint = checkpoints.read(_entry_of(given))
     file = checkpoint.origin.path or place
     config_file = file.parent / ADAPTER_CONFIG

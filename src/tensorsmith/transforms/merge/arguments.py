@@ -10,14 +10,15 @@ from pathlib import Path
 from tensorsmith.base.units import counted
 from tensorsmith.errors import ArgumentError
 from tensorsmith.models.pipelines import is_snapshot
-from tensorsmith.storage.places import PathLike, Place, as_place, portable
+from tensorsmith.models.references import source_place
+from tensorsmith.storage.places import PathLike, Place, portable
 from tensorsmith.transforms.merge.methods import METHODS, method_named
 from tensorsmith.transforms.merge.recipe import Input, Recipe, Request, Setting, Settings, Slice
 
 
 def _expanded(source: PathLike) -> list[Place]:
     """As a shell would, for Python and for Windows."""
-    place = as_place(source)
+    place = source_place(source)
     if not isinstance(place, Path) or place.exists() or not re.search(r"[*?[]", str(place)):
         return [place]
     if matches := sorted(glob.glob(str(place))):
@@ -80,6 +81,7 @@ def _slerp(count: int, base: Input | None, weights: Sequence[float]) -> Slice:
 def request_of(
     sources: Sequence[PathLike], method: str, base: PathLike | None, weights: Sequence[float], density: Sequence[float]
 ) -> Request:
+    base = None if base is None else source_place(base)
     method, places = method_named(method), _models(sources, base)
     _refuse_untaken(method, base, weights, density)
     count = len(places)
@@ -95,7 +97,7 @@ def request_of(
         slice = Slice(_inputs(count, weights or equal, density), base_input)
     if base is None:
         return Request(Recipe(method, (slice,)), places)
-    return Request(Recipe(method, (slice,), template=count), [*places, as_place(base)])
+    return Request(Recipe(method, (slice,), template=count), [*places, base])
 
 
 def refuse_stray_numbers(paths: Sequence[PathLike]) -> None:
