@@ -64,6 +64,8 @@ void report_blocks(const tensorsmith::Kernels& kernels, Bytes& output) {
 void report_masks(const tensorsmith::Kernels& kernels, Bytes& output) {
   kernels.uniform(12345, 678, output.data(), 3001);
   report("uniform", "", "", output.data(), output.size());
+  const uint32_t crc = kernels.crc32c(output.data(), 3001);
+  report("crc32c", "", "", &crc, sizeof crc);
   std::vector<uint32_t> counts(1 << 16);
   kernels.tally(output.data(), 3001, 0, 16, 16, counts.data());
   kernels.tally(output.data(), 3001, 0x3F00, 0, 16, counts.data());

@@ -174,6 +174,7 @@ struct Kernels {
   void (*uniform)(uint64_t key, uint64_t start, uint8_t* values, size_t count);
   // Counts the 32-bit words whose bits above `shift + width` are `prefix`, by their `width` bits above `shift`.
   void (*tally)(const uint8_t* words, size_t count, uint32_t prefix, int shift, int width, uint32_t* counts);
+  uint32_t (*crc32c)(const uint8_t* data, size_t count);
 };
 
 }  // namespace tensorsmith

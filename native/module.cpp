@@ -91,6 +91,12 @@ void swap_bytes(nb::handle object, size_t width) {
   active.kernels->swap_bytes(data.data(), data.size() / width, width);
 }
 
+uint32_t crc32c(nb::handle object) {
+  const Bytes data(object, PyBUF_SIMPLE);
+  nb::gil_scoped_release released;
+  return active.kernels->crc32c(data.data(), data.size());
+}
+
 void negate(nb::handle object, size_t width, size_t step, bool is_float) {
   const Bytes data(object, PyBUF_WRITABLE);
   require(width > 0 && width <= 8 && step >= width, "a word is 1 to 8 bytes, and words don't overlap");
@@ -344,6 +350,7 @@ NB_MODULE(_native, module) {
   module.def("copy", copy);
   module.def("copy_runs", copy_runs);
   module.def("swap_bytes", swap_bytes);
+  module.def("crc32c", crc32c);
   module.def("negate", negate);
   module.def("scale", scale);
   module.def("unpack", unpack);

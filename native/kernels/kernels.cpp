@@ -3,6 +3,7 @@
 #include "cast.h"
 #include "compare.h"
 #include "copy.h"
+#include "crc32c.h"
 #include "dequantize.h"
 #include "evaluate.h"
 #include "in_place.h"
@@ -18,7 +19,7 @@ namespace tensorsmith {
 extern const Kernels TS_KERNELS;
 const Kernels TS_KERNELS = {
     kTypes, kTypeCount, cast, encode_blocks, copy, swap_bytes, negate, scale, compare, summarize, histogram,
-    unpack, look_up, decode_columns, quantize, largest_magnitude, evaluate, multiply, uniform, tally,
+    unpack, look_up, decode_columns, quantize, largest_magnitude, evaluate, multiply, uniform, tally, crc32c,
 };
 
 }  // namespace tensorsmith

@@ -237,7 +237,7 @@ def test_a_later_source_replaces_tensors_in_the_first(saved):
 def test_damage_is_found(saved):
     path = saved({"w": torch.full((1000,), 7, dtype=torch.uint8)})
     path.write_bytes(path.read_bytes().replace(b"\7" * 1000, b"\7" * 999 + b"\6"))
-    with pytest.raises(ts.TensorsmithError, match="That member holds 'w'"):
+    with pytest.raises(ts.TensorsmithError, match="It holds 'w'"):
         ts.load(path)
 
 

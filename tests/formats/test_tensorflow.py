@@ -231,7 +231,8 @@ def test_a_graph_says_what_it_lacks(tmp_path):
 
 @pytest.mark.parametrize("write", [tf.write_tensorflow_checkpoint, tf.write_tensorflow_v1, tf.write_frozen_graph])
 def test_any_changed_byte_gives_values_or_our_own_error(tmp_path, write, monkeypatch):
-    monkeypatch.setattr("tensorsmith.formats.tensorflow.table._masked_crc", lambda _: 0)  # to reach the parsers
+    for name in ("crc32c", "unmasked"):  # to reach the parsers
+        monkeypatch.setattr(f"tensorsmith.formats.tensorflow.table.{name}", lambda _: 0)
     monkeypatch.setattr(tf, "masked_crc", lambda _: bytes(4))
     path = write(tmp_path, {"w": np.ones((1, 2), "f4"), "n": np.arange(2)})
     data, refusals = path.read_bytes(), 0
@@ -245,3 +246,25 @@ def test_any_changed_byte_gives_values_or_our_own_error(tmp_path, write, monkeyp
             except TensorsmithError:
                 refusals += 1
     assert 0 < refusals < 2 * len(data)
+
+
+@pytest.mark.parametrize("rows", [3, 30_000])
+def test_a_flipped_bit_in_the_data_stops_a_conversion_and_is_a_fault(tmp_path, rows):
+    arrays = {"w": random_array("int32", (rows, 101)), "b": random_array("int32")}
+    index = tf.write_bundle(tmp_path / "m", arrays)
+    ts.convert(index, tmp_path / "sound.safetensors")
+    assert ts.verify(index)
+    data = bytearray((path := tmp_path / "m.data-00000-of-00001").read_bytes())
+    data[len(data) // 2] ^= 1
+    path.write_bytes(data)
+    with pytest.raises(FormatError, match="entry 'w' fails its CRC"):
+        ts.convert(index, tmp_path / "damaged.safetensors")
+    assert [(fault.kind, fault.tensor) for fault in ts.verify(index).faults] == [("checksum", "w")]
+
+
+def test_a_prefix_names_its_checkpoint_as_in_tensorflow(tmp_path, monkeypatch):
+    tf.write_bundle(tmp_path / "run/step-5", WEIGHTS)
+    monkeypatch.chdir(tmp_path)
+    for prefix in (tmp_path / "run/step-5", "run/step-5"):
+        assert_holds(prefix, WEIGHTS)
+        assert ts.verify(prefix).tensors == len(WEIGHTS)

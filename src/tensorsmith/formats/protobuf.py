@@ -139,7 +139,7 @@ def varint_in(data: bytes, start: int) -> tuple[int, int]:
 
 
 def decoded(message: bytes, steps: limits.Budget) -> tuple[dict[int, int], dict[int, list[bytes]]]:
-    """A small message at once, which is several times quicker: its unsigned varints, and its texts and messages."""
+    """A small message at once, which is several times quicker: its unsigned numbers, and its texts and messages."""
     steps.spend(1 + len(message) // 2)
     numbers, contents, position = dict[int, int](), dict[int, list[bytes]](), 0
     while position < len(message):
@@ -151,7 +151,8 @@ def decoded(message: bytes, steps: limits.Budget) -> tuple[dict[int, int], dict[
             position = start + length
             contents.setdefault(tag >> 3, []).append(message[start:position])
         else:
-            position += WIDTHS[tag & 7]
+            start, position = position, position + WIDTHS[tag & 7]
+            numbers[tag >> 3] = int.from_bytes(message[start:position], "little")
     if position > len(message):
         raise ValueError("a field is longer than the message that holds it")
     return numbers, contents

@@ -1,10 +1,10 @@
-"""A storage with a CRC-32, which can be checked from the reads that happen anyway, in any order."""
+"""A storage with a CRC, which can be checked from the reads that happen anyway, in any order."""
 
 from __future__ import annotations
 
 import threading
-from collections.abc import Hashable, Sequence
-from typing import Literal, Self, final
+from collections.abc import Callable, Hashable, Sequence
+from typing import Literal, NamedTuple, Self, final
 
 from zlib_ng import zlib_ng
 
@@ -14,6 +14,17 @@ from tensorsmith.storage.base import Network, Storage
 
 _MOST_STRETCHES = 1024
 _lock = threading.Lock()
+
+
+class Crc(NamedTuple):
+    """One kind, and what the formats that use it call the bytes that it covers."""
+
+    of: Callable[[bytes | memoryview], int]
+    combine: Callable[[int, int, int], int]  # from those of two stretches, and the second one's length
+    part: str
+
+
+_OF_ZIP = Crc(zlib_ng.crc32, zlib_ng.crc32_combine, "zip member")
 
 
 class _Tally:
@@ -26,17 +37,17 @@ class _Tally:
         self.by_end: dict[int, int] = {}  # to start
         self.bytes_read = 0
 
-    def add(self, start: int, data: memoryview | bytes) -> None:
-        end, crc = start + len(data), zlib_ng.crc32(data)
+    def add(self, start: int, data: memoryview | bytes, kind: Crc) -> None:
+        end, crc = start + len(data), kind.of(data)
         with _lock:
             if start in self.by_start or end in self.by_end or len(self.by_start) > _MOST_STRETCHES:
                 return  # a repeat, or too scattered to be worth keeping
             if start in self.by_end:
                 start = self.by_end.pop(start)
-                crc = zlib_ng.crc32_combine(self.by_start[start][1], crc, len(data))
+                crc = kind.combine(self.by_start[start][1], crc, len(data))
             if end in self.by_start:
                 later_end, later_crc = self.by_start.pop(end)
-                end, crc = later_end, zlib_ng.crc32_combine(crc, later_crc, later_end - end)
+                end, crc = later_end, kind.combine(crc, later_crc, later_end - end)
             self.by_start[start], self.by_end[end] = (end, crc), start
 
 
@@ -44,14 +55,15 @@ class _Tally:
 class Checked(Storage):
     """Reads cost nothing extra until `watch()` is called."""
 
-    __slots__ = ("_found", "_inner", "_on_failure", "_tally", "crc", "name")
+    __slots__ = ("_found", "_inner", "_on_failure", "_tally", "crc", "kind", "name")
 
-    def __init__(self, inner: Storage, name: str, crc: int) -> None:
+    def __init__(self, inner: Storage, name: str, crc: int, kind: Crc = _OF_ZIP) -> None:
         self.path = inner.path
         self.size = inner.size
         self.name = name
         self._inner = inner
         self.crc = crc
+        self.kind = kind
         self._on_failure: Literal["stop", "go on"] | None = None  # None unless it is watched
         self._tally: _Tally | None = None  # only while it is partly read, since a file may have very many
         self._found: int | None = None  # the CRC, once the reads have covered everything
@@ -122,7 +134,7 @@ class Checked(Storage):
         """Take account of a watched read. `offset` is None for one of several runs."""
         if self._found is None:
             is_whole = offset == 0 and len(data) == self.size
-            crc = zlib_ng.crc32(data) if is_whole else self._add_to_tally(offset, data)
+            crc = self.kind.of(data) if is_whole else self._add_to_tally(offset, data)
             if crc is None:
                 return
             self._found, self._tally = crc, None
@@ -136,7 +148,7 @@ class Checked(Storage):
             tally.bytes_read += len(data)
         if offset is None:
             return None
-        tally.add(offset, data)
+        tally.add(offset, data, self.kind)
         end, crc = tally.by_start.get(0, (0, 0))
         return crc if end == self.size else None
 
@@ -147,8 +159,8 @@ class Checked(Storage):
                 end, part = known[position]
             else:
                 end = min([position + MIB, self.size, *(start for start in known if start > position)])
-                part = zlib_ng.crc32(self._inner.read(position, end - position))
-            position, crc = end, zlib_ng.crc32_combine(crc, part, end - position)
+                part = self.kind.of(self._inner.read(position, end - position))
+            position, crc = end, self.kind.combine(crc, part, end - position)
         return crc
 
     def check(self) -> None:
@@ -167,6 +179,6 @@ def checked_under(storage: Storage | None) -> Checked | None:
 class ChecksumError(FormatError):
     def __init__(self, storage: Checked) -> None:
         super().__init__(
-            f"{storage.path}: the file is damaged: the zip member {storage.name!r} fails its CRC checksum."
+            f"{storage.path}: the file is damaged: the {storage.kind.part} {storage.name!r} fails its CRC checksum."
         )
         self.storage = storage

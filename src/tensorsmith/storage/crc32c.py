@@ -1,20 +1,30 @@
-"""CRC-32C, with Castagnoli's polynomial. It is in Python, and so only for indexes, never for a tensor's data."""
+"""CRC-32C, with Castagnoli's polynomial. As in zlib, a polynomial's highest bit is its constant term."""
 
-from functools import cache
+from functools import lru_cache
 
-_REVERSED_POLYNOMIAL = 0x82F63B78
+from tensorsmith._native import crc32c as crc32c
 
-
-@cache
-def _table() -> list[int]:
-    table = list(range(256))
-    for _ in range(8):
-        table = [crc >> 1 ^ _REVERSED_POLYNOMIAL * (crc & 1) for crc in table]
-    return table
+_POLYNOMIAL = 0x82F63B78
+_ONE, _X_TO_THE_8 = 1 << 31, 1 << 23
 
 
-def crc32c(data: bytes) -> int:
-    table, crc = _table(), 0xFFFFFFFF
-    for byte in data:
-        crc = table[crc & 0xFF ^ byte] ^ crc >> 8
-    return crc ^ 0xFFFFFFFF
+def _product(a: int, b: int) -> int:
+    product = 0
+    for degree in range(32):
+        if a & _ONE >> degree:
+            product ^= b
+        b = b >> 1 ^ _POLYNOMIAL * (b & 1)
+    return product
+
+
+@lru_cache(maxsize=256)
+def _shift(nbytes: int) -> int:
+    """x to the power of that many bytes' bits."""
+    if nbytes < 2:
+        return _X_TO_THE_8 if nbytes else _ONE
+    return _product(_shift(nbytes // 2), _shift(nbytes - nbytes // 2))
+
+
+def combine(first: int, second: int, second_bytes: int) -> int:
+    """The CRC of two stretches together, from that of each."""
+    return _product(first, _shift(second_bytes)) ^ second

@@ -109,4 +109,4 @@ def checking_sums(users: Mapping[Checked, list[str]], threads: int, *, even_unre
             if error.storage not in storages:
                 raise
             names = some_of(users[error.storage])
-            raise FormatError(f"{error} That member holds {names}. If it was downloaded, fetch it again.") from None
+            raise FormatError(f"{error} It holds {names}. If it was downloaded, fetch it again.") from None

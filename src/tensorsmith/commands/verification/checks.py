@@ -128,7 +128,7 @@ def findings(checkpoint: Checkpoint, whole: Checkpoint, executor: Executor) -> I
                 raise
             except (FormatError, StorageError):
                 yield from (
-                    Finding("checksum", name, f"its zip member {checked.name!r} fails its CRC checksum")
+                    Finding("checksum", name, f"its {checked.kind.part} {checked.name!r} fails its CRC checksum")
                     for name in names
                 )
     if len(checkpoint) == len(whole):

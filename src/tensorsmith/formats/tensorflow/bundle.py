@@ -2,7 +2,7 @@
 
 The index is a table. Under the empty key is a header, and under each name an entry that places raw bytes in a data
 file. A partitioned variable's entry lists slices instead, and each of those has an entry under a key that starts
-with a zero byte. An entry also has a CRC-32C of its data, which is not checked: Python has no fast way to compute it.
+with a zero byte. An entry also has a CRC-32C of its data.
 """
 
 from __future__ import annotations
@@ -21,17 +21,20 @@ from tensorsmith.formats.base import Input, bytes_of
 from tensorsmith.formats.protobuf import decoded, varint_in
 from tensorsmith.formats.sharded.cover import assembled, broken
 from tensorsmith.formats.tensorflow import messages
-from tensorsmith.formats.tensorflow.table import Table
+from tensorsmith.formats.tensorflow.table import Table, unmasked
 from tensorsmith.formats.unknown import failed_download
 from tensorsmith.sources.mosaic import Piece
 from tensorsmith.sources.stored import Stored
+from tensorsmith.storage import crc32c
 from tensorsmith.storage.base import Storage
+from tensorsmith.storage.checked import Checked, Crc
 
 _OBJECT_GRAPH = "_CHECKPOINTABLE_OBJECT_GRAPH"
 _VALUE_SUFFIX = "/.ATTRIBUTES/VARIABLE_VALUE"
 _SHARD_COUNT, _ENDIANNESS, _VERSIONS = 1, 2, 3  # the fields of BundleHeaderProto
-_DTYPE, _SHAPE, _SHARD, _OFFSET, _SIZE, _SLICES = 1, 2, 3, 4, 5, 7  # and of BundleEntryProto
+_DTYPE, _SHAPE, _SHARD, _OFFSET, _SIZE, _CRC, _SLICES = 1, 2, 3, 4, 5, 6, 7  # and of BundleEntryProto
 _OLDEST_READER, _VERSION = 2, 1  # a field of VersionDef, and the version that we are
+_CRC_OF_ENTRY = Crc(crc32c.crc32c, crc32c.combine, "entry")
 _LONGEST_TEXT = 64 * KIB  # of a string that becomes metadata
 
 
@@ -39,6 +42,7 @@ class _Entry(NamedTuple):
     shard: int
     offset: int
     size: int
+    masked_crc: int
     dtype: DType
     layout: Layout
     slices: Collection[bytes]
@@ -141,7 +145,7 @@ class _Bundle:
             self._layouts[shape] = Layout.row_major(messages.shape_of(shape, self._steps))
         place = numbers.get(_SHARD, 0), numbers.get(_OFFSET, 0), numbers.get(_SIZE, 0)
         dtype = messages.dtype_of(numbers.get(_DTYPE, 0))
-        return _Entry(*place, dtype, self._layouts[shape], contents.get(_SLICES, ()))
+        return _Entry(*place, numbers.get(_CRC, 0), dtype, self._layouts[shape], contents.get(_SLICES, ()))
 
     def claim_slices(self, key: bytes, entry: _Entry) -> list[tuple[messages.Extents, _Entry]]:
         """Those that the index has."""
@@ -159,17 +163,18 @@ class _Bundle:
         if dtype.kind == "opaque":
             return messages.of_unknown_type(dtype, shape)
         if not entry.slices:
-            return self._stored(entry)
-        pieces = [Piece(messages.box_of(extents, shape)[0], self._stored(piece)) for extents, piece in slices]
+            return self._stored(key, entry)
+        pieces = [Piece(messages.box_of(extents, shape)[0], self._stored(key, piece)) for extents, piece in slices]
         return assembled(dtype, shape, pieces, "a slice is missing")
 
-    def _stored(self, entry: _Entry) -> Tensor:
+    def _stored(self, key: bytes, entry: _Entry) -> Tensor:
         if entry.size != entry.dtype.nbytes(entry.layout.size):
             return messages.misfit(entry.dtype, entry.layout, entry.size)
         data = self.files.bytes_for(entry)
         if isinstance(data, str):
             return broken(entry.dtype, entry.layout.shape, data)
-        return Tensor(Stored(data, entry.dtype, big_endian=self._is_big_endian), entry.layout)
+        checked = Checked(data, key.decode(errors="replace"), unmasked(entry.masked_crc), _CRC_OF_ENTRY)
+        return Tensor(Stored(checked, entry.dtype, big_endian=self._is_big_endian), entry.layout)
 
 
 class _Others:

@@ -24,9 +24,10 @@ _LONGEST_LENGTHS = 15  # three varints of 32 bits
 _BYTES_IN_A_STEP = 8
 
 
-def _masked_crc(data: bytes) -> int:
-    crc = crc32c(data)
-    return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
+def unmasked(stored: int) -> int:
+    """LevelDB stores a CRC rotated and shifted, since that of data which has CRCs in it would be weak."""
+    rotated = (stored - 0xA282EAD8) & 0xFFFFFFFF
+    return (rotated >> 17 | rotated << 15) & 0xFFFFFFFF
 
 
 def _from_snappy(data: bytes, steps: limits.Budget, room: limits.Budget) -> bytes:
@@ -83,7 +84,7 @@ class Table:
             return storage.window(offset, size)
         self.steps.spend(size // _BYTES_IN_A_STEP)
         data = storage.read(offset, size)
-        if _masked_crc(data + trailer[:1]) != int.from_bytes(trailer[1:], "little"):
+        if crc32c(data + trailer[:1]) != unmasked(int.from_bytes(trailer[1:], "little")):
             raise self._file.damaged(offset, "the block that starts there fails its CRC checksum")
         if trailer[0] not in (_PLAIN, _SNAPPY):
             raise self._file.damaged(offset, "the block that starts there has a compression that TensorFlow doesn't")
