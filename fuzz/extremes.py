@@ -9,6 +9,7 @@ import resource
 import struct
 import subprocess
 import sys
+import tarfile
 import tempfile
 import time
 import zipfile
@@ -17,6 +18,7 @@ from pathlib import Path
 import h5py
 
 TENSOR = b"ctorch._utils\n_rebuild_tensor_v2\nq\0((U\7storagectorch\nFloatStorage\nU\0010U\3cpuK\1tQK\0))tq\0010" + b"0"
+FLAX_ARRAY = b"\xc7\x0b\x01\x93\x90\xa5uint8\xc4\x01\0"
 BURN = b"\x82\xa8metadata\x81\xa5float\xa3f32\xa4item"
 
 
@@ -126,6 +128,22 @@ def linked_groups(depth, links):
     return stream.getvalue()
 
 
+def compressed_again_and_again(data, times):
+    for _ in range(times):
+        data = gzip.compress(data, 1)
+    return data
+
+
+def tar_of_members(count):
+    return gzip.compress(tarfile.TarInfo("empty").tobuf() * 1000, 1) * (count // 1000)
+
+
+def tar_of_one_long_name(length):
+    header = tarfile.TarInfo("name")
+    header.type, header.size = tarfile.GNUTYPE_LONGNAME, length
+    return gzip.compress(header.tobuf(tarfile.GNU_FORMAT) + b"k" * length, 1)
+
+
 # Each has the limit that must refuse it, and makes its file for n, the limit on entries.
 CASES = {
     "pickle of lists": ("STEPS", lambda n: pickled(b"]" * 11 * n)),
@@ -200,6 +218,14 @@ CASES = {
     ),
     "burn that nests": ("NESTING", lambda n: BURN + b"\x91" * n + b"\0"),
     "burn json, gzipped": ("HEADER_BYTES", lambda n: gzip.compress(b'{"StateNamed":' + b" " * 200 * n, 1)),
+    "gzip of members": ("STEPS", lambda n: gzip.compress(b"k") * n),
+    "gzip that nests": ("NESTING", lambda n: compressed_again_and_again(b"k", 100)),
+    "tar of members": ("STEPS", lambda n: tar_of_members(n)),
+    "tar of one long name": ("STEPS", lambda n: tar_of_one_long_name(100 * n)),
+    "flax of lists": ("ENTRIES", lambda n: b"\x92" + FLAX_ARRAY + b"\xdd" + (5 * n).to_bytes(4) + b"\x90" * 5 * n),
+    "flax of numbers": ("STEPS", lambda n: b"\x92" + FLAX_ARRAY + b"\xdd" + (90 * n).to_bytes(4) + bytes(90 * n)),
+    "flax that nests": ("NESTING", lambda n: b"\x92" + FLAX_ARRAY + b"\x91" * n + b"\0"),
+    "tensorflow of nodes": ("STEPS", lambda n: message(1, message(1, b"n") + message(2, b"NoOp")) * 5 * n),
     "hdf5 that doubles": ("ENTRIES", lambda n: linked_groups(40, 2)),
     "hdf5 that nests": ("NESTING", lambda n: linked_groups(300, 1)),
 }

@@ -15,7 +15,7 @@ from pathlib import Path
 
 import atheris
 
-PARSERS = [f"tensorsmith.{name}" for name in ("formats", "storage", "models", "quantization")]
+PARSERS = [f"tensorsmith.{name}" for name in ("core.nesting", "formats", "storage", "models", "quantization")]
 
 with atheris.instrument_imports(include=PARSERS):
     from tensorsmith import formats

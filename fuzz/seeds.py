@@ -22,12 +22,21 @@ import numpy as np
 import onnx
 import safetensors.torch
 import torch
+from read_only_seeds import containers, scenes_of
 from sharded_seeds import dcp, deepspeed, dtensor
 from target import Scene
 
 import tensorsmith as ts
 
 STATE = {"a.weight": np.arange(6, dtype="f4").reshape(2, 3), "ids": np.int64([1, 2]), "half": np.float16(1)}
+READ_ONLY = {
+    "flax": ["flax"],
+    "orbax": ["orbax", "orbax-files"],
+    "tensorflow": ["tensorflow", "tensorflow-v1", "saved-model", "frozen-graph"],
+    "pickled-arrays": ["pickled-npy", "pickled-npz", "joblib"],
+    "unzipped": ["unzipped"],
+    "fsdp1": ["fsdp1"],
+}
 
 
 def saved(save, *arguments, **options):
@@ -186,6 +195,7 @@ def scenes(scratch):
             "djl": djl(),
             "burnpack": [ts.encode(STATE, "burnpack")],
             "burn": burn(),
+            "containers": containers(),
         }
         return {
             **{target: list(map(Scene.of, contents)) for target, contents in single_files.items()},
@@ -193,6 +203,7 @@ def scenes(scratch):
             "dcp": list(dcp(scratch)),
             "dtensor": list(dtensor()),
             "deepspeed": list(deepspeed()),
+            **{target: list(scenes_of(scratch, *kinds)) for target, kinds in READ_ONLY.items()},
         }
 
 

@@ -1,6 +1,7 @@
 """What is done with each input. Success and a TensorsmithError are the only allowed outcomes."""
 
 import json
+import warnings
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -42,6 +43,8 @@ class Scene(NamedTuple):
             if sum(tensor.size for tensor in checkpoint.values()) <= _MOST_ELEMENTS:
                 with suppress(ts.TensorsmithError):
                     json.dumps(ts.verify(folder / self.opened, threads=1).to_dict(), allow_nan=False)
+                with suppress(ts.TensorsmithError), warnings.catch_warnings(action="ignore"):
+                    repr(ts.load(folder / self.opened, threads=1))
         return True
 
 

@@ -45,6 +45,8 @@ def scenes(tmp_path_factory):
         "dcp",
         "dtensor",
         "deepspeed",
+        "containers",
+        *seeds.READ_ONLY,
     ],
 )
 def test_seeded_mutations(scenes, target, tmp_path):

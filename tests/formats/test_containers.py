@@ -100,7 +100,7 @@ def test_a_cut_is_found_on_opening(file, compress):
             ts.open(file(whole[:length]))
 
 
-@pytest.mark.parametrize("name", COMPRESSORS.keys() - {"lzma"})  # which has no checksum
+@pytest.mark.parametrize("name", sorted(COMPRESSORS.keys() - {"lzma"}))  # which has no checksum
 def test_a_flipped_bit_is_found_on_opening(file, name):
     damaged = bytearray(COMPRESSORS[name](safetensors.torch.save(STATE)))
     damaged[len(damaged) // 2] ^= 4
