@@ -216,7 +216,7 @@ def test_a_whole_megatron_checkpoint_is_sound(tmp_path):
     assert "ranks' files are missing" in messages(ts.verify(tmp_path).faults)
 
 
-@pytest.mark.parametrize("name", ["model{}-mp3.safetensors", "consolidated.0{}.pth"])
+@pytest.mark.parametrize("name", ["model{}-mp3.safetensors", "consolidated.0{}.safetensors"])
 def test_a_missing_rank_of_a_set_that_we_cannot_join(tmp_path, name):
     write(tmp_path, [name.format(0), name.format(2)])
     assert "only 2 of 3 ranks" in messages(ts.verify(tmp_path).faults)

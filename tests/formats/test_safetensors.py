@@ -136,12 +136,6 @@ def test_a_missing_shard_matters_only_if_it_is_needed(folder):
     assert list(ts.open(folder, include="layers.0.*")) == ["layers.0.weight"]
 
 
-def test_shards_without_their_index_are_refused(folder):
-    (folder / "pytorch_model.bin.index.json").unlink()
-    with pytest.raises(ts.TensorsmithError, match=r"index\.json file is missing"):
-        ts.open(folder)
-
-
 @pytest.mark.parametrize("name", ["../x.safetensors", "/x.safetensors", "..\\x.safetensors", "C:\\x.safetensors"])
 def test_an_index_stays_inside_its_folder(folder, name):
     (folder / "pytorch_model.bin.index.json").write_text(json.dumps({"weight_map": {"a": name}}))

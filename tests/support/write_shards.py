@@ -69,6 +69,7 @@ def main(folder, rank):
     states["loose"]["strided"] = strided
     for name, state in states.items():
         save_ranks(f"ranks-{name}", state)
+    save_ranks("ranks-nested", {"model": states["fsdp"], "groups": [{"betas": (0.9, 0.99)}]})
 
     state = {"model": states["tp"]}
     dcp.save(state, checkpoint_id=folder / "dcp-alone", use_collectives=False)

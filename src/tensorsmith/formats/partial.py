@@ -1,6 +1,6 @@
 """Telling that a file is only part of a checkpoint, from its name and from what it records.
 
-There are two ways to split one. Numbered shards each hold some of the tensors, and need their index.
+There are two ways to split one. Numbered shards each hold some of the tensors, which an index lists.
 Ranks each hold a piece of every tensor, which looks like a smaller model.
 """
 
@@ -29,6 +29,7 @@ _PARALLEL_SIZES = (
     "args.model_parallel_size",
     "mp_world_size",
 )
+META_FILE = r"consolidated\.(\d{1,6})\.(pth?)"
 _META_QUERY = "layers.0.attention.wq.weight"
 # torch.distributed.checkpoint puts these in a safetensors header. They describe that one file.
 _OFFSETS_KEY = "DCP_SHARDING_INFO"
@@ -154,7 +155,10 @@ def _note(file: Input, checkpoint: Checkpoint) -> str | None:
         return f"any shard of {shard.family!r} that wasn't named: each is only part of the model"
     if sign := rank_sign(file, checkpoint):
         verb = "is" if sign.is_proof else "may be"
-        return f"the other ranks' pieces: this file {verb} only part of a sharded checkpoint, as {sign.cause}"
+        note = f"the other ranks' pieces: this file {verb} only part of a sharded checkpoint, as {sign.cause}"
+        if re.fullmatch(META_FILE, file.path.name):
+            return f"{note}. To join them, name the folder that has all ranks' files and params.json"
+        return note
     return None
 
 

@@ -8,7 +8,7 @@ from tensorsmith.formats import partial
 from tensorsmith.formats.base import Input, parsing
 from tensorsmith.formats.containers import unwrapped
 from tensorsmith.models import entry_point
-from tensorsmith.models.index import is_index, read_index
+from tensorsmith.models.index import is_index, read_index, read_listed
 
 
 def read(source: Input, variant: str | None = None) -> Checkpoint:
@@ -29,12 +29,25 @@ def read_part(source: Input, variant: str | None = None) -> Checkpoint:
         return formats.read(source)
 
 
+def _read_folders_index(folder: Input, index: Input) -> Checkpoint:
+    from tensorsmith.models.shard_sets import reconciled
+
+    with parsing(index.path):
+        return reconciled(folder, index, *read_listed(index))
+
+
 def _read_folder(source: Input, variant: str | None) -> Checkpoint:
     name, notes = entry_point.choose(source, variant)
+    if "*" in name and name not in source.names:
+        from tensorsmith.models.shard_sets import read_unindexed
+
+        checkpoint = read_unindexed(source, name)
+        entry_point.require_whole_set(source, name, checkpoint)
+        return checkpoint.derive(notes=notes)
     entry = unwrapped(source.child(name))
     if entry.is_folder and entry.path.suffix:
         raise entry.error("this should be a file, but it is a folder")
-    checkpoint = read_part(entry, variant)
+    checkpoint = _read_folders_index(source, entry) if is_index(entry) else read_part(entry, variant)
     if not entry.is_folder:
         entry_point.require_whole_model(source, entry, checkpoint)
     origin = checkpoint.origin

@@ -22,10 +22,12 @@ from tensorsmith.formats.names import (
     visible_names,
 )
 from tensorsmith.models.config import WEIGHTS_KEY, Config
-from tensorsmith.models.weights import WeightsName, entry_points, weights_name
+from tensorsmith.models.weights import WeightsName, entry_points, shard_sets, weights_name
 from tensorsmith.storage.hidden import DRAFT_PREFIX
 
 _FURTHER_MODEL = r"(pytorch_)?model_[1-9]\d?\.(safetensors|bin)"  # accelerate numbers all but the first
+_NEMO_FOLDERS = ("weights", "model_weights")
+_MEGATRON_TRACKER = "latest_checkpointed_iteration.txt"
 
 
 class NoModelError(UnknownFormatError):
@@ -48,12 +50,13 @@ def _usual_choice(usual: Mapping[str, WeightsName], variant: str | None) -> str 
 
 
 def choose(folder: Input, variant: str | None = None) -> tuple[str, list[str]]:
-    """The name of the model's file, index or subfolder, and notes on what it was preferred to.
+    """The name of the model's file, index, set of shards or subfolder, and notes on what it was preferred to.
 
     A folder that lacks the variant gives its default weights, as in diffusers.
     """
     visible = visible_names(folder)
     usual = entry_points(visible)
+    _refuse_half_written(folder, usual)
     if variant and (file := _usual_choice(usual, variant)):
         return file, []
     if file := _named_by_config(folder, usual):
@@ -62,7 +65,9 @@ def choose(folder: Input, variant: str | None = None) -> tuple[str, list[str]]:
     if default and usual[default].stem in ("model", "pytorch_model"):
         others = [other for other in visible if "model_" in other and re.fullmatch(_FURTHER_MODEL, other)]
         return default, [f"{OTHER_MODELS_NOTE} {some_of(others)}"] if others else []
-    candidates = model_names(folder)
+    candidates = _with_sets(model_names(folder))
+    if not candidates and (chosen := _megatron_folder(folder)):
+        return chosen
     _refuse_parts(folder, candidates or visible)
     if any(name in usual for name in candidates):
         # An adapter beside a model's variant is not the model.
@@ -70,6 +75,36 @@ def choose(folder: Input, variant: str | None = None) -> tuple[str, list[str]]:
         if file := _usual_choice(models, None) or _only_variant(folder, models):
             return file, []
     return _only_candidate(folder, candidates)
+
+
+def _refuse_half_written(folder: Input, usual: Mapping[str, WeightsName]) -> None:
+    """While an output replaces them, the old shards outlast their index, and may no longer fit the config."""
+    sets = [name for name in usual if "*" in name]
+    if sets and len(sets) == len(usual) and (drafts := _drafts(folder)):
+        raise folder.error(f"the folder has the shards {some_of(sets)}, but their .index.json file is missing{drafts}")
+
+
+def _with_sets(names: list[str]) -> list[str]:
+    """Each set of shards under its one name."""
+    sets = shard_sets(names)
+    shards = {file for files in sets.values() for file in files}
+    return [*(name for name in names if name not in shards), *sets]
+
+
+def _megatron_folder(folder: Input) -> tuple[str, list[str]] | None:
+    """NeMo keeps the weights in a subfolder, and Megatron has a file that names its latest save."""
+    for name in _NEMO_FOLDERS:
+        if name in folder.names and "metadata.json" in folder.child(name).names:
+            return name, []
+    if _MEGATRON_TRACKER not in folder.names:
+        return None
+    latest = folder.child(_MEGATRON_TRACKER).head.strip()
+    name = f"iter_{int(latest):07}" if latest.isdigit() else latest.decode(errors="replace")
+    saves = [each for each in folder.names if re.fullmatch(r"iter_\d+|release", each)]
+    if name not in saves:
+        return None
+    saves.remove(name)
+    return name, [f"{OTHER_MODELS_NOTE} {some_of(saves)}, as {_MEGATRON_TRACKER} names {name}"] if saves else []
 
 
 def _only_variant(folder: Input, usual: Mapping[str, WeightsName]) -> str | None:
@@ -81,6 +116,11 @@ def _only_variant(folder: Input, usual: Mapping[str, WeightsName]) -> str | None
 
 def _only_candidate(folder: Input, candidates: list[str]) -> tuple[str, list[str]]:
     visible = visible_names(folder)
+    if len(candidates) > 1 and any("*" in name for name in candidates):
+        raise UnknownFormatError(
+            f"{folder.path}: the folder holds several checkpoints, and no index for the shards: "
+            f"{some_of(candidates, 8)}. Move the one to read to a folder of its own."
+        )
     if len(candidates) > 1:
         raise NoModelError(
             f"{folder.path}: the folder holds several checkpoints: {some_of(candidates, 8)}. Name the one to read."
@@ -97,7 +137,7 @@ def _only_candidate(folder: Input, candidates: list[str]) -> tuple[str, list[str
 
 def _models_beside(folder: Input, chosen: str, state: list[str]) -> list[str]:
     """If a subfolder such as `model/` was chosen, the others that have one."""
-    if not folder.child(chosen).is_folder:
+    if chosen not in folder.names or not folder.child(chosen).is_folder:
         return []
     others = (name for name in visible_names(folder) if name != chosen and name not in state)
     return [name for name in others if entry_points(Input(folder.path / name, folder.scope).names)]
@@ -122,11 +162,6 @@ def _only_state(folder: Input, names: list[str]) -> NoModelError:
 def _refuse_parts(folder: Input, names: list[str]) -> None:
     """Advice to name one of these would lead to a part of the model."""
     names = [name for name in names if (WEIGHTS.search(name) or "." not in name) and not is_training_state(name)]
-    shards = [name for name in names if WEIGHTS.search(name) and partial.as_shard(name) and not name.endswith(".gguf")]
-    if shards:
-        raise folder.error(
-            f"the folder has the shards {some_of(shards)}, but their .index.json file is missing{_drafts(folder)}"
-        )
     ranks = {name: rank.number for name in names if (rank := partial.as_rank(name))}
     models = [name for name in names if WEIGHTS.search(name) and name not in ranks]
     # Without a first one, the numbers are more likely the sizes of low-rank adapters.
@@ -139,7 +174,7 @@ def _refuse_parts(folder: Input, names: list[str]) -> None:
 
 def _how_to_join(name: str) -> str:
     if name.startswith("consolidated."):
-        return "Join them with transformers' convert_llama_weights_to_hf.py, or get the model's Hugging Face release."
+        return "Only Meta's .pth files are joined. Use the model's Hugging Face release, whose tensors are whole."
     if name.startswith("mp_rank_"):
         return "Export the model with the framework that trained it, such as Megatron's tools/checkpoint/convert.py."
     return (
@@ -165,6 +200,17 @@ def require_whole_model(folder: Input, file: Input, checkpoint: Checkpoint) -> N
         )
     if not weights_name(name) and _holds_only_state(checkpoint):
         raise _only_state(folder, [name])
+
+
+def require_whole_set(folder: Input, name: str, checkpoint: Checkpoint) -> None:
+    """As `require_whole_model`, for shards without an index."""
+    if partial.as_rank(name) or partial.is_rank_folder(folder.path.name):
+        raise UnknownFormatError(
+            f"{folder.path}: the shards {name!r} may be only part of a sharded checkpoint, as they are named after one "
+            f"rank. If they have the whole model, name each of them as a source."
+        )
+    if not weights_name(name) and _holds_only_state(checkpoint):
+        raise _only_state(folder, [path.name for path in checkpoint.origin.shards])
 
 
 def _holds_only_state(checkpoint: Checkpoint) -> bool:

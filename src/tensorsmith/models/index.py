@@ -1,7 +1,7 @@
 """Shards, and the index that lists their tensors.
 
 The index decides. Where shards repeat a name it picks the copy, and files that it doesn't name are
-not read.
+not read. Where it is a folder's, `shard_sets.py` may find it stale.
 """
 
 from __future__ import annotations
@@ -9,6 +9,7 @@ from __future__ import annotations
 import json
 import re
 from collections import defaultdict
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -36,46 +37,77 @@ def is_index(source: Input) -> bool:
     return bool(_INDEX_KEYS.match(text) or (INDEX.search(source.path.name) and text.lstrip().startswith("{")))
 
 
-class _Shards:
+class Shards:
     """What is kept of the shards once their tensors are taken."""
 
-    def __init__(self, index: Input) -> None:
-        self._index = index
-        self.origins: list[Origin] = []
-        self.metadata: dict[str, str] = {}
+    def __init__(self, home: Input) -> None:
+        self._home = home  # their index or their folder
+        self._origins: list[Origin] = []
+        self._metadata: dict[str, str] = {}
         self.unlisted: list[str] = []
         self.has_all = True
+        self.has_any = self.has_misplaced = False
         self.has_offsets = self.has_inner_pieces = False
 
     def tensors(self, file: str, names: list[str]) -> list[Tensor]:
         """Those that the index puts in one file. What can't be found is Broken."""
-        shard = self._read(file)
+        shard = self.read(file)
         if isinstance(shard, str):
-            self.has_all = False
             return [_missing(shard)] * len(names)
-        self.origins.append(shard.origin)
-        self.metadata |= shard.metadata
-        self.has_offsets |= partial.has_offsets(shard)
-        self.has_inner_pieces |= partial.has_inner_pieces(self._index, shard)
         if unlisted := set(shard).difference(names):
             self.unlisted += [f"{name} in {file}" for name in shard if name in unlisted]
         tensors = []
         for name, tensor in zip(names, map(shard.get, names), strict=True):
             if tensor is None:
+                self.has_misplaced = True
                 tensor = _missing(f"the index puts it in {file}, which lacks it")
             elif type(tensor.source) is Broken:
-                tensor = Tensor(Broken(tensor.dtype, f"in its shard {file}, {tensor.source.problem}"), tensor.layout)
+                tensor = self.located(tensor, file)
             tensor.name = name  # the index's copy of the text, so that the shard's is freed
             tensors.append(tensor)
         return tensors
 
-    def _read(self, file: str) -> Checkpoint | str:
+    @staticmethod
+    def located(tensor: Tensor, file: str) -> Tensor:
+        """If it is Broken, it says where."""
+        if type(tensor.source) is not Broken:
+            return tensor
+        return Tensor(Broken(tensor.dtype, f"in its shard {file}, {tensor.source.problem}"), tensor.layout)
+
+    def read(self, file: str) -> Checkpoint | str:
         """Or why it can't be read."""
-        shard = self._index.child(file)
+        shard = self._read(file)
+        if isinstance(shard, str):
+            self.has_all = False
+            return shard
+        self._origins.append(shard.origin)
+        self._metadata |= shard.metadata
+        self.has_offsets |= partial.has_offsets(shard)
+        self.has_inner_pieces |= partial.has_inner_pieces(self._home, shard)
+        return shard
+
+    def checkpoint(
+        self, source: Input, tensors: Mapping[str, Tensor], files: Iterable[str], notes: list[str]
+    ) -> Checkpoint:
+        origins = self._origins
+        return source.checkpoint(
+            tensors.items(),
+            self._metadata,
+            origins[0].format if origins else "safetensors",
+            framework=origins[0].framework if origins else None,
+            folder=source.path.parent,
+            shards=tuple(self._home.child(file).path for file in files),
+            foreign_classes=tuple(sorted({name for origin in origins for name in origin.foreign_classes})),
+            notes=(*(note for origin in origins for note in origin.notes), *notes),
+        )
+
+    def _read(self, file: str) -> Checkpoint | str:
+        shard = self._home.child(file)
         try:
             if not shard.exists:
                 denial = None if isinstance(shard.path, Path) else shard.path.denial()
                 return str(denial or f"its shard {file} is missing")
+            self.has_any = True
             if shard.is_folder or is_index(shard):
                 return f"its shard {file} is a folder or an index, not a file of tensors"
             return formats.read(shard)
@@ -101,7 +133,7 @@ def _names_by_file(index: Input, weight_map: Any) -> dict[str, list[str]]:
     return names
 
 
-def _refuse_overwritten(index: Input, content: dict[str, Any], shards: _Shards) -> None:
+def _refuse_overwritten(index: Input, content: dict[str, Any], shards: Shards) -> None:
     """torch's HuggingFaceStorageWriter lets ranks overwrite each other's files, and then indexes the survivors."""
     if not shards.has_offsets:
         return
@@ -115,30 +147,22 @@ def _refuse_overwritten(index: Input, content: dict[str, Any], shards: _Shards) 
 
 
 def read_index(index: Input) -> Checkpoint:
+    return read_listed(index)[0]
+
+
+def read_listed(index: Input) -> tuple[Checkpoint, Shards]:
     """The weight map's values become the tensors, a shard at a time, since a second map would take megabytes."""
     content = index.json()
     tensors = content.get("weight_map")
     names_by_file = _names_by_file(index, tensors)
     if len(tensors) > _MANY_TENSORS:
         system.return_freed_memory()  # that the text took
-    paths = tuple(index.child(file).path for file in names_by_file)
-    shards = _Shards(index)
+    shards = Shards(index)
     for file, names in names_by_file.items():
         tensors.update(zip(names, shards.tensors(file, names), strict=True))
     _refuse_overwritten(index, content, shards)
-    origins = shards.origins
-    notes = [note for origin in origins for note in origin.notes]
-    notes += [f"{some_of(shards.unlisted)}, which the index doesn't list"] if shards.unlisted else []
-    return index.checkpoint(
-        tensors.items(),
-        shards.metadata,
-        origins[0].format if origins else "safetensors",
-        framework=origins[0].framework if origins else None,
-        folder=index.path.parent,
-        shards=paths,
-        foreign_classes=tuple(sorted({name for origin in origins for name in origin.foreign_classes})),
-        notes=tuple(notes),
-    )
+    notes = [f"{some_of(shards.unlisted)}, which the index doesn't list"] if shards.unlisted else []
+    return shards.checkpoint(index, tensors, names_by_file, notes), shards
 
 
 def stale_shards(origin: Origin) -> list[str]:

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 from tensorsmith.formats import partial
+from tensorsmith.formats.names import INDEX, WEIGHTS, is_training_state
 
 ADAPTER_CONFIG = "adapter_config.json"
 # In the order in which a folder's files are preferred.
@@ -17,6 +18,7 @@ _FILE = rf"(?P<stem>{_STEM})(\.(?P<variant>[\w-]+))?\.(?P<kind>safetensors|bin)"
 _INDEX = rf"(?P<stem>{_STEM})\.(?P<kind>safetensors|bin)(\.index)?(\.(?!index)(?P<variant>[\w-]+))?(\.index)?\.json"
 # Any other word in that place, as in `model.epoch3.safetensors`, is a variant only if it is asked for.
 _USUAL_VARIANT = r"(fp|bf|int)\d+[\w-]*|(non?[_-]?)?ema[\w-]*"
+_SET_NUMBERS = r"(\.safetensors)?[-_.]?\*[-_]of[-_]\d+"
 
 
 class WeightsName(NamedTuple):
@@ -63,19 +65,36 @@ class WeightsName(NamedTuple):
         return rf"(?:{start}(?:-\d{{5}}-of-\d{{5}})?\.safetensors|{re.escape(self.index_file)})"
 
 
+def shard_sets(files: Iterable[str]) -> dict[str, list[str]]:
+    """The numbered shards among the files, by their name with `*` for the number. GGUF's parts find each other."""
+    sets: dict[str, list[str]] = {}
+    for file in files:
+        if (shard := partial.as_shard(file)) and WEIGHTS.search(file) and not file.endswith(".gguf"):
+            sets.setdefault(shard.family, []).append(file)
+    return {name: files for name, files in sets.items() if not is_training_state(name)}
+
+
+def whole_name(name: str) -> str:
+    """What a set of shards would be called as one file."""
+    return re.sub(_SET_NUMBERS, "", name) if "*" in name else name
+
+
 def weights_name(file: str) -> WeightsName | None:
-    """For a file or an index that a library would start from. None for a shard, or for any other name."""
+    """For a file or an index that a library would start from, or a set of such shards. None for one shard."""
     if not file.startswith(STEMS) or partial.as_shard(file):
         return None
-    match = re.fullmatch(_INDEX if ".index." in file else _FILE, file)
+    match = re.fullmatch(_INDEX if ".index." in file else _FILE, whole_name(file))
     return WeightsName(match["stem"], match["variant"]) if match else None
 
 
-def entry_points(files: Iterable[str]) -> dict[str, WeightsName]:
-    """Those of the files that a library would start from, the preferred first."""
+def entry_points(files: Collection[str]) -> dict[str, WeightsName]:
+    """Those of the files that a library would start from, the preferred first. Then the sets that lack an index."""
     found = {file: name for file in files if (name := weights_name(file))}
 
-    def rank(file: str) -> tuple[int, bool, bool]:
-        return STEMS.index(found[file].stem), ".safetensors" not in file, file.endswith(".json")
+    def rank(file: str) -> tuple[bool, int, bool, bool]:
+        return "*" in file, STEMS.index(found[file].stem), ".safetensors" not in file, file.endswith(".json")
 
+    if not any(".index." in file and INDEX.search(file) and file not in found for file in files):  # it may be theirs
+        taken = {name.file for name in found.values()}
+        found |= {each: name for each in shard_sets(files) if (name := weights_name(each)) and name.file not in taken}
     return {file: found[file] for file in sorted(found, key=rank)}

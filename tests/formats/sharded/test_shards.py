@@ -326,3 +326,10 @@ def test_the_limit_on_an_index_grows_with_the_data(copy, monkeypatch):
 
 
 # DeepSpeed ZeRO, which test_zero.py reads
+
+
+def test_rank_files_load_as_the_object_that_was_saved(saved, whole):
+    state = ts.load(saved / "ranks-nested", "torch")
+    assert (type(state["model"]), state["groups"]) == (type(whole["model"]), [{"betas": (0.9, 0.99)}])
+    torch.testing.assert_close(state["model"], whole["model"], rtol=0, atol=0)
+    assert state["model"]["head.weight"].data_ptr() == state["model"]["embed.weight"].data_ptr()

@@ -6,8 +6,9 @@ A save without collectives has a `__<rank>.metadata` for each rank instead, and 
 from __future__ import annotations
 
 import re
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 from tensorsmith.base import limits
@@ -17,17 +18,19 @@ from tensorsmith.core.checkpoint import Checkpoint
 from tensorsmith.core.tensor import Tensor
 from tensorsmith.dtype import DType, opaque
 from tensorsmith.errors import FormatError
-from tensorsmith.formats.base import Input, parsing
+from tensorsmith.formats.base import Input, bytes_of, parsing
 from tensorsmith.formats.pytorch import is_dcp_file, portable
 from tensorsmith.formats.pytorch.containers import load_stream, load_zip, pickle_member
-from tensorsmith.formats.pytorch.flatten import flatten
+from tensorsmith.formats.pytorch.embedded import Embedder
+from tensorsmith.formats.pytorch.flatten import fields, flatten
 from tensorsmith.formats.pytorch.handlers import rebuilder_for
 from tensorsmith.formats.pytorch.storages import torch_dtype
-from tensorsmith.formats.sharded import dcp_index
+from tensorsmith.formats.sharded import dcp_index, megatron
 from tensorsmith.formats.sharded.chunks import Chunk, DataFile, Item
 from tensorsmith.formats.sharded.cover import assembled, broken, dtype_problem, refused
 from tensorsmith.formats.sharded.dcp_index import Box
 from tensorsmith.formats.sharded.files import Loader, attributes, class_name, missing_ranks, model_folder, unsupported
+from tensorsmith.formats.unlisted import Unlisted
 from tensorsmith.sources.mosaic import Piece
 from tensorsmith.sources.view import View
 from tensorsmith.storage.archive import Archive
@@ -47,6 +50,7 @@ class _Entry:
     shape: Shape
     chunks: dict[Box, Chunk] = field(default_factory=dict)
     problem: str | None = None
+    real_shape: Shape | None = None  # if Megatron stored it flattened
 
 
 def sniff(source: Input) -> bool:
@@ -54,7 +58,7 @@ def sniff(source: Input) -> bool:
         return is_dcp_file(source)
     if any(_DATA.fullmatch(name) or _RANK_INDEX.fullmatch(name) for name in source.names):
         return True
-    return _INDEX in source.names and is_dcp_file(source.child(_INDEX))
+    return (_INDEX in source.names and is_dcp_file(source.child(_INDEX))) or megatron.has_common_file(source)
 
 
 def read(source: Input) -> Checkpoint:
@@ -66,10 +70,13 @@ def read(source: Input) -> Checkpoint:
     for name in indexes:
         with parsing(folder.path / name):
             reader.add(folder.child(name))
+    if megatron.has_common_file(folder):
+        reader.add_common_file()
     why_short = missing_ranks(missing) if missing else "a piece is missing from the metadata"
     if not missing and _RANK_INDEX.fullmatch(indexes[0]):
         why_short = f"rank {len(indexes)} or a later one seems to be missing"
-    values = flatten(reader.values, rebuilder_for(str(folder.path)))
+    loaded = _Values(reader.items)
+    values = flatten(loaded.values, rebuilder_for(str(folder.path)))
     return source.checkpoint(
         [*((name, _tensor(entry, why_short)) for name, entry in reader.entries.items()), *values.named_tensors()],
         portable(values.metadata),
@@ -78,9 +85,23 @@ def read(source: Input) -> Checkpoint:
         folder=model_folder(folder),
         shards=tuple(folder.path / name for name in (*indexes, *reader.files)),
         metadata_in_tree=True,
-        foreign_classes=reader.loader.foreign_classes,
-        notes=(*values.notes, *reader.notes, *([f"whatever only a missing rank has: {why_short}"] if missing else [])),
+        foreign_classes=tuple(sorted({*reader.loader.foreign_classes, *loaded.loader.foreign_classes})),
+        nested=partial(_nested, folder, reader.paths, reader.items),
+        notes=(*values.notes, *loaded.notes, *([f"whatever only a missing rank has: {why_short}"] if missing else [])),
+        notes_on_values=values.notes_on_values,
     )
+
+
+def _nested(folder: Input, paths: Mapping[str, Sequence[str | int]], items: Mapping[str, Item | str]) -> object:
+    from tensorsmith.formats.pytorch.nested import tree_of
+    from tensorsmith.formats.sharded.dcp_tree import tree_from
+
+    with parsing(folder.path):
+        values, rebuilder = _Values(items).values, rebuilder_for(str(folder.path))
+        present = {name: path for name, path in paths.items() if name in values or name not in items}
+        present |= {name: (name,) for name in values if name not in present}
+        trees = tree_of(values, rebuilder, Embedder(rebuilder, folder.scope))
+        return tree_from(present, trees, limits.Budget(limits.STEPS, folder.path))
 
 
 def _indexes(source: Input, folder: Input) -> tuple[list[str], dict[int, str]]:
@@ -91,8 +112,10 @@ def _indexes(source: Input, folder: Input) -> tuple[list[str], dict[int, str]]:
         return [_INDEX], {}
     found = {int(match[1]): name for name in folder.names if (match := _RANK_INDEX.fullmatch(name))}
     if not found:
+        if megatron.has_common_file(folder):
+            megatron.refuse_other_backends(folder)
         raise folder.error(
-            "the folder has .distcp files, but its .metadata is missing. Either the save didn't finish, "
+            "the folder is a distributed checkpoint, but its .metadata is missing. Either the save didn't finish, "
             "or that hidden file wasn't copied."
         )
     last = max([*found, *(int(match[1]) for name in folder.names if (match := _DATA.fullmatch(name)))])
@@ -102,10 +125,12 @@ def _indexes(source: Input, folder: Input) -> tuple[list[str], dict[int, str]]:
 
 def _tensor(entry: _Entry, why_short: str) -> Tensor:
     if entry.problem:
-        return broken(entry.dtype, entry.shape, entry.problem)
+        return broken(entry.dtype, entry.real_shape or entry.shape, entry.problem)
     if problem := dtype_problem(entry.dtype):
         return refused(entry.dtype, entry.shape, problem)
     pieces = [Piece(box.corner, View(chunk, _row_major(box.extent))) for box, chunk in entry.chunks.items()]
+    if entry.real_shape is not None:
+        return megatron.unflattened(entry.dtype, entry.real_shape, entry.shape, pieces, why_short)
     return assembled(entry.dtype, entry.shape, pieces, why_short)
 
 
@@ -115,9 +140,8 @@ class _Reader:
         self.loader = Loader()
         self.files: dict[str, DataFile | None] = {}
         self.entries: dict[str, _Entry] = {}
-        self.values: dict[str, Any] = {}
-        self.notes: list[str] = []
-        self._seen_values: set[str] = set()
+        self.items: dict[str, Item | str] = {}  # of the values that aren't tensors
+        self.paths: dict[str, Sequence[str | int]] = {}  # of both, in the object that was saved
         # The index has an entry for each tensor on each rank, so a real one passes any limit that is fixed.
         data = filter(None, (self._file(name) for name in folder.names if _DATA.fullmatch(name)))
         self._scale = 1 + sum(file.storage.size for file in data) // _DATA_FOR_EACH_LIMIT
@@ -128,13 +152,19 @@ class _Reader:
         root = attributes(self.loader.root(pickle))
         places = dcp_index.entries_by_name(root["storage_data"])
         chunk_steps = limits.Budget(limits.STEPS, index.path, self._scale)
+        paths, real_shapes = fields(root.get("planner_data")) or {}, megatron.real_shapes(root)
         for name, entry in attributes(root["state_dict_metadata"]).items():
+            self.paths.setdefault(name, paths.get(name) or (name,))
             own_places = places.get(name, {})
             if class_name(entry) != "BytesStorageMetadata":
                 self._add_tensor(name, attributes(entry), own_places, chunk_steps)
-            elif name not in self._seen_values:
-                self._seen_values.add(name)
-                self._add_value(name, self._item(own_places.get(None)))
+                self.entries[name].real_shape = real_shapes.get(name)
+            elif name not in self.items:
+                self.items[name] = self._item(own_places.get(None))
+
+    def add_common_file(self) -> None:
+        if file := self._file(megatron.COMMON_FILE):
+            self.items[megatron.COMMON_FILE] = Item(file, 0, file.storage.size)
 
     def _file(self, name: str) -> DataFile | None:
         if name not in self.files:
@@ -184,18 +214,37 @@ class _Reader:
             elif is_merged:
                 entry.chunks[box] = Chunk(item, name, dtype, box.corner, box.extent)
 
-    def _add_value(self, name: str, item: Item | str) -> None:
+
+class _Values:
+    """What isn't a tensor, parsed. It is read again for the nested object rather than kept."""
+
+    def __init__(self, items: Mapping[str, Item | str]) -> None:
+        self.loader = Loader()
+        self.values: dict[str, Any] = {}
+        self.notes: list[str] = []
+        for name, item in items.items():
+            self._add(name, item)
+        for name in (megatron.COMMON_FILE, megatron.COMMON_KEY):
+            entries = megatron.common_entries(name, self.values.get(name))
+            if entries and entries.keys().isdisjoint(self.values):
+                del self.values[name]
+                self.values |= entries
+
+    def _leave_out(self, name: str, item: Item, cause: str) -> None:
+        self.notes.append(Unlisted.of(f"the value {name!r}, which is {cause}", {name: bytes_of(item.storage)}))
+
+    def _add(self, name: str, item: Item | str) -> None:
         if isinstance(item, str):
             self.values[name] = broken(opaque("unknown"), (), item)
             return
         if not item.is_archive:
-            self.notes.append(f"the value {name!r}, which is not a PyTorch archive")
+            self._leave_out(name, item, "not a PyTorch archive")
             return
         try:
             with parsing(item.storage.path):
                 archive = Archive(item.storage)
                 if (member := pickle_member(archive)) and archive.open(member).size > _LARGEST_PICKLE:
-                    self.notes.append(f"the value {name!r}, which is too large")
+                    self._leave_out(name, item, "too large")
                 else:
                     self.values[name] = self.loader.root(load_zip(archive).pickle)
         except FormatError as error:

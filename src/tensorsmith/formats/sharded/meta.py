@@ -17,6 +17,7 @@ from tensorsmith.errors import some_of
 from tensorsmith.formats import pytorch
 from tensorsmith.formats.base import Input, parsing
 from tensorsmith.formats.names import INDEX, OTHER_MODELS_NOTE, model_names
+from tensorsmith.formats.partial import META_FILE
 from tensorsmith.formats.sharded.cover import assembled, broken, refused
 from tensorsmith.formats.sharded.files import missing_ranks, unsupported
 from tensorsmith.formats.sharded.meta_params import EMBEDDING, PARAMS, QUERY, RELEASE_ADVICE, Params, contradiction
@@ -24,13 +25,12 @@ from tensorsmith.sources.mosaic import Piece
 from tensorsmith.sources.stored import stored_under
 from tensorsmith.storage.checked import checked_under
 
-_FILE = r"consolidated\.(\d{1,6})\.(pth?)"
 _LIBRARY_FILE = r"(pytorch_|diffusion_pytorch_|adapter_)?model[-.].*(safetensors|bin)"  # the folder stands for that
 _CHECKSUMS = "checklist.chk"  # of the ranks' files, so it goes into no output
 
 
 def _rank_files(folder: Input) -> list[re.Match[str]]:
-    matches = (re.fullmatch(_FILE, name) for name in folder.names if name.startswith("consolidated."))
+    matches = (re.fullmatch(META_FILE, name) for name in folder.names if name.startswith("consolidated."))
     return [match for match in matches if match]
 
 
@@ -48,6 +48,8 @@ def read(source: Input) -> Checkpoint:
     _require_same_names(source, ranks)
     params.require_layers(ranks[0])
     world = params.world_size(ranks[0][QUERY].shape)
+    if world == 1:
+        raise unsupported(source, f"by {PARAMS}, each file has the whole of {QUERY!r}. Name the one to read.")
     if world < len(ranks):
         raise contradiction(source, f"it makes {QUERY} one of {world} pieces, and there are {len(ranks)} files")
     _require_ranks(source, files, world)
@@ -62,7 +64,9 @@ def read(source: Input) -> Checkpoint:
     # With that config, transformers would load an output folder, find none of its names, and make up the weights.
     has_config = "config.json" in source.names
     if has_config:
-        notes.append(f"config.json, which doesn't describe tensors with Meta's names, and with it {PARAMS} and the rest")
+        notes.append(
+            f"config.json, which doesn't describe tensors with Meta's names, and with it {PARAMS} and the rest"
+        )
     return source.checkpoint(
         tensors,
         ranks[0].metadata,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Collection
+from math import inf
 from typing import Any, NamedTuple
 
 from tensorsmith.base.layout import Shape
@@ -15,6 +16,7 @@ PARAMS = "params.json"
 EMBEDDING, QUERY = "tok_embeddings.weight", "layers.0.attention.wq.weight"
 RELEASE_ADVICE = "Use the model's Hugging Face release, whose tensors are whole."
 
+_OWN_PARAMS_ADVICE = f"Use the {PARAMS} that came with the model."
 _LAYER = r"layers\.(\d+)\."
 _KEYS_AND_VALUES = ("attention.wk.weight", "attention.wv.weight")
 # These fuse or stack their matrices, or keep scales for each rank, so a shape doesn't say how the pieces fit.
@@ -30,7 +32,7 @@ _OTHER_KINDS = {
 
 
 def contradiction(folder: Input, cause: str) -> FormatError:
-    return folder.error(f"{PARAMS} contradicts the consolidated files: {cause}. Use the {PARAMS} that came with them.")
+    return folder.error(f"{PARAMS} contradicts the consolidated files: {cause}. {_OWN_PARAMS_ADVICE}")
 
 
 def _refuse_other_kinds(folder: Input, settings: dict[str, Any]) -> None:
@@ -69,11 +71,14 @@ class Params(NamedTuple):
         def size(key: str, default: int | None = None) -> int:
             value = default if settings.get(key) is None else settings[key]
             if type(value) is not int or value <= 0:
-                raise file.error(f"{key} should be a positive integer. Use the {PARAMS} that came with the model.")
+                raise file.error(f"{key} should be a positive integer. {_OWN_PARAMS_ADVICE}")
             return value
 
         dim, heads, multiple = size("dim"), size("n_heads"), size("multiple_of", 256)
-        hidden = int(float(settings.get("ffn_dim_multiplier") or 1) * (8 * dim // 3))
+        multiplier = settings.get("ffn_dim_multiplier") or 1
+        if type(multiplier) not in (int, float) or not 0 < multiplier < inf:
+            raise file.error(f"ffn_dim_multiplier should be a positive number. {_OWN_PARAMS_ADVICE}")
+        hidden = int(multiplier * (8 * dim // 3))
         return cls(
             folder,
             dim,
@@ -89,8 +94,8 @@ class Params(NamedTuple):
         if lacking := [name for name in (EMBEDDING, QUERY) if name not in names]:
             raise unsupported(
                 self.folder,
-                f"the consolidated files lack {some_of(lacking)}, so they aren't a Llama with Meta's names, and nothing "
-                f"says how they fit together. Export the model with the framework that trained it.",
+                f"the consolidated files lack {some_of(lacking)}, so they aren't a Llama with Meta's names, and "
+                f"nothing says how they fit together. Export the model with the framework that trained it.",
             )
         numbers = {int(match[1]) for name in names if (match := re.match(_LAYER, name))}
         if not len(numbers) == max(numbers) + 1 == self.layers:

@@ -8,6 +8,7 @@ from __future__ import annotations
 import re
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 
 from tensorsmith.base.layout import Layout, Shape
 from tensorsmith.core.checkpoint import Checkpoint
@@ -16,6 +17,7 @@ from tensorsmith.errors import some_of
 from tensorsmith.formats.base import Input, parsing
 from tensorsmith.formats.names import TRAINING_STATE_NOTE
 from tensorsmith.formats.pytorch import portable
+from tensorsmith.formats.pytorch.embedded import Embedder
 from tensorsmith.formats.pytorch.flatten import flatten
 from tensorsmith.formats.pytorch.handlers import rebuilder_for
 from tensorsmith.formats.pytorch.rank_pieces import Process, RankPiece
@@ -69,6 +71,7 @@ def read(source: Input) -> Checkpoint:
     loader, entries = Loader(), dict[str, _Entry]()
     metadata, notes = dict[str, str](), dict[str, None]()
     processes: dict[int, Process] = {}
+    notes_on_values: list[str] = []
     for rank, name in found.items():
         with parsing(source.path / name):
             rebuilder = rebuilder_for(str(source.path / name))
@@ -80,6 +83,7 @@ def read(source: Input) -> Checkpoint:
                     processes[rank] = tensor.source.process
         metadata = content.metadata | metadata
         notes |= dict.fromkeys(content.notes)
+        notes_on_values += content.notes_on_values
     missing = files.missing(processes)
     is_plain = all(entry.pieces is None and not entry.first.source.problem for entry in entries.values())
     if is_plain and files.world != 1:
@@ -103,8 +107,19 @@ def read(source: Input) -> Checkpoint:
         shards=tuple(source.path / name for name in (*found.values(), *others)),
         metadata_in_tree=True,
         foreign_classes=loader.foreign_classes,
+        nested=partial(_nested, source.child(found[min(found)])),
         notes=tuple(notes),
+        notes_on_values=tuple(notes_on_values),
     )
+
+
+def _nested(file: Input) -> object:
+    """The first rank's object, whose names stand for the whole tensors."""
+    from tensorsmith.formats.pytorch.nested import tree_of
+
+    with parsing(file.path):
+        rebuilder = rebuilder_for(str(file.path))
+        return tree_of(Loader().load(file), rebuilder, Embedder(rebuilder, file.scope))
 
 
 def _add(entries: dict[str, _Entry], name: str, tensor: Tensor, rank: int, rebuilder: Rebuilder) -> None:
