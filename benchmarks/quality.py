@@ -7,6 +7,7 @@ MODEL is a folder, or a name on the Hugging Face Hub. This needs transformers an
 
 import argparse
 import statistics
+import subprocess
 import tempfile
 from pathlib import Path
 
@@ -17,7 +18,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import tensorsmith as ts
 
 SCHEMES = ("w8a16", "w8a8", "fp8", "fp8_block", "nvfp4", "w4a16", "mxfp4")
-TEXT = Path(__file__).parent.parent / "README.md"
+TEXT = "e1bbe71:README.md"  # as git names it. That of one commit, so that runs can be compared
 TOKENS = 1024
 BLOCK = 128
 
@@ -60,9 +61,10 @@ def main():
     if not source.is_dir():
         source = Path(snapshot_download(name, allow_patterns=["*.json", "*.txt", "*.model", "model*.safetensors"]))
     tokenizer = AutoTokenizer.from_pretrained(source)
-    tokens = tokenizer(TEXT.read_text(), return_tensors="pt", truncation=True, max_length=TOKENS).input_ids
+    text = subprocess.check_output(["git", "show", TEXT], cwd=Path(__file__).parent, text=True)
+    tokens = tokenizer(text, return_tensors="pt", truncation=True, max_length=TOKENS).input_ids
     original = log_probabilities(source, tokens)
-    print(f"{name}, over the first {tokens.numel():,} tokens of {TEXT.name}\n")
+    print(f"{name}, over the first {tokens.numel():,} tokens of {TEXT}\n")
     print("| Scheme | Weights | Median relative error | Mean KL divergence (nats) |\n|---|--:|--:|--:|")
     print(f"| original | {megabytes(source)} | | |")
     for scheme in SCHEMES:

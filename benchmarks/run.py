@@ -17,6 +17,7 @@ import frontier
 import harness
 import in_memory
 import merging
+import opening
 import quantizing
 import remote
 import scale
@@ -31,6 +32,7 @@ SUITES = {
     "exporting": exporting.rows,
     "block-encoders": block_encoders.rows,
     "formats": formats.rows,
+    "opening": opening.rows,
     "frontier": frontier.rows,
     "remote": remote.rows,
     "in-memory": in_memory.rows,

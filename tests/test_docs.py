@@ -12,6 +12,7 @@ import pytest
 import tiny_models
 import torch
 import torch.distributed.checkpoint as dcp
+from packed_files import zip_of
 from sharded_files import write_zero
 
 import tensorsmith as ts
@@ -43,6 +44,11 @@ def inputs_of_recipes(tmp_path):
     state |= {"embed.weight": head, "lm_head.weight": head}
     torch.save({f"_orig_mod.{name}": each for name, each in state.items()}, tmp_path / "model.pt")
     torch.save({"state_dict": state, "epoch": 3}, tmp_path / "last.ckpt")
+    torch.save({"state": {0: {"exp_avg": head}}, "param_groups": [{"lr": 0.1}]}, tmp_path / "optimizer.pt")
+    members = {"policy.pth": "model.pt", "policy.optimizer.pth": "optimizer.pt"}
+    (tmp_path / "agent.zip").write_bytes(
+        zip_of({name: (tmp_path / file).read_bytes() for name, file in members.items()})
+    )
     for name, factor in (("old-model", 1), ("base", 1), ("tuned", 2)):
         (tmp_path / name).mkdir()
         torch.save({key: each * factor for key, each in state.items()}, tmp_path / name / "pytorch_model.bin")
