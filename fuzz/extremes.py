@@ -223,7 +223,7 @@ CASES = {
     "tar of members": ("STEPS", lambda n: tar_of_members(n)),
     "tar of one long name": ("STEPS", lambda n: tar_of_one_long_name(100 * n)),
     "flax of lists": ("ENTRIES", lambda n: b"\x92" + FLAX_ARRAY + b"\xdd" + (5 * n).to_bytes(4) + b"\x90" * 5 * n),
-    "flax of numbers": ("STEPS", lambda n: b"\x92" + FLAX_ARRAY + b"\xdd" + (90 * n).to_bytes(4) + bytes(90 * n)),
+    "flax of numbers": ("ENTRIES", lambda n: b"\x92" + FLAX_ARRAY + b"\xdd" + (90 * n).to_bytes(4) + bytes(90 * n)),
     "flax that nests": ("NESTING", lambda n: b"\x92" + FLAX_ARRAY + b"\x91" * n + b"\0"),
     "tensorflow of nodes": ("STEPS", lambda n: message(1, message(1, b"n") + message(2, b"NoOp")) * 5 * n),
     "hdf5 that doubles": ("ENTRIES", lambda n: linked_groups(40, 2)),

@@ -9,6 +9,7 @@ from target import Scene
 import tensorsmith as ts
 
 sys.path.append(str(Path(__file__).parent.parent / "tests/support"))
+from meta_files import write_meta
 from packed_files import COMPRESSORS, files_under, tar_of, zip_of
 from read_only_files import WRITERS
 
@@ -22,6 +23,12 @@ def scenes_of(scratch, *kinds):
         opened = WRITERS[kind](folder, STATE).relative_to(folder).as_posix()
         files = files_under(folder)
         yield from (Scene(files, name, opened) for name in files if files[name])
+
+
+def meta(scratch):
+    write_meta(scratch / "meta", dim=8, n_layers=1, n_heads=2, multiple_of=2, vocab_size=4)
+    files = files_under(scratch / "meta")
+    return [Scene(files, name, ".") for name in files]
 
 
 def containers():

@@ -22,7 +22,7 @@ import numpy as np
 import onnx
 import safetensors.torch
 import torch
-from read_only_seeds import containers, scenes_of
+from read_only_seeds import containers, meta, scenes_of
 from sharded_seeds import dcp, deepspeed, dtensor
 from target import Scene
 
@@ -203,6 +203,7 @@ def scenes(scratch):
             "dcp": list(dcp(scratch)),
             "dtensor": list(dtensor()),
             "deepspeed": list(deepspeed()),
+            "meta": meta(scratch),
             **{target: list(scenes_of(scratch, *kinds)) for target, kinds in READ_ONLY.items()},
         }
 

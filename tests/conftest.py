@@ -13,7 +13,7 @@ from hypothesis import HealthCheck, settings
 
 import tensorsmith as ts
 from tensorsmith import _native
-from tensorsmith.sources import gather, source
+from tensorsmith.sources import computed, gather, memory, prerequisite, product, source
 from tensorsmith.streaming import chunking
 
 settings.register_profile(
@@ -57,14 +57,13 @@ def instruction_set(request):
 @pytest.fixture
 def tiny_chunks(monkeypatch):
     """Makes small tensors cross the boundaries of chunks, tasks and staging buffers."""
-    for module in (source, chunking):
+    for module in (source, chunking, memory, product):
         monkeypatch.setattr(module, "CHUNK_BYTES", 96)
+    for module in (source, chunking):
         monkeypatch.setattr(module, "WIDE_CHUNK_BYTES", 256)
-    monkeypatch.setattr("tensorsmith.sources.memory.CHUNK_BYTES", 96)
-    monkeypatch.setattr("tensorsmith.sources.computed._CHUNK_BYTES", 200)
-    monkeypatch.setattr("tensorsmith.sources.product.CHUNK_BYTES", 96)
-    monkeypatch.setattr("tensorsmith.sources.product._SLAB_BYTES", 64)
-    monkeypatch.setattr("tensorsmith.sources.prerequisite._MOST_KEPT_BYTES", 32)
+    monkeypatch.setattr(computed, "_CHUNK_BYTES", 200)
+    monkeypatch.setattr(product, "_SLAB_BYTES", 64)
+    monkeypatch.setattr(prerequisite, "_MOST_KEPT_BYTES", 32)
     monkeypatch.setattr(chunking, "_TASK_BYTES", 512)
     monkeypatch.setattr(chunking, "_SMALL_BYTES", 96)
     monkeypatch.setattr(chunking, "_ITEMS_IN_A_BATCH", 3)

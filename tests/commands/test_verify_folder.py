@@ -1,6 +1,5 @@
 """`verify FOLDER` checks every checkpoint under the folder."""
 
-import gzip
 import json
 import os
 import pickle
@@ -107,7 +106,7 @@ def test_what_we_cannot_read_is_a_warning(tmp_path, monkeypatch):
     write(tmp_path, ["model.safetensors"])
     (tmp_path / "flax_model.msgpack").write_bytes(bytes(range(130, 200)))
     (tmp_path / "openvino_model.bin").write_bytes(bytes(2000))
-    (tmp_path / "old.pt").write_bytes(gzip.compress(bytes(range(200))))
+    (tmp_path / "old.pt").write_bytes(b"Rar!" + bytes(range(200)))
     (tmp_path / "inline.joblib").write_bytes(pickle.dumps([1], 2)[:-1] + b"\2\2.")
     h5py.File(tmp_path / "tf_model.h5", "w").close()
     monkeypatch.setitem(sys.modules, "h5py", None)

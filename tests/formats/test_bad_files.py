@@ -45,6 +45,7 @@ def scenes(tmp_path_factory):
         "dcp",
         "dtensor",
         "deepspeed",
+        "meta",
         "containers",
         *seeds.READ_ONLY,
     ],
@@ -57,7 +58,7 @@ def test_seeded_mutations(scenes, target, tmp_path):
         for _ in range(300 // len(scenes[target])):
             data = bytearray(scene.seed)
             for _ in range(chance.randint(1, 3)):
-                at = chance.randrange(len(data))
+                at = chance.randrange(len(data) or 1)
                 data[at : at + 1] = chance.choice([b"", b"\0", b"\xff", chance.randbytes(1), data[at : at + 2]])
             outcomes.add(scene.exercise(folder, data))
     assert outcomes == {True, False}

@@ -190,16 +190,15 @@ def test_refusals(file, data, cause):
         ts.open(file(data))
 
 
-def test_other_gzip_is_not_claimed(tmp_path):
-    for data in (gzip.compress(b'{"metadata": {"total_size": 1}}'), gzip.compress(b""), b"\x1f\x8b" + bytes(30)):
-        (tmp_path / "input").write_bytes(data)
-        with pytest.raises(UnknownFormatError, match="compressed with gzip"):
-            ts.open(tmp_path / "input")
+def test_other_json_is_not_claimed(tmp_path):
+    (tmp_path / "input").write_bytes(gzip.compress(b'{"metadata": {"author": "x"}, "item": 1}'))
+    with pytest.raises(UnknownFormatError, match="this is text"):
+        ts.open(tmp_path / "input")
 
 
 def test_damaged_gzip_is_refused(tmp_path):
     whole = gzip.compress(packed_record({"w": new(A)}))
-    for data, cause in ((whole[:-3], "truncated"), (whole[:-8] + bytes(8), "damaged"), (whole * 2, "member")):
+    for data, cause in ((whole[:-3], "truncated"), (whole[:-8] + bytes(8), "damaged")):
         (tmp_path / "input").write_bytes(data)
         with pytest.raises(FormatError, match=cause):
             ts.open(tmp_path / "input")

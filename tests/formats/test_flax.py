@@ -144,3 +144,13 @@ def test_listing_needs_neither_msgpack_nor_numpy(tmp_path):
 def test_a_large_array_is_never_loaded(tmp_path, peak_mebibytes):
     path = write_flax(tmp_path, {"w": np.zeros(100 * 2**20, "uint8")})
     assert peak_mebibytes("convert", path, "out.safetensors") < 80
+
+
+def test_a_folder_of_steps_without_a_suffix(tmp_path):
+    write_flax(tmp_path, {"w": np.arange(3)}).rename(tmp_path / "checkpoint_100")
+    (tmp_path / "checkpoint_1").write_text("a log")
+    assert ts.open(tmp_path)["w"].tolist() == [0, 1, 2]
+    write_flax(tmp_path, {"w": np.arange(4)}).rename(tmp_path / "checkpoint_200")
+    with pytest.raises(ts.TensorsmithError, match="several checkpoints: 'checkpoint_100', 'checkpoint_200'"):
+        ts.open(tmp_path)
+    assert ts.verify(tmp_path).tensors == 2

@@ -171,8 +171,8 @@ def test_a_tar_is_no_user_block(path):
     ts.save({"w": ARRAY}, path)
     with tarfile.open(path.with_suffix(".tar"), "w", format=tarfile.USTAR_FORMAT) as archive:
         archive.add(path, path.name)
-    with pytest.raises(FormatError, match="tar"):
-        ts.open(path.with_suffix(".tar"))
+    with ts.open(path.with_suffix(".tar")) as checkpoint:
+        assert (checkpoint.origin.path.name, checkpoint["w"].tolist()) == (path.name, ARRAY.tolist())
 
 
 def test_without_h5py_and_without_closing(path):

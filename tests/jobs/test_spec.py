@@ -37,12 +37,13 @@ DECIDING = {
     "drop_metadata": ("--drop-metadata 'ss_*'", "ss_*"),
     "config": ("--config a.b=2 --config c=text --config 'd=[true, null]'", {"a.b": 2, "c": "text", "d": [True, None]}),
     "metadata": ("--metadata a=b", {"a": "b"}),
+    "keep_nesting": ("--keep-nesting", True),
     "format": ("--format npz", "npz"),
     "byte_order": ("--byte-order big", "big"),
     "max_shard_size": ("--max-shard-size 2KB", 2000),
 }
 NEEDS = {"lora_scale": {"lora": "x"}, "imatrix": {"quantize": "q6_k"}}  # without which an option means nothing
-DESTINATIONS = {"format": "out.bin", "byte_order": "out.h5"}
+DESTINATIONS = {"format": "out.bin", "byte_order": "out.h5", "keep_nesting": "out.pt"}
 DESTINATIONS |= dict.fromkeys(("quantize", "imatrix", "tensor_type"), "out.gguf")
 
 

@@ -18,7 +18,7 @@ from tensorsmith.errors import MissingTensorError, suggestion
 from tensorsmith.sources.source import Broken
 from tensorsmith.sources.view import tie_key
 from tensorsmith.storage.base import File
-from tensorsmith.storage.places import Place
+from tensorsmith.storage.places import MemberUse, Place
 
 
 class TypedText(str):
@@ -196,3 +196,8 @@ def files_in(owner: Checkpoint | Scope) -> list[File]:
     """The files that were opened for it."""
     scope = scope_of(owner) if isinstance(owner, Checkpoint) else owner
     return [file for file, _ in holdings_of(scope) if isinstance(file, File)]
+
+
+def members_in(checkpoint: Checkpoint) -> list[Place]:
+    """The members of archives that were opened for it."""
+    return [use.path for use, _ in holdings_of(scope_of(checkpoint)) if isinstance(use, MemberUse)]

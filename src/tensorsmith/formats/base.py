@@ -26,7 +26,7 @@ from tensorsmith.sources.source import Broken
 from tensorsmith.sources.stored import Stored
 from tensorsmith.storage import system
 from tensorsmith.storage.base import File, Storage
-from tensorsmith.storage.places import Place, names_in, open_file
+from tensorsmith.storage.places import MemberUse, Place, names_in, open_file
 
 if TYPE_CHECKING:
     from tensorsmith.storage.archive import Archive
@@ -81,7 +81,8 @@ class Input:
     @cached_property
     def storage(self) -> Storage:
         storage = open_file(self.path)
-        return self.scope.attach(storage) if isinstance(storage, File) else storage  # a member closes with its archive
+        self.scope.attach(storage if isinstance(storage, File) else MemberUse(self.path))
+        return storage
 
     @cached_property
     def head(self) -> bytes:

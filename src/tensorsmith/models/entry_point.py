@@ -6,6 +6,7 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 
+from tensorsmith import formats
 from tensorsmith.core.checkpoint import Checkpoint
 from tensorsmith.errors import UnknownFormatError, some_of
 from tensorsmith.formats import partial
@@ -26,6 +27,7 @@ from tensorsmith.models.weights import WeightsName, entry_points, shard_sets, we
 from tensorsmith.storage.hidden import DRAFT_PREFIX
 
 _FURTHER_MODEL = r"(pytorch_)?model_[1-9]\d?\.(safetensors|bin)"  # accelerate numbers all but the first
+_POSSIBLE_MODEL = r"checkpoint_\d+|.*\.pb"  # Flax's steps, and TensorFlow's frozen graphs
 _NEMO_FOLDERS = ("weights", "model_weights")
 _MEGATRON_TRACKER = "latest_checkpointed_iteration.txt"
 
@@ -74,7 +76,13 @@ def choose(folder: Input, variant: str | None = None) -> tuple[str, list[str]]:
         models = {file: name for file, name in usual.items() if not name.is_adapter} or usual
         if file := _usual_choice(models, None) or _only_variant(folder, models):
             return file, []
-    return _only_candidate(folder, candidates)
+    return _only_candidate(folder, candidates or _known_by_content(folder, visible))
+
+
+def _known_by_content(folder: Input, names: list[str]) -> list[str]:
+    """The checkpoints among the files whose names could also be something else's."""
+    files = (folder.child(name) for name in names if re.fullmatch(_POSSIBLE_MODEL, name))
+    return [file.path.name for file in files if not file.is_folder and formats.identify(file)]
 
 
 def _refuse_half_written(folder: Input, usual: Mapping[str, WeightsName]) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 from tensorsmith.errors import ArgumentTypeError
 from tensorsmith.storage.base import Storage
@@ -19,6 +19,15 @@ Place: TypeAlias = "Path | VirtualPath"
 PathLike: TypeAlias = "str | os.PathLike[str] | VirtualPath"
 
 _URL = re.compile(r"[a-z][a-z0-9+]+://", re.IGNORECASE)
+
+
+class MemberUse(NamedTuple):
+    """A scope's record that it opened an archive's member. The member itself closes with its archive."""
+
+    path: Place
+
+    def close(self) -> None:
+        pass
 
 
 def as_place(given: PathLike) -> Place:

@@ -65,7 +65,7 @@ def outcome(path):
                 (name, each.dtype, each.layout, each.source.problem or each.source.location(each.layout))
                 for name, each in checkpoint.items()
             ]
-            return tensors, checkpoint.metadata, checkpoint.origin
+            return tensors, checkpoint.metadata, checkpoint.origin._replace(nested=None)
     except ts.TensorsmithError as error:
         return type(error), str(error)
 

@@ -16,7 +16,7 @@ from tensorsmith.commands.verification.checks import findings, verification
 from tensorsmith.commands.verification.listing import Folder, identity, is_checkpoint, is_damaged, walk
 from tensorsmith.commands.verification.report import Finding, Verification
 from tensorsmith.commands.verification.selection import Selection
-from tensorsmith.core.checkpoint import Checkpoint, files_in
+from tensorsmith.core.checkpoint import Checkpoint, files_in, members_in
 from tensorsmith.errors import (
     FormatError,
     MissingExtraError,
@@ -256,8 +256,7 @@ class _Run:
     def _claim(self, whole: Checkpoint) -> int:
         """Mark its files as done, and count the bytes of those that weren't."""
         origin, sizes = whole.origin, {file.path: file.size for file in files_in(whole)}
-        for member in filter(archive_of, (origin.path, *origin.shards)):
-            sizes[str(member)] = self._sizes.get(member, 0)
+        sizes |= {str(member): self._sizes.get(member, 0) for member in members_in(whole)}
         if origin.folder is not None:  # they are findings of this checkpoint
             sizes |= {str(origin.folder / name): 0 for name in stale_shards(origin)}
         return sum(sizes[path] for path in self._claim_files(sizes) if is_checkpoint(path))

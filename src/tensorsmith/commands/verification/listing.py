@@ -16,7 +16,8 @@ from tensorsmith.formats.unknown import failed_download, is_foreign
 from tensorsmith.storage.places import Place
 
 _OTHER_CHECKPOINTS = re.compile(
-    r"\.(pth?\.tar|pickle|pdparams|pdopt|params|ndlist|bpk|mpk|mpk\.gz|pt2|pb|data-\d+-of-\d+)$",
+    r"\.(pth?\.tar|pickle|pdparams|pdopt|params|ndlist|bpk|mpk|mpk\.gz|pt2|pb|data-\d+-of-\d+)$"
+    r"|(^|/)checkpoint_\d+$",
     re.IGNORECASE,
 )
 # With another name, such as `.bin` or `.ckpt`, a file may be sound in a format that we don't know.

@@ -70,8 +70,9 @@ class _Intake(Copier):
             tensor = as_tensor(as_view(value))
         except ArgumentError as error:
             raise ArgumentError(f"{name!r} is not a tensor: {error}") from error
-        if tensor.memory and tensor.size:  # a state dict has a new object for each name of a tied weight
-            memory = tensor.device, tensor.data_ptr, tensor.dtype, tensor.shape, tensor.strides
+        if tensor.memory:  # a state dict has a new object for each name of a tied weight
+            address = tensor.data_ptr if tensor.size else id(value)
+            memory = tensor.device, address, tensor.dtype, tensor.shape, tensor.strides
             tensor = self._by_memory.setdefault(memory, tensor)
         if name in self.tensors:
             name = f"{name} #{len(self.tensors)}"
