@@ -45,6 +45,12 @@ def test_the_command_line_on_dask(cli, cluster, source, tmp_path):
     assert cli("convert", "a.pt", "b.gguf", "--scheduler", cluster.scheduler_address).is_error("safetensors only")
 
 
+def test_a_client_stands_for_its_cluster(cluster, source, tmp_path):
+    with Client(cluster, set_as_default=False) as client:
+        ts.convert(source, tmp_path / "out", **OPTIONS, scheduler=client)
+    assert contents(tmp_path / "out") == contents(tmp_path / "local")
+
+
 def test_a_worker_that_is_killed_costs_only_its_tasks(cluster, source, tmp_path):
     with Client(cluster, set_as_default=False) as client:
         victims = list(client.run(os.getpid).values())[:1]

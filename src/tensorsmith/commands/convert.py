@@ -94,7 +94,7 @@ def _bound_for(target: Destination, model: Model) -> Model:
 def convert(source: Sources, destination: PathLike, **options: Unpack[Converting]) -> Conversion:
     """`open` and then `save`, with the options of both. It is an error if all that is left has no tensor.
 
-    `scheduler` may also be a `concurrent.futures.Executor`.
+    `scheduler` may also be Dask's `Client`, or a `concurrent.futures.Executor`.
     """
     target = Destination.parse(destination, options)
     return run(JobSpec.of(each_source(source), options, target), options)

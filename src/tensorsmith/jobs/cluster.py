@@ -31,6 +31,8 @@ _CONNECT_SECONDS = 10
 
 @contextmanager
 def _connected(scheduler: Scheduler) -> Iterator[futures.Executor]:
+    if hasattr(scheduler, "get_executor"):  # Dask's Client, whose own futures are not the standard ones
+        scheduler = scheduler.get_executor(pure=False)
     if not isinstance(scheduler, str):
         if not hasattr(scheduler, "submit"):
             raise ArgumentError(f"the scheduler is a Dask address or an Executor, not a {type(scheduler).__name__}")

@@ -11,7 +11,7 @@ from collections import Counter
 from tensorsmith.core.checkpoint import Checkpoint
 from tensorsmith.core.tensor import Tensor
 from tensorsmith.dtype import DTYPES, DType
-from tensorsmith.formats.gguf.keys import ARCHITECTURE, NO_ARCHITECTURE
+from tensorsmith.formats.gguf.keys import ARCHITECTURE, NO_ARCHITECTURE, TYPE
 
 FLOAT_DTYPES = ("float32", "float16", "bfloat16")
 _FILE_TYPES = {"float32": 0, "float16": 1, "q4_0": 2, "q8_0": 7, "bfloat16": 32}
@@ -36,7 +36,7 @@ def is_model(checkpoint: Checkpoint) -> bool:
     """Told by llama.cpp's keys and names, since a list of architectures would miss each new one."""
     architecture = checkpoint.metadata.get(ARCHITECTURE, NO_ARCHITECTURE)
     if architecture == NO_ARCHITECTURE:
-        return checkpoint.metadata.get("general.type") == "imatrix"
+        return checkpoint.metadata.get(TYPE) == "imatrix"
     return f"{architecture}.block_count" in checkpoint.metadata or has_own_names(checkpoint)
 
 
@@ -60,6 +60,11 @@ def layer_of(name: str) -> int:
     """-1 for a tensor outside the layers."""
     layer = re.match(r"blk\.(\d+)", name)
     return int(layer[1]) if layer else -1
+
+
+def file_order(name: str) -> tuple[int, str]:
+    """llama-quantize's: by layer, and then by name."""
+    return layer_of(name), name
 
 
 def commonest_dtype(checkpoint: Checkpoint) -> str:

@@ -8,7 +8,7 @@ from types import MappingProxyType
 from typing import NamedTuple
 
 from tensorsmith.formats.gguf.entries import typed
-from tensorsmith.formats.gguf.keys import ARCHITECTURE
+from tensorsmith.formats.gguf.keys import ARCHITECTURE, TYPE
 from tensorsmith.formats.gguf.values import Value
 from tensorsmith.models.architectures.layouts import SAME, Relayout
 from tensorsmith.models.architectures.settings import Setting
@@ -47,7 +47,7 @@ class Architecture(NamedTuple):
 
     def metadata(self, kind: str, entries: Mapping[str, object]) -> dict[str, Value]:
         """For a file of this `general.type`, with each entry in the type that llama.cpp reads it in."""
-        metadata: dict[str, object] = {ARCHITECTURE: self.gguf, "general.type": kind}
+        metadata: dict[str, object] = {ARCHITECTURE: self.gguf, TYPE: kind}
         for key, value in entries.items():
             metadata[key if key.startswith(("tokenizer.", "adapter.")) else f"{self.gguf}.{key}"] = value
         return {key: typed(key, value, self.gguf) for key, value in metadata.items()}

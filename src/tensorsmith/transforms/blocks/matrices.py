@@ -75,7 +75,7 @@ def types_in_mix(model: Model, mix: Mix, overridden: Container[str], *, has_imat
     value_count = sum(kind_of(name) == "attn_v" for name in model)
     seen: Counter[str] = Counter()
     types = {}
-    for name in sorted(model, key=lambda name: (llama_cpp.layer_of(name), name)):
+    for name in sorted(model, key=llama_cpp.file_order):
         if name in overridden or not is_quantized_by_mixes(name, model[name]):
             continue
         kind = kind_of(name)

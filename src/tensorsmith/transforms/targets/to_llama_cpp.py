@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from array import array
 from collections.abc import Iterator, Sequence
 
@@ -76,7 +75,8 @@ class _Export:
         tensors = [*_vectors(self._translation), *self._placed(slots, stock)]
         self._settle(stock, is_selected=is_selected)
         metadata = self._metadata()
-        result = self._model.derive(sorted(tensors, key=_in_file_order), metadata, notes=self._notes)
+        tensors.sort(key=lambda named: llama_cpp.file_order(named[0]))
+        result = self._model.derive(tensors, metadata, notes=self._notes)
         result = result.without_folder()
         result.warnings = (*result.warnings, *self._warnings)
         return result
@@ -171,9 +171,3 @@ def _computable(name: str, tensor: Tensor) -> Tensor:
 def _vectors(translation: Translation) -> Iterator[tuple[str, Tensor]]:
     for name, values in translation.vectors.items():
         yield f"{name}.weight", as_tensor(constant(array("f", values).tobytes(), _FLOAT32))
-
-
-def _in_file_order(item: tuple[str, Tensor]) -> tuple[int, str]:
-    """llama-quantize's: by layer, and then by name."""
-    layer = re.match(r"blk\.(\d+)\.", item[0])
-    return int(layer[1]) if layer else -1, item[0]

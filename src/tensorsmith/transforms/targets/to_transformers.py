@@ -11,7 +11,7 @@ from typing import Any
 from tensorsmith.core.tensor import Tensor
 from tensorsmith.errors import ArgumentError, some_of
 from tensorsmith.formats.gguf.entries import typed
-from tensorsmith.formats.gguf.keys import ARCHITECTURE, NO_ARCHITECTURE
+from tensorsmith.formats.gguf.keys import ARCHITECTURE, FILE_TYPE, NO_ARCHITECTURE, TYPE
 from tensorsmith.models import architectures, experts, pooling, vocabulary
 from tensorsmith.models.architectures import keys, rope
 from tensorsmith.models.architectures.base import HEAD, Architecture
@@ -51,7 +51,7 @@ def imported(model: Model) -> Model:
 
 def is_mapped(model: Model) -> bool:
     is_known = any(each.gguf == model.metadata.get(ARCHITECTURE) for each in architectures.ARCHITECTURES)
-    return is_known and model.metadata.get("general.type", "model") == "model"
+    return is_known and model.metadata.get(TYPE, "model") == "model"
 
 
 def paired(model: Model, other: Model) -> list[Model]:
@@ -70,7 +70,7 @@ def paired(model: Model, other: Model) -> list[Model]:
 
 
 def _architecture_of(model: Model) -> Architecture:
-    name, kind = model.metadata.get(ARCHITECTURE, NO_ARCHITECTURE), model.metadata.get("general.type", "model")
+    name, kind = model.metadata.get(ARCHITECTURE, NO_ARCHITECTURE), model.metadata.get(TYPE, "model")
     if kind != "model":
         raise ArgumentError(f"its general.type is {kind!r}, and only a whole model is mapped for transformers")
     return architectures.named_in_gguf(name, has_experts=model.metadata.get(f"{name}.{keys.EXPERTS}", "0") != "0")
@@ -148,7 +148,7 @@ def _pooling_files(translation: Translation) -> dict[str, Callable[[], bytes]]:
 
 
 def _notes(model: Model, architecture: Architecture) -> Iterator[str]:
-    used = (f"{architecture.gguf}.", "tokenizer.", ARCHITECTURE, "general.type", "general.file_type", "general.quantiz")
+    used = (f"{architecture.gguf}.", "tokenizer.", ARCHITECTURE, TYPE, FILE_TYPE, "general.quantiz")
     if others := [key for key in model.metadata if not key.startswith(used)]:
         yield f"the metadata {some_of(others)}"
     if architecture.lost:
