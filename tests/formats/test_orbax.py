@@ -281,3 +281,36 @@ def test_a_chunk_is_not_decoded_for_each_read(tmp_path, monkeypatch, chunk, is_t
 def test_a_large_chunk_is_never_in_memory(tmp_path, peak_mebibytes):
     folder = write_orbax(tmp_path, {"w": np.tile(A, (2**14, 1))})
     assert peak_mebibytes("convert", folder, "out.safetensors") < 150
+
+
+@pytest.mark.parametrize("zarr3", [False, True])
+def test_the_share_of_one_process_is_no_checkpoint(tmp_path, zarr3):
+    save_tree(tmp_path, {"w": A}, chunks={"w": (32, 48)}, zarr3=zarr3)
+    # The merged database keeps the chunk, as if another host had written it.
+    del orbax_store(tmp_path / "ocdbt.process_0", ocdbt=True)["w/c/1/0" if zarr3 else "w/1.0"]
+    assert_holds(tmp_path, {"w": A})
+    with pytest.raises(UnknownFormatError):
+        ts.open(tmp_path / "ocdbt.process_0" / "manifest.ocdbt")
+
+
+@pytest.mark.parametrize("dtype", ["int8", "uint8", "int16", "uint16", "uint32", "uint64", "float16", "complex64"])
+def test_a_scalar_of_any_type_is_a_python_number(tmp_path, dtype):
+    number = np.array(2.5 - 3j if "complex" in dtype else -3).astype(dtype)[()]
+    save_tree(tmp_path, {"w": A, "n": number})
+    assert_holds(tmp_path, {"w": A})
+    assert repr(ts.load(tmp_path)["n"]) == repr(number.item())
+
+
+def test_a_step_may_be_a_fraction_as_in_flax(tmp_path):
+    save_tree(tmp_path / "checkpoint_1.5", {"w": A})
+    assert_holds(tmp_path, {"w": A})
+    save_tree(tmp_path / "checkpoint_1", {"w": -A})
+    with pytest.raises(UnknownFormatError, match=r"The latest is .*checkpoint_1\.5$"):
+        ts.open(tmp_path)
+
+
+def test_what_is_only_numbered_as_a_step_is_not_one(tmp_path):
+    save_tree(tmp_path / "9" / "default", {"w": A})
+    (tmp_path / "slurm_4711").write_text("a log")
+    (tmp_path / "plots_10").mkdir()
+    assert assert_holds(tmp_path, {"w": A}).origin.notes == ()

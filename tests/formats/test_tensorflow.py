@@ -268,3 +268,10 @@ def test_a_prefix_names_its_checkpoint_as_in_tensorflow(tmp_path, monkeypatch):
     for prefix in (tmp_path / "run/step-5", "run/step-5"):
         assert_holds(prefix, WEIGHTS)
         assert ts.verify(prefix).tensors == len(WEIGHTS)
+
+
+def test_the_pattern_that_an_old_sharded_saver_returns_names_its_checkpoint(tmp_path):
+    for number, (name, array) in enumerate(WEIGHTS.items()):
+        tf.write_old_checkpoint(tmp_path / f"model.ckpt-5-{number:05}-of-{len(WEIGHTS):05}", {name: array})
+    assert_holds(tmp_path / f"model.ckpt-5-?????-of-{len(WEIGHTS):05}", WEIGHTS)
+    assert file_for_prefix(tmp_path / "model.ckpt-5-?????-of-00099") is None

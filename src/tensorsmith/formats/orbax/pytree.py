@@ -24,7 +24,22 @@ _SEQUENCE = 1  # as a key's type
 _EMPTY: dict[str, type] = {"Dict": dict, "List": list, "Tuple": tuple, "None": NoneType, "NamedTuple": NoneType}
 _ARRAY_TYPES = ("jax.Array", "np.ndarray", "scalar")
 # The codes with which struct unpacks a number.
-_NUMBERS = {"bool": "?", "int32": "i", "int64": "q", "float32": "f", "float64": "d"}
+_NUMBERS = {
+    "bool": "?",
+    "int8": "b",
+    "int16": "h",
+    "int32": "i",
+    "int64": "q",
+    "uint8": "B",
+    "uint16": "H",
+    "uint32": "I",
+    "uint64": "Q",
+    "float16": "e",
+    "float32": "f",
+    "float64": "d",
+    "complex64": "ff",
+    "complex128": "dd",
+}
 
 
 class Tree(NamedTuple):
@@ -160,4 +175,5 @@ def _number(tensor: Tensor) -> Any:
     """Orbax restores it as a Python number."""
     if tensor.ndim or tensor.source.problem or tensor.dtype.name not in _NUMBERS:
         return tensor
-    return struct.unpack(f"<{_NUMBERS[tensor.dtype.name]}", tensor.tobytes())[0]
+    parts = struct.unpack(f"<{_NUMBERS[tensor.dtype.name]}", tensor.tobytes())
+    return complex(*parts) if len(parts) == 2 else parts[0]

@@ -50,7 +50,7 @@ class _Reader:
         self._has_tree = False
 
     def only_step(self, root: Input) -> Any:
-        names = folders.steps_in(root)
+        names = folders.without_lookalikes(root, folders.steps_in(root))
         finished = [name for name in names if folders.UNFINISHED not in name]
         if len(finished) > 1:
             raise UnknownFormatError(

@@ -18,6 +18,8 @@ from tensorsmith.core.checkpoint import Checkpoint
 from tensorsmith.formats.base import Input
 from tensorsmith.formats.tensorflow import signs
 
+_ANY_SHARD = "-?????-of-"  # in the name that a sharded Saver of the older kind returns
+
 
 def sniff(source: Input) -> bool:
     return signs.is_own_folder(source) if source.is_folder else signs.is_own_file(source)
@@ -35,7 +37,10 @@ def file_for_prefix(path: Path) -> Path | None:
 
     prefix = glob.escape(str(path))
     digits = "[0-9]" * 5
-    for ending in (".index", f".data-{digits}-of-{digits}", f"-00000-of-{digits}"):
-        if files := glob.glob(prefix + ending):
+    patterns = [prefix + ending for ending in (".index", f".data-{digits}-of-{digits}", f"-00000-of-{digits}")]
+    if _ANY_SHARD in path.name:
+        patterns.append(glob.escape(str(path.with_name(path.name.replace(_ANY_SHARD, "-00000-of-")))))
+    for pattern in patterns:
+        if files := glob.glob(pattern):
             return Path(min(files))
     return None
