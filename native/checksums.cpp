@@ -93,6 +93,8 @@ int main() {
     report("compare", type.name, "", &comparison, sizeof comparison);
     const auto summary = kernels.summarize(from, input.data(), kCount);
     report("summarize", type.name, "", &summary, sizeof summary);
+    const auto update = kernels.follow(from, input.data(), from, input.data() + type.block_bytes, kCount / 2);
+    report("follow", type.name, "", &update, sizeof update);
   }
   for (int bits = 1; bits <= 8; ++bits) {
     kernels.unpack(input.data(), output.data(), kCount - 3, bits, tensorsmith::FieldOrder::kLowFirst);

@@ -57,6 +57,14 @@ struct Summary {
   double mean, deviations;  // the sum of squared deviations from the mean
 };
 
+// The sums and maxima cover the finite values, and the change those that were finite before too.
+// A position counts only if there is such a value. Of equal changes the first counts.
+struct Update {
+  uint64_t nans, first_nan, infinities, first_infinity;
+  double squares, max_abs, squared_change, max_change;
+  uint64_t max_change_at;
+};
+
 // One axis of a box whose values are scaled by blocks.
 struct ScaledAxis {
   size_t length, block;
@@ -156,6 +164,7 @@ struct Kernels {
   void (*scale)(uint8_t* data, const ScaledAxis* axes, const uint8_t* scales, const uint8_t* zeros, Operation operation);
   Comparison (*compare)(int type_a, const uint8_t* a, int type_b, const uint8_t* b, size_t count, Tolerance tolerance);
   Summary (*summarize)(int type, const uint8_t* data, size_t count);
+  Update (*follow)(int type, const uint8_t* data, int earlier_type, const uint8_t* earlier, size_t count);
   // Adds each finite value to one of `bins` equal parts of the range, or to the nearest.
   void (*histogram)(int type, const uint8_t* data, size_t count, double low, double high, uint64_t* counts, size_t bins);
   // Gives each of `count` fields, of 1 to 8 bits, a byte.

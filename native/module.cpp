@@ -255,6 +255,20 @@ nb::tuple summarize(nb::handle object, std::string_view name) {
                         nb::make_tuple(found.max[0], found.max[1]), found.mean, found.deviations);
 }
 
+nb::tuple follow(nb::handle object, std::string_view name, nb::handle earlier_object, std::string_view earlier_name) {
+  const Bytes data(object, PyBUF_SIMPLE), earlier(earlier_object, PyBUF_SIMPLE);
+  const int type = type_id(name), earlier_type = type_id(earlier_name);
+  const size_t count = element_count(type, data);
+  require(count == element_count(earlier_type, earlier), "the buffers hold different numbers of elements");
+  Update found;
+  {
+    nb::gil_scoped_release released;
+    found = active.kernels->follow(type, data.data(), earlier_type, earlier.data(), count);
+  }
+  return nb::make_tuple(found.nans, found.first_nan, found.infinities, found.first_infinity, found.squares, found.max_abs,
+                        found.squared_change, found.max_change, found.max_change_at);
+}
+
 std::vector<uint64_t> histogram(nb::handle object, std::string_view name, double low, double high, size_t bins) {
   const Bytes data(object, PyBUF_SIMPLE);
   const int type = type_id(name);
@@ -360,6 +374,7 @@ NB_MODULE(_native, module) {
   module.def("largest_magnitude", largest_magnitude);
   module.def("compare", compare);
   module.def("summarize", summarize);
+  module.def("follow", follow);
   module.def("histogram", histogram);
   module.def("same_bytes", same_bytes);
   module.def("read_runs", read_runs);

@@ -6,6 +6,7 @@
 #include "crc32c.h"
 #include "dequantize.h"
 #include "evaluate.h"
+#include "follow.h"
 #include "in_place.h"
 #include "masks.h"
 #include "multiply.h"
@@ -18,7 +19,7 @@ namespace tensorsmith {
 
 extern const Kernels TS_KERNELS;
 const Kernels TS_KERNELS = {
-    kTypes, kTypeCount, cast, encode_blocks, copy, swap_bytes, negate, scale, compare, summarize, histogram,
+    kTypes, kTypeCount, cast, encode_blocks, copy, swap_bytes, negate, scale, compare, summarize, follow, histogram,
     unpack, look_up, decode_columns, quantize, largest_magnitude, evaluate, multiply, uniform, tally, crc32c,
 };
 

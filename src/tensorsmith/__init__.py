@@ -23,6 +23,7 @@ if _TYPE_CHECKING:
     from tensorsmith.commands.merge import merge as merge
     from tensorsmith.commands.open import open as open
     from tensorsmith.commands.show import show as show
+    from tensorsmith.commands.track.command import track as track
     from tensorsmith.commands.verify import verify as verify
     from tensorsmith.core.assertions import assert_close as assert_close
     from tensorsmith.core.checkpoint import Checkpoint as Checkpoint
@@ -54,6 +55,7 @@ _HOMES = {
     "save": "commands.convert",
     "show": "commands.show",
     "stack": "arrays.creation",
+    "track": "commands.track.command",
     "verify": "commands.verify",
 }
 __all__ = list(_HOMES)

@@ -132,6 +132,7 @@ _ALIASES = {
 }
 _SHORT_FORM = re.compile(r"^(bf|fp|f|i|u|c)(?=\d)")
 _LONG_FORMS = {"bf": "bfloat", "fp": "float", "f": "float", "i": "int", "u": "uint", "c": "complex"}
+_SCHEME = r"u?int[2-6]|[2-8]_?bits?|nf4|gptq|awq|w\d+a\d+|i?q\d.*|float8_block"
 _PYTHON_TYPES = {bool: "bool", int: "int64", float: "float64", complex: "complex128"}
 
 
@@ -159,8 +160,16 @@ def as_dtype(dtype: DTypeLike) -> DType:
         return DTYPES[name]
     if len(candidates := [known for known in DTYPES if name and known.startswith(name)]) > 1:
         raise ArgumentError(f"the dtype {spelling!r} is ambiguous. Choose from {', '.join(candidates)}.")
-    hint = suggestion(name, DTYPES) or f" The dtypes are {', '.join(DTYPES)}."
-    raise ArgumentError(f"there is no dtype {spelling!r}.{hint}")
+    raise ArgumentError(f"there is no dtype {spelling!r}.{_advice_for(name)}")
+
+
+def _advice_for(name: str) -> str:
+    """A dtype of another width is no near miss, however alike the two are spelt."""
+    if re.fullmatch(_SCHEME, name):
+        return " To quantise a model, use --quantize, with w4a16, w8a8 or fp8, or for GGUF with a mix such as q4_k_m."
+    bits = re.findall(r"\d+", name)[:1]
+    same_width = [known for known in DTYPES if re.findall(r"\d+", known)[:1] == bits]
+    return suggestion(name, same_width) or f" The dtypes are {', '.join(DTYPES)}."
 
 
 def from_typestr(typestr: str) -> DType:

@@ -6,6 +6,8 @@ Each kind is also the builtin exception that Python code would expect in its pla
 
 from collections.abc import Iterable, Sequence
 
+_CLOSE = 0.7  # of difflib's similarity. Below it, two words share letters by chance
+
 
 class TensorsmithError(Exception):
     """The base of all errors here."""
@@ -84,9 +86,14 @@ def some_of(names: Sequence[str], most: int = 3) -> str:
     return f"{shown} and {len(names) - most:,} more" if len(names) > most else shown
 
 
-def suggestion(wanted: str, known: Iterable[str], cutoff: float = 0.6) -> str:
-    """A question to append to a message, or "" if nothing known is close."""
+def near(wanted: str, known: Iterable[str], cutoff: float = _CLOSE) -> list[str]:
+    """The names that it may be a slip for, the likeliest first."""
     import difflib
 
-    nearest = difflib.get_close_matches(wanted, list(known), n=1, cutoff=cutoff)
+    return difflib.get_close_matches(wanted, list(known), cutoff=cutoff)
+
+
+def suggestion(wanted: str, known: Iterable[str], cutoff: float = _CLOSE) -> str:
+    """A question to append to a message, or "" if nothing known is close."""
+    nearest = near(wanted, known, cutoff)
     return f" Did you mean {nearest[0]!r}?" if nearest else ""

@@ -1,14 +1,11 @@
 """Planted differences are found, measured and explained."""
 
-import shutil
-
 import ml_dtypes
 import numpy as np
 import pytest
 import torch
+from browsing import By, browser, needs_browser
 from oracles import random_array
-from selenium import webdriver
-from selenium.webdriver.common.by import By
 
 import tensorsmith as ts
 
@@ -140,30 +137,24 @@ def test_notebook_tables_keep_names_as_text(tmp_path):
         assert "<img" not in shown._repr_html_()
 
 
-@pytest.mark.skipif(not shutil.which("chromedriver"), reason="needs Chromium and its driver")
+@needs_browser
 def test_the_page_in_a_browser(tmp_path):
     a = {"h.0.w": [1.0], "h.1.w": [1.0], "h.2.w": [100.0], MARKUP: [1.0]}
     ts.diff(a, {**a, "h.1.w": [3.0], "h.2.w": [110.0]}, html=tmp_path / "page.html")
-    options = webdriver.ChromeOptions()
-    for argument in ("--headless", "--no-sandbox", "--disable-background-networking"):
-        options.add_argument(argument)
-    with webdriver.Chrome(options, webdriver.ChromeService(shutil.which("chromedriver"))) as browser:
-        browser.get((tmp_path / "page.html").as_uri())
+    with browser(tmp_path / "page.html") as page:
 
         def names():
-            return [
-                cell.text for cell in browser.find_elements(By.CSS_SELECTOR, "#tensors td:first-child") if cell.text
-            ]
+            return [cell.text for cell in page.find_elements(By.CSS_SELECTOR, "#tensors td:first-child") if cell.text]
 
         assert names() == ["h.1.w", "h.2.w", "h.0.w", MARKUP]
-        assert browser.title.startswith("DIFFERENT")
-        assert not browser.find_elements(By.TAG_NAME, "img")
-        browser.find_element(By.XPATH, "//button[.='max abs']").click()
-        browser.find_element(By.ID, "differing").click()
+        assert page.title.startswith("DIFFERENT")
+        assert not page.find_elements(By.TAG_NAME, "img")
+        page.find_element(By.XPATH, "//button[.='max abs']").click()
+        page.find_element(By.ID, "differing").click()
         assert names() == ["h.2.w", "h.1.w"]
-        browser.find_element(By.CSS_SELECTOR, "[data-name='h.1.w']").click()
+        page.find_element(By.CSS_SELECTOR, "[data-name='h.1.w']").click()
         assert names() == ["h.1.w"]
-        assert browser.get_log("browser") == []
+        assert page.get_log("browser") == []
 
 
 def test_hints_are_not_invented():

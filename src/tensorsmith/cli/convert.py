@@ -4,16 +4,15 @@ from argparse import Namespace
 
 import tensorsmith as ts
 from tensorsmith.cli.options import Parser
-from tensorsmith.cli.writing import add_destination, add_writing, run_writing, suspecting_shifted_arguments
-from tensorsmith.jobs.options import Changing, Distributing, Reading, declared
+from tensorsmith.cli.writing import add_by_task, add_destination, run_writing, suspecting_shifted_arguments
+from tensorsmith.jobs.options import Converting
 
 
 def add_arguments(parser: Parser) -> None:
     parser.add_source(nargs="+")
     add_destination(parser)
-    parser.add_reading(declared(Reading))
-    parser.add_options(declared(Changing), "changing the model")
-    add_writing(parser, *declared(Distributing))
+    add_by_task(parser, Converting)
+    parser.usage = "%(prog)s SRC [SRC ...] DST [options]"
     parser.add_examples(
         "model.pt model.safetensors --dtype bfloat16",
         "last.ckpt model.safetensors --root state_dict --exclude '*.ema.*'",

@@ -47,7 +47,7 @@ def _render(report: Diff, show_all: bool) -> str:
     return "\n\n".join(
         [
             report.verdict,
-            *([table([COLUMNS, *(each.cells() for each in shown)], "<<>><>>><") + rest] if shown else []),
+            *([table([COLUMNS, *(each.cells() for each in shown)], "<<>><>>>><") + rest] if shown else []),
             *section("Hints", [[hint] for hint in report.hints], flag),
             *section("Only in A", [[name] for name in report.only_in_a], flag),
             *section("Only in B", [[name] for name in report.only_in_b], flag),

@@ -18,12 +18,17 @@ class Fold(NamedTuple, Generic[Traits]):
     members: int
 
 
-def _as_set(numbers: list[int]) -> str:
+def as_set(numbers: list[int]) -> str:
     """In the shell's notation, nearly: `{0..3,7}`."""
     if len(numbers) <= 1:
         return "".join(map(str, numbers))
     runs = [[n for _, n in run] for _, run in groupby(enumerate(sorted(numbers)), lambda pair: pair[1] - pair[0])]
     return "{" + ",".join(f"{run[0]}..{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs) + "}"
+
+
+def naturally(name: str) -> list[str]:
+    """A key that sorts `layers.2` before `layers.10`. A folded name sorts as its first."""
+    return [part.zfill(20) if part.isdigit() else part for part in re.split(r"\{?([0-9]+)", name)]
 
 
 def _escaped(name: str) -> str:
@@ -47,7 +52,7 @@ def fold(entries: Iterable[tuple[str, Traits]]) -> list[Fold[Traits]]:
             else:
                 groups[None, start, end, traits, members] = []  # "" would be the start of `0.weight`
         rows = [
-            (before or "", _as_set(numbers) + after + end, traits, members * (len(numbers) or 1))
+            (before or "", as_set(numbers) + after + end, traits, members * (len(numbers) or 1))
             for (before, after, end, traits, members), numbers in groups.items()
         ]
         if not any(start for start, *_ in rows):

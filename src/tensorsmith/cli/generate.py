@@ -4,7 +4,8 @@ from argparse import Namespace
 
 import tensorsmith as ts
 from tensorsmith.cli.options import Parser
-from tensorsmith.cli.writing import add_destination, add_writing, run_writing
+from tensorsmith.cli.writing import add_by_task, add_destination, run_writing
+from tensorsmith.jobs.options import Writing
 
 
 def add_arguments(parser: Parser) -> None:
@@ -25,7 +26,7 @@ def add_arguments(parser: Parser) -> None:
         "--seed", metavar="N", type=int, default=0, help="the same seed gives the same bytes (default: 0)"
     )
     parser.add_options(["overflow", "permute"])
-    add_writing(parser)
+    add_by_task(parser, Writing)
     parser.add_examples(
         "input.npy --tensor x=1x3x224x224", "random.safetensors --like model.pt --fill normal:0,0.02 --seed 1"
     )

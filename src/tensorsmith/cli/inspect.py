@@ -1,17 +1,29 @@
 """`tensorsmith inspect`"""
 
+from __future__ import annotations
+
+import math
+import re
 from argparse import Namespace
 from collections.abc import Iterator, Sequence
-from typing import Any
+from functools import reduce
+from itertools import chain
+from typing import TYPE_CHECKING, Any
 
 from tensorsmith.base.text import figure, printable, shortened, without_secrets
 from tensorsmith.base.units import counted, format_size
-from tensorsmith.cli.folding import fold
+from tensorsmith.cli.folding import fold, naturally
 from tensorsmith.cli.options import Parser, keywords
 from tensorsmith.cli.progress import progress_bar
 from tensorsmith.cli.text import print_json, print_table, section, table
 from tensorsmith.commands.listing import Listing, Traits
+from tensorsmith.errors import ArgumentError
+from tensorsmith.transforms.patterns import matcher
 
+if TYPE_CHECKING:
+    from tensorsmith.streaming.statistics import Summary
+
+_ORDERS = ("name", "size", "max", "std")
 _STATISTICS = ("min", "max", "mean", "std", "zeros", "nan", "inf")
 
 Entry = dict[str, Any]
@@ -22,20 +34,59 @@ def add_arguments(parser: Parser) -> None:
     parser.add_reading()
     parser.add_flag("--json", "print JSON")
     parser.add_flag("--hash", "add each tensor's SHA-256, which reads all the data")
-    parser.add_flag("--stats", "add each tensor's range, mean, deviation and counts of zeros, NaN and infinity")
+    parser.add_flag("--stats", "add the range, mean, deviation and counts of zeros, NaN and infinity; mark outliers")
     parser.add_flag("--unfold", "show each repeated layer, and all metadata")
+    parser.add_argument("--depth", metavar="N", type=int, help="show a tree of N levels, with each branch's totals")
+    parser.add_argument("--sort", choices=_ORDERS, help="all but name put the largest first; max and std need --stats")
     parser.add_options(["threads"])
-    parser.add_examples("model.pt", "model-folder/ --include '*.attn.*' --unfold", "model.safetensors --json --hash")
+    parser.add_examples(
+        "model.pt",
+        "model-folder/ --depth 4",
+        "model-folder/ --include '*.attn.*' --stats --sort max",
+        "model.safetensors --json --hash",
+    )
+
+
+def _refuse_conflicts(options: Namespace) -> None:
+    if options.depth is not None and options.depth < 1:
+        raise ArgumentError(f"--depth counts levels from 1, so it can't be {options.depth}")
+    if options.depth and (options.stats or options.hash) and not options.json:
+        raise ArgumentError("the tree of --depth has only totals. Leave it out to see --stats or --hash.")
+    if options.sort in ("max", "std") and not options.stats:
+        raise ArgumentError(f"--sort {options.sort} needs --stats")
 
 
 def run(options: Namespace) -> int:
+    _refuse_conflicts(options)
     with progress_bar("Reading") as progress:
-        listing = Listing.of(**keywords(options, without=("json", "unfold")), progress=progress)
-    if options.json:
-        print_json(listing.outline(), listing.entries())
+        listing = Listing.of(**keywords(options, without=("json", "unfold", "depth", "sort")), progress=progress)
+    if options.sort:
+        listing.sort(
+            lambda name: _sort_key(options.sort, name, listing.checkpoint[name].nbytes, listing.summaries.get(name))
+        )
+    if not options.json:
+        _print(listing, options)
+    elif options.depth:
+        from tensorsmith.cli.tree import Branch
+
+        print_json(
+            listing.outline() | {"tree": Branch.of(listing.checkpoint, options.depth).as_dicts()}, listing.entries()
+        )
     else:
-        _print(without_secrets(options.source), listing, unfold=options.unfold)
+        print_json(listing.outline(), listing.entries())
     return 0
+
+
+def _sort_key(order: str, name: str, nbytes: int, summary: Summary | None) -> Any:
+    if order == "name":
+        return naturally(name)
+    if order == "size":
+        return -nbytes
+    if summary is None:
+        return 1  # after all others
+    if summary.nans or summary.infinities:
+        return -math.inf
+    return -summary.max_abs if order == "max" else -summary.std
 
 
 def _quantization(found: Entry) -> str:
@@ -49,6 +100,7 @@ def _row(entry: Entry, count: int | None, statistics: Sequence[str]) -> list[str
         entry.get("unreadable"),
         _quantization(entry["quantization"]) if "quantization" in entry else entry.get("stored_as"),
         entry.get("overflows_float16") and "overflows float16",
+        f"outlier: {entry['outlier']}" if "outlier" in entry else None,
     )
     figures = [] if count is None else [f"{count:,}"]
     figures.append(format_size(entry["nbytes"] * (count or 1)))
@@ -56,18 +108,42 @@ def _row(entry: Entry, count: int | None, statistics: Sequence[str]) -> list[str
     return [entry["name"], entry["dtype"], str(entry["shape"]), *figures, "  ".join(filter(None, remarks))]
 
 
-def _print_tensors(listing: Listing, unfold: bool) -> None:
-    statistics = _STATISTICS if listing.has_statistics else ()
-    is_each_shown = unfold or listing.has_hashes or listing.has_statistics
-    folds = [] if is_each_shown else fold(zip(listing.checkpoint, listing.traits, strict=True))
-    is_folded = any(each.members > 1 for each in folds)
+def _folded_entries(listing: Listing) -> list[tuple[Entry, int]]:
+    """With how many tensors each stands for, whose values its statistics cover. An outlier stays apart."""
+    if not listing.summaries:
+        folds = fold(zip(listing.checkpoint, listing.traits, strict=True))
+        return [({"name": name, **traits.as_dict()}, members) for name, traits, members in folds]
+    alike: dict[tuple[Traits, str], list[str]] = {}
+    for name, traits in zip(listing.checkpoint, listing.traits, strict=True):
+        alike.setdefault((traits, name if name in listing.outliers else re.sub("[0-9]+", "", name)), []).append(name)
+    entries = []
+    for (traits, _), names in alike.items():
+        for glob, _, members in fold((name, None) for name in names):
+            own = [glob] if members == 1 else list(filter(matcher(glob), names))
+            entry = {"name": glob, **traits.as_dict()}
+            if own[0] in listing.summaries:
+                entry |= reduce(lambda a, b: a.then(b), (listing.summaries[name] for name in own)).as_dict(
+                    traits.example
+                )
+            if glob in listing.outliers:
+                entry["outlier"] = listing.outliers[glob]
+            entries.append((entry, members))
+    return entries
+
+
+def _print_tensors(listing: Listing, *, sort: str | None, unfold: bool) -> None:
+    statistics = _STATISTICS if listing.summaries else ()
+    folds = [] if unfold or listing.has_hashes else _folded_entries(listing)
+    is_folded = any(members > 1 for _, members in folds)
+    if sort == "size":
+        folds.sort(key=lambda each: -each[0]["nbytes"] * each[1])
     header = ["name", "dtype", "shape", *(["count"] if is_folded else []), "size", *statistics]
     header.append("sha256" if listing.has_hashes else "")
 
     def rows() -> Iterator[list[str]]:
         yield header
         if is_folded:
-            yield from (_row({"name": name, **traits.as_dict()}, members, ()) for name, traits, members in folds)
+            yield from (_row(entry, members, statistics) for entry, members in folds)
         else:
             yield from (_row(entry, None, statistics) for entry in listing.entries())
 
@@ -92,13 +168,23 @@ def _totals(distinct: list[Traits]) -> str:
     return table(rows, "<>>>", "  ")
 
 
-def _print(source: str, listing: Listing, *, unfold: bool) -> None:
-    outline, count = listing.outline(), len(listing.checkpoint)
+def _print_tree(listing: Listing, options: Namespace) -> None:
+    from tensorsmith.cli.tree import COLUMNS, Branch
+
+    top = Branch.of(listing.checkpoint, options.depth)
+    print_table(lambda: chain([COLUMNS], top.rows(sort=options.sort, unfold=options.unfold)), "<>>>>")
+
+
+def _print(listing: Listing, options: Namespace) -> None:
+    outline, count, unfold = listing.outline(), len(listing.checkpoint), options.unfold
     size = format_size(sum(each.count * each.example.nbytes for each in listing.distinct))
-    print(f"{printable(source)}: {outline['format']}, {counted(count, 'tensor')}, {size}")
+    print(f"{printable(without_secrets(options.source))}: {outline['format']}, {counted(count, 'tensor')}, {size}")
     if count:
         print()
-        _print_tensors(listing, unfold)
+        if options.depth:
+            _print_tree(listing, options)
+        else:
+            _print_tensors(listing, sort=options.sort, unfold=unfold)
         print(f"\nTotals\n{_totals(listing.distinct)}")
     metadata = [[key, value if unfold else shortened(value, 80)] for key, value in outline["metadata"].items()]
     flag = None if unfold else "--unfold"

@@ -4,8 +4,8 @@ from argparse import Namespace
 
 import tensorsmith as ts
 from tensorsmith.cli.options import Parser
-from tensorsmith.cli.writing import add_destination, add_writing, run_writing, suspecting_shifted_arguments
-from tensorsmith.jobs.options import Changing, Decoding, Distributing, Selecting, Targeting, declared
+from tensorsmith.cli.writing import add_by_task, add_destination, run_writing, suspecting_shifted_arguments
+from tensorsmith.jobs.options import Merging
 from tensorsmith.transforms.merge.methods import METHODS
 
 
@@ -23,9 +23,8 @@ def add_arguments(parser: Parser) -> None:
         "--recipe", metavar="FILE", help="mergekit's YAML, in place of the sources and the options above"
     )
     group.add_argument("--seed", metavar="N", type=int, help="for DARE's random masks (default: 0)")
-    parser.add_reading(declared(Decoding, Selecting, Targeting))
-    parser.add_options(declared(Changing), "changing the model")
-    add_writing(parser, *declared(Distributing))
+    add_by_task(parser, Merging)
+    parser.usage = "%(prog)s (SRC SRC ... | --recipe FILE) DST [options]"
     parser.add_examples(
         "run/checkpoint-* mean/",
         "a.safetensors b.pt mix.safetensors --weights 0.7,0.3",

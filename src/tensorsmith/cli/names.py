@@ -4,9 +4,10 @@
 COMMANDS = {
     "inspect": "List a checkpoint's tensors and metadata.",
     "show": "Print part of one tensor, with a histogram.",
-    "convert": "Write a checkpoint in another format or dtype.",
+    "convert": "Write a model in another format or dtype, with an adapter merged, or quantised.",
     "merge": "Average checkpoints, or merge models by a recipe.",
     "diff": "Compare two checkpoints, and explain how they differ.",
     "verify": "Read a checkpoint through, and list its faults.",
+    "track": "Follow a training run's checkpoints, and say where it went wrong.",
     "generate": "Write test tensors in any format.",
 }

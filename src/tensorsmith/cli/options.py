@@ -6,11 +6,31 @@ from collections.abc import Iterable
 from typing import Any, NoReturn
 
 from tensorsmith.base.text import without_secrets
-from tensorsmith.errors import ArgumentError, suggestion
+from tensorsmith.errors import ArgumentError, near
 from tensorsmith.jobs.options import OPTIONS, Option, Reading, declared
 
 SELECTION = ("root", "include", "exclude")
 _READING_ONE_SOURCE = [name for name in declared(Reading) if name != "last_wins"]
+# What other tools call our options.
+_OTHER_WORDS = {
+    "tree": ["depth"],
+    "overwrite": ["force"],
+    "f": ["force"],
+    "filter": ["include"],
+    "skip": ["exclude"],
+    "precision": ["dtype"],
+    "half": ["dtype"],
+    "fp16": ["dtype"],
+    "bf16": ["dtype"],
+    "outtype": ["dtype"],
+    "bits": ["quantize"],
+    "adapter": ["lora"],
+    "jobs": ["threads"],
+    "j": ["threads"],
+    "workers": ["threads"],
+    "tolerance": ["rtol"],
+    "verbose": ["all", "unfold"],
+}
 
 
 class Parser(argparse.ArgumentParser):
@@ -40,11 +60,18 @@ class Parser(argparse.ArgumentParser):
         if unknown:
             name = unknown[0].partition("=")[0]
             is_output = name in ("-o", "--out", "--output") and "destination" in options
-            hint = " The output is the argument DST, with no flag." if is_output else suggestion(name, self.options)
+            hint = " The output is the argument DST, with no flag." if is_output else self._suggestion(name)
             raise ArgumentError(
                 f"unrecognized arguments: {without_secrets(' '.join(unknown))}.{hint} See `{self.prog} --help`."
             )
         return options
+
+    def _suggestion(self, flag: str) -> str:
+        """The dashes are left off, since every flag is alike in those."""
+        meant = [f"--{name}" for name in _OTHER_WORDS.get(flag.lstrip("-"), ())]
+        meant += [known for known in self.options if len(flag) > len("--xy") and known.startswith(flag)]
+        meant += [f"--{name}" for name in near(flag.lstrip("-"), (known.lstrip("-") for known in self.options))]
+        return next((f" Did you mean {each!r}?" for each in meant if each in self.options), "")
 
     def add_examples(self, *examples: str) -> None:
         self.epilog = "examples:\n" + "\n".join(f"  {self.prog} {example}" for example in examples)

@@ -13,11 +13,22 @@ from tensorsmith.cli.progress import progress_bar
 from tensorsmith.cli.text import print_table, table
 from tensorsmith.errors import OutputExistsError, StorageError, some_of
 from tensorsmith.formats import BUILT_IN
-from tensorsmith.jobs.options import Encoding, Running, declared
+from tensorsmith.jobs.options import declared
 from tensorsmith.output.report import Conversion, PlannedTensor
 
 _FILES_NAMED = 12
 _ERRORS_SHOWN = 5
+# The options of the commands that change a model, as their help groups them.
+_TASKS = {
+    "choosing tensors": ("variant", "root", "include", "exclude", "last_wins"),
+    "renaming and rearranging": ("rename", "permute", "densify", "dedupe"),
+    "merging an adapter": ("lora", "lora_scale"),
+    "casting and quantising": ("dtype", "quantize", "dequantize", "keep_dtype", "overflow"),
+    "for llama.cpp, and back": ("target", "imatrix", "tensor_type"),
+    "editing the config and metadata": ("config", "metadata", "drop_metadata"),
+    "the output's form": ("format", "max_shard_size", "keep_nesting", "byte_order"),
+    "running": ("dry_run", "verify", "force", "threads", "resume", "scheduler"),
+}
 
 
 def add_destination(parser: Parser) -> None:
@@ -26,9 +37,11 @@ def add_destination(parser: Parser) -> None:
     parser.add_argument("destination", metavar="DST", help=help)
 
 
-def add_writing(parser: Parser, *others: str) -> None:
-    parser.add_options(declared(Encoding), "the output")
-    parser.add_options([*(name for name in declared(Running) if name != "progress"), *others], "running")
+def add_by_task(parser: Parser, keywords: type) -> None:
+    """Those of a group in `jobs/options.py`."""
+    wanted = declared(keywords)
+    for task, names in _TASKS.items():
+        parser.add_options([name for name in names if name in wanted], task)
 
 
 def _plan_row(tensor: PlannedTensor) -> list[str]:

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import Any, Unpack
 
+from tensorsmith.base.passes import Progress
 from tensorsmith.commands.listing import Listing
 from tensorsmith.jobs.keywords import taking
 from tensorsmith.jobs.options import Reading
 from tensorsmith.jobs.spec import Sources
-from tensorsmith.streaming.executor import Progress
 
 
 @taking(Reading)

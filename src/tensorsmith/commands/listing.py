@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import suppress
 from math import prod
 from typing import TYPE_CHECKING, Any, NamedTuple, Unpack
 
 from tensorsmith.base.layout import Shape
+from tensorsmith.base.passes import Progress
 from tensorsmith.base.scope import Scope
 from tensorsmith.core.checkpoint import Checkpoint
 from tensorsmith.core.tensor import Tensor
@@ -17,7 +18,7 @@ from tensorsmith.jobs.opening import opened
 from tensorsmith.jobs.options import Reading
 from tensorsmith.jobs.spec import JobSpec, Sources, each_source
 from tensorsmith.streaming.chunking import Singly
-from tensorsmith.streaming.executor import Executor, Progress
+from tensorsmith.streaming.executor import Executor
 from tensorsmith.streaming.scanning import scan
 from tensorsmith.transforms.checks import refuse_broken, refuse_expansion
 
@@ -97,7 +98,8 @@ class Listing:
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.checkpoint = checkpoint
         self.traits: list[Traits] = []  # of each tensor
-        self._summaries: dict[str | None, Summary] = {}
+        self.summaries: dict[str, Summary] = {}
+        self.outliers: dict[str, str] = {}  # to what stands out
         self._digests: dict[str | None, bytes] = {}
         distinct: dict[Hashable, Traits] = {}
         weights: dict[int, QuantizedWeight | None] = {id(None): None}  # by their mark, which like weights share
@@ -137,21 +139,27 @@ class Listing:
         refuse_expansion(self.checkpoint, tensors)
         executor.expect(sum(tensor.nbytes for tensor in tensors) * (hash + stats))
         if stats:
+            from tensorsmith.commands.outliers import outliers
             from tensorsmith.streaming.statistics import summarize
 
             decodable = [tensor for tensor in tensors if kernels.can_decode(tensor.dtype)]
-            self._summaries.update(zip((each.name for each in decodable), summarize(decodable, executor), strict=True))
+            names = [str(each.name) for each in decodable]
+            self.summaries = dict(zip(names, summarize(decodable, executor), strict=True))
+            weights = (name for name in names if self.checkpoint[name].dtype.kind in ("float", "complex", "quantized"))
+            self.outliers = outliers({name: self.summaries[name] for name in weights})
         for start in range(0, len(tensors), _HASHES_AT_ONCE) if hash else ():
             some = tensors[start : start + _HASHES_AT_ONCE]
             self._digests.update(zip((each.name for each in some), _digests(some, executor), strict=True))
 
     @property
-    def has_statistics(self) -> bool:
-        return bool(self._summaries)
-
-    @property
     def has_hashes(self) -> bool:
         return bool(self._digests)
+
+    def sort(self, key: Callable[[str], Any]) -> None:
+        """By a key of each name."""
+        pairs = sorted(zip(self.checkpoint, self.traits, strict=True), key=lambda pair: key(pair[0]))
+        self.checkpoint = self.checkpoint.derive((name, self.checkpoint[name]) for name, _ in pairs)
+        self.traits = [traits for _, traits in pairs]
 
     def outline(self) -> dict[str, Any]:
         """All but the tensors."""
@@ -169,8 +177,10 @@ class Listing:
         for name, traits in zip(self.checkpoint, self.traits, strict=True):
             entry = {"name": name, **described[traits]}
             entry["shape"], entry["strides"] = entry["shape"].copy(), entry["strides"].copy()
-            if name in self._summaries:
-                entry.update(self._summaries[name].as_dict(traits.example))
+            if name in self.summaries:
+                entry.update(self.summaries[name].as_dict(traits.example))
+            if name in self.outliers:
+                entry["outlier"] = self.outliers[name]
             if name in self._digests:
                 entry["sha256"] = self._digests[name].hex()
             yield entry

@@ -7,6 +7,7 @@ from typing import Any, Unpack
 
 from tensorsmith.base import indexing
 from tensorsmith.base.layout import Shape
+from tensorsmith.base.passes import Progress
 from tensorsmith.base.scope import Scope
 from tensorsmith.core.tensor import Tensor
 from tensorsmith.errors import ArgumentError
@@ -17,7 +18,7 @@ from tensorsmith.jobs.spec import JobSpec, each_source
 from tensorsmith.sources.deferred import widened
 from tensorsmith.sources.view import require_readable
 from tensorsmith.storage.places import PathLike
-from tensorsmith.streaming.executor import Executor, Progress
+from tensorsmith.streaming.executor import Executor
 from tensorsmith.streaming.statistics import histogram, summarize
 from tensorsmith.transforms.checks import refuse_expansion
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from tensorsmith.base.limits import LimitError
+from tensorsmith.base.passes import Progress
 from tensorsmith.base.scope import Scope
 from tensorsmith.commands.verification.checks import findings, verification
 from tensorsmith.commands.verification.report import Finding, Verification
@@ -17,7 +18,7 @@ from tensorsmith.jobs.values import Patterns
 from tensorsmith.models.checkpoints import read_part
 from tensorsmith.models.model import Model
 from tensorsmith.storage.places import PathLike
-from tensorsmith.streaming.executor import Executor, Progress
+from tensorsmith.streaming.executor import Executor
 
 __all__ = ["Finding", "Verification", "verify"]
 

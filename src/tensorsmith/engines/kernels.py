@@ -82,6 +82,12 @@ def summarize(
     return _native.summarize(*_native_form(data, dtype))
 
 
+def follow(
+    data: memoryview, dtype: DType, earlier: memoryview, earlier_dtype: DType
+) -> tuple[int, int, int, int, float, float, float, float, int]:
+    return _native.follow(*_native_form(data, dtype), *_native_form(earlier, earlier_dtype))
+
+
 def histogram(data: memoryview, dtype: DType, low: float, high: float, bins: int) -> list[int]:
     return _native.histogram(*_native_form(data, dtype), low, high, bins)
 

@@ -7,11 +7,11 @@ an option by having a keyword of its name. Annotations are evaluated here, since
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Annotated, Any, NamedTuple, TypeAlias, TypedDict
 
+from tensorsmith.base.passes import Progress
 from tensorsmith.dtype import DTypeLike
 from tensorsmith.jobs import values
 from tensorsmith.jobs.values import FLAG, GLOBS, TEXT, Kind, Numbers, Paths, Patterns, Permutations, Renames
 from tensorsmith.sources.cast import Overflow
-from tensorsmith.streaming.executor import Progress
 
 if TYPE_CHECKING:
     from concurrent import futures
@@ -26,11 +26,14 @@ class Option(NamedTuple):
     metavar: str | None = None
 
 
-class Decoding(TypedDict, total=False):
+class Choosing(TypedDict, total=False):
     """Which of a source's weights are read, and as what."""
 
     variant: Annotated[str | None, Option(TEXT, "take this variant of a folder's weights, such as fp16", "NAME")]
     dequantize: Annotated[bool, Option(FLAG, "decode quantised weights, to float32")]
+
+
+class Decoding(Choosing, total=False):
     densify: Annotated[bool, Option(FLAG, "allow sparse tensors to be written as dense ones")]
 
 
@@ -160,6 +163,13 @@ class Loading(Reading, total=False):
     dtype: _DType
     keep_dtype: _KeepDType
     overflow: _Overflow
+    threads: _Threads
+    progress: _Progress
+
+
+class Tracking(Choosing, Selecting, total=False):
+    """The keywords of `track`."""
+
     threads: _Threads
     progress: _Progress
 

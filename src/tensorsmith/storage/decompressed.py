@@ -18,6 +18,7 @@ from contextlib import ExitStack
 from copy import copy
 from operator import attrgetter
 
+from tensorsmith.base.passes import Progress, side_pass
 from tensorsmith.base.units import KIB, MIB
 from tensorsmith.errors import StorageError
 from tensorsmith.storage import tar
@@ -66,7 +67,10 @@ def _start_of(cursor: Cursor) -> bytes:
 class _Survey:
     """The first pass, as a file that only moves forward. It keeps all that is read, and the ends of what is skipped."""
 
-    def __init__(self, encoded: Storage, compression: Compression, allowance: Allowance) -> None:
+    def __init__(
+        self, encoded: Storage, compression: Compression, allowance: Allowance, progress: Progress | None
+    ) -> None:
+        self._progress, self._encoded_bytes = progress, encoded.size
         self.kept = _Kept(allowance)
         self.landmarks: list[Cursor] = []
         self._cursor, self._allowance = Cursor(encoded, compression, allowance.steps), allowance
@@ -79,6 +83,8 @@ class _Survey:
         cursor, allowance = self._cursor, self._allowance
         piece = cursor.read(most)
         allowance.decoded_bytes.spend(len(piece))
+        if self._progress:
+            self._progress(cursor.encoded_position, self._encoded_bytes)
         if cursor.encoded_position >= self._next_landmark and allowance.landmarks and not cursor.holds_input:
             self.landmarks.append(copy(cursor))
             self._next_landmark = cursor.encoded_position + allowance.landmark_spacing
@@ -117,7 +123,8 @@ class Decompressed(Storage):
     def __init__(self, encoded: Storage, compression: Compression, allowance: Allowance) -> None:
         self._encoded, self._compression = encoded, compression
         self._input = fetched_ahead(encoded) or encoded
-        survey = _Survey(self._input, compression, allowance)
+        with side_pass("Decompressing") as progress:
+            survey = _Survey(self._input, compression, allowance, progress)
         super().__init__(encoded.path, survey.tell())
         self._kept, self._landmarks = survey.kept, survey.landmarks
         self._cursors: list[Cursor] = []  # where recent reads stopped, the latest last

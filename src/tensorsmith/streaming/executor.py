@@ -8,10 +8,11 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from math import prod
 from typing import Generic, TypeAlias, TypeVar
 
+from tensorsmith.base.passes import Progress, side_pass
 from tensorsmith.engines.scratch import keeping_large_buffers
 from tensorsmith.errors import ArgumentError, TensorsmithError
 from tensorsmith.sources.holdings import holdings
@@ -23,8 +24,6 @@ from tensorsmith.storage.waiting import Crew, join
 from tensorsmith.streaming.chunking import Batch, Operands, Stretch, Task, tasks_of
 
 Result = TypeVar("Result")
-# Called with the bytes done and the bytes in all, from any thread but never from two at once.
-Progress: TypeAlias = Callable[[int, int], None]
 # Given the numbers of some small items, does the work for each whole item and gives the results. None declines.
 BatchWork: TypeAlias = Callable[[list[int]], Sequence[Result] | None]
 _DEFAULT_THREADS = 8  # more than saturates a disk
@@ -74,16 +73,24 @@ class Executor:
         `batch_work` is a shortcut for small items, and `work` does those that it declines.
         Of several errors, the earliest is raised.
         """
-        if self._progress:
-            self._total = max(self._total, self._done + sum(item[0].nbytes for item in items))
         ends = (*items[0], *items[-1]) if items else ()
         networks = [network_under(tensor.source) for tensor in ends]
         requests = min((network.requests for network in networks if network), default=0)
         threads = _requests_for(items, requests) if requests and self._is_default else self.threads
         tasks = tasks_of(items, in_order, is_waiting=bool(requests), may_reorder=not on_one_thread)
-        run = _Run(items, tasks, work, batch_work, merge, self.advance if self._progress else None)
-        with keeping_large_buffers():
-            return run.finish(1 if on_one_thread else threads)
+        with self._counting(items) as advance, keeping_large_buffers():
+            return _Run(items, tasks, work, batch_work, merge, advance).finish(1 if on_one_thread else threads)
+
+    @contextmanager
+    def _counting(self, items: Sequence[Operands]) -> Iterator[Callable[[int], None] | None]:
+        """A run that is no part of a job's count, such as a second look at a tensor, is a pass of its own."""
+        with nullcontext(self._progress) if self._progress else side_pass("Reading") as progress:
+            if progress is None:
+                yield None
+                return
+            counter = self if self._progress else Executor(progress=progress)
+            counter._total = max(counter._total, counter._done + sum(item[0].nbytes for item in items))
+            yield counter.advance
 
     def advance(self, nbytes: int) -> None:
         """Count bytes as done, here or elsewhere."""

@@ -45,21 +45,24 @@ class Summary(NamedTuple):
             self.deviations + later.deviations + (shift * shift * share * self.finite if share and self.finite else 0),
         )
 
+    @property
+    def max_abs(self) -> float:
+        return max(-self.min, self.max, 0)
+
+    @property
+    def std(self) -> float:
+        return math.sqrt(self.deviations / (self.finite or 1))
+
     def as_dict(self, tensor: View) -> dict[str, float | None]:
         """A figure that has no finite value is None."""
-        figures = {
-            "min": self.min,
-            "max": self.max,
-            "mean": self.mean,
-            "std": math.sqrt(self.deviations / (self.finite or 1)),
-        }
+        figures = {"min": self.min, "max": self.max, "mean": self.mean, "std": self.std}
         is_cast = tensor.dtype.kind in ("float", "quantized")
         return {
             **{key: value if self.finite and math.isfinite(value) else None for key, value in figures.items()},
             "zeros": self.zeros,
             "nan": self.nans,
             "inf": self.infinities,
-            "overflows_float16": is_cast and max(-self.min, self.max) >= _FLOAT16_OVERFLOW,
+            "overflows_float16": is_cast and self.max_abs >= _FLOAT16_OVERFLOW,
         }
 
 

@@ -9,6 +9,7 @@ from functools import partial
 from itertools import chain
 from typing import Any, TypeAlias
 
+from tensorsmith.base.passes import Progress
 from tensorsmith.base.scope import Scope
 from tensorsmith.base.units import MIB, batches
 from tensorsmith.commands.diff.hints import Explainer, about_runtimes, about_schemes
@@ -25,7 +26,7 @@ from tensorsmith.models.model import Model
 from tensorsmith.publishing.document import Document
 from tensorsmith.storage.places import PathLike
 from tensorsmith.streaming.comparison import Tolerance, require_decodable
-from tensorsmith.streaming.executor import Executor, Progress
+from tensorsmith.streaming.executor import Executor
 from tensorsmith.transforms.checks import refuse_unreadable
 
 Side: TypeAlias = "PathLike | Mapping[str, object]"

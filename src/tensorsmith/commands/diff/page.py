@@ -2,19 +2,15 @@
 
 from __future__ import annotations
 
-import base64
-import hashlib
 import math
 import re
 from collections.abc import Iterable, Sequence
-from importlib.resources import files
-from string import Template
 
 from tensorsmith.base.text import as_html, figure, shortened
 from tensorsmith.commands.diff.report import COLUMNS, Diff, TensorDiff
+from tensorsmith.commands.pages import RAMP, filled_page
 
 _NUMBER = re.compile(r"(?<![^./_])[0-9]{1,9}(?![^./_])")
-_RAMP = ((255, 244, 196), (250, 178, 84), (222, 78, 52), (104, 16, 64))  # from the least error to the most
 
 
 class _Scale:
@@ -32,9 +28,9 @@ class _Scale:
         if entry.severity in (0, math.inf):
             look = f'class="cell {"broken" if entry.severity else "same"}"'
         else:
-            place = (math.log10(entry.severity) - self.low) / (self.high - self.low) * (len(_RAMP) - 1)
-            step = max(0, min(int(place), len(_RAMP) - 2))
-            colour = tuple(round(a + (b - a) * (place - step)) for a, b in zip(*_RAMP[step : step + 2], strict=True))
+            place = (math.log10(entry.severity) - self.low) / (self.high - self.low) * (len(RAMP) - 1)
+            step = max(0, min(int(place), len(RAMP) - 2))
+            colour = tuple(round(a + (b - a) * (place - step)) for a, b in zip(*RAMP[step : step + 2], strict=True))
             look = f'class="cell" style="background:rgb{colour}"'
         return f'<td {look} title="{title}" data-name="{as_html(entry.name)}"></td>'
 
@@ -57,7 +53,8 @@ def _map(entries: Sequence[TensorDiff], scale: _Scale) -> str:
 
 
 def _row(entry: TensorDiff) -> str:
-    keys = (None, None, entry.mismatches, entry.max_abs, None, entry.max_rel, entry.rmse, entry.cosine, None)
+    errors = entry.max_rel, entry.rmse, entry.relative_rmse, entry.cosine
+    keys = (None, None, entry.mismatches, entry.max_abs, None, *errors, None)
     cells = (
         f"<td>{as_html(text)}</td>" if key is None else f'<td data-key="{min(key, 1e308)}">{as_html(text)}</td>'
         for text, key in zip(entry.cells(), keys, strict=True)
@@ -72,13 +69,14 @@ def _section(title: str, items: Sequence[str], *, is_open: bool = True) -> str:
 
 
 def render(report: Diff) -> str:
-    scale, script = _Scale(report.tensors), (files(__package__) / "page.js").read_text("utf-8")
+    scale = _Scale(report.tensors)
     metadata = [
         f"{key}: {shortened(repr(a), 200)} against {shortened(repr(b), 200)}" for key, (a, b) in report.metadata.items()
     ]
-    return Template((files(__package__) / "page.html").read_text("utf-8")).substitute(
-        verdict=as_html(report.verdict),
-        mood="good" if report.equal else "bad",
+    return filled_page(
+        __package__,
+        verdict=report.verdict,
+        is_good=report.equal,
         a=as_html(report.a),
         b=as_html(report.b),
         sections=_section("Hints", report.hints)
@@ -89,9 +87,6 @@ def render(report: Diff) -> str:
         map=_map(report.tensors, scale),
         low=f"{10**scale.low:.2g}",
         high=f"{10**scale.high:.2g}",
-        ramp=",".join(f"rgb{colour}" for colour in _RAMP),
         head="".join(f"<th><button>{column}</button></th>" for column in COLUMNS),
         rows="\n".join(map(_row, report.worst_first())),
-        script=script,
-        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
     )

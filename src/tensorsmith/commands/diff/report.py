@@ -15,7 +15,7 @@ from tensorsmith.core.tensor import Tensor
 from tensorsmith.streaming.comparison import Difference
 
 Status = Literal["equal", "close", "different", "shape"]
-COLUMNS = ("name", "status", "mismatches", "max abs", "at", "max rel", "rmse", "cosine", "note")
+COLUMNS = ("name", "status", "mismatches", "max abs", "at", "max rel", "rmse", "rel rmse", "cosine", "note")
 
 
 class TensorDiff(NamedTuple):
@@ -87,6 +87,7 @@ class TensorDiff(NamedTuple):
             index,
             figure(self.max_rel),
             figure(self.rmse),
+            figure(self.relative_rmse),
             cosine,
         ]
         return [self.name, self.status, *figures, self.note]

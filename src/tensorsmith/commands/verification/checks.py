@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import chain
 
+from tensorsmith.base.layout import unravel
 from tensorsmith.base.scope import Scope
 from tensorsmith.base.units import MIB, counted
 from tensorsmith.commands.verification.report import Finding, Verification
@@ -22,33 +23,33 @@ from tensorsmith.streaming.checksums import check, users_of, watching
 from tensorsmith.streaming.chunking import Singly
 from tensorsmith.streaming.executor import Executor
 from tensorsmith.streaming.scanning import scan
-from tensorsmith.streaming.statistics import Summary, summarize_chunk
+from tensorsmith.streaming.updates import Update, follow_chunk
 from tensorsmith.transforms.checks import refuse_expansion
 
 _WARNINGS = ("zeros", "not_numeric", "left_out", "unchecked", "nonfinite_scalar")  # kinds; the others are faults
 _TENSORS_AT_ONCE = 4096
 
 
-def _read(tensors: list[Tensor], executor: Executor) -> list[Summary | str | None]:
-    """For each tensor its statistics, or why reading it failed."""
+def _read(tensors: list[Tensor], executor: Executor) -> list[Update | str | None]:
+    """For each tensor its figures, or why reading it failed."""
 
-    def measure(number: int, _: int, chunks: Sequence[memoryview]) -> Summary | str:
+    def measure(number: int, start: int, chunks: Sequence[memoryview]) -> Update | str:
         dtype = tensors[number].dtype
-        return summarize_chunk(chunks[0], dtype) if kernels.can_decode(dtype) else Summary()
+        return follow_chunk(chunks[0], dtype, chunks[0], dtype, start) if kernels.can_decode(dtype) else Update()
 
-    def explain(error: TensorsmithError) -> Summary | str:
+    def explain(error: TensorsmithError) -> Update | str:
         if isinstance(error, UnreachableError) or not isinstance(error, FormatError | StorageError):
             raise error
         return str(error)
 
-    def merge(a: Summary | str, b: Summary | str) -> Summary | str:
+    def merge(a: Update | str, b: Update | str) -> Update | str:
         return a if isinstance(a, str) else b if isinstance(b, str) else a.then(b)
 
     return scan(Singly(tensors), measure, merge, executor, on_error=explain)
 
 
 def _value_findings(checkpoint: Checkpoint, executor: Executor) -> dict[str, list[Finding]]:
-    """For the names that have any. A tied tensor is read once, and statistics are kept only for a while."""
+    """For the names that have any. A tied tensor is read once, and figures are kept only for a while."""
     ties = {first: others for first, *others in checkpoint.ties}
     aliases = set(chain.from_iterable(ties.values()))
     distinct = [tensor for name, tensor in checkpoint.items() if not tensor.source.problem and name not in aliases]
@@ -56,9 +57,9 @@ def _value_findings(checkpoint: Checkpoint, executor: Executor) -> dict[str, lis
     by_name = {}
     for start in range(0, len(distinct), _TENSORS_AT_ONCE):
         some = distinct[start : start + _TENSORS_AT_ONCE]
-        for tensor, summary in zip(some, _read(some, executor), strict=True):
+        for tensor, figures in zip(some, _read(some, executor), strict=True):
             for name in (str(tensor.name), *ties.get(str(tensor.name), ())):
-                if found := list(_about_values(name, tensor, summary)):
+                if found := list(_about_values(name, tensor, figures)):
                     by_name[name] = found
     return by_name
 
@@ -75,20 +76,23 @@ def _is_offset(tensor: Tensor) -> bool:
     return part is not None and "zero" in part.suffix
 
 
-def _about_values(name: str, tensor: Tensor, found: Summary | str | None) -> Iterator[Finding]:
+def _about_values(name: str, tensor: Tensor, found: Update | str | None) -> Iterator[Finding]:
     if isinstance(found, str):
         yield Finding("unreadable", name, found)
-    elif found is not None and not _is_mislabelled(tensor):
+    elif found is not None and kernels.can_decode(tensor.dtype) and not _is_mislabelled(tensor):
         if found.nans:
-            yield Finding("nan", name, f"{found.nans:,} NaN in {counted(tensor.size, 'value')}")
+            yield Finding("nan", name, f"{found.nans:,} NaN in {_among(tensor, found.first_nan)}")
         if found.infinities:
-            yield Finding(
-                "infinity",
-                name,
-                f"{counted(found.infinities, 'infinity', 'infinities')} in {counted(tensor.size, 'value')}",
-            )
-        if found.zeros == tensor.size and tensor.ndim >= 2 and not is_state_tensor(name) and not _is_offset(tensor):
+            count = counted(found.infinities, "infinity", "infinities")
+            yield Finding("infinity", name, f"{count} in {_among(tensor, found.first_infinity)}")
+        is_all_zeros = not (found.max_abs or found.nans or found.infinities)
+        if is_all_zeros and tensor.ndim >= 2 and not is_state_tensor(name) and not _is_offset(tensor):
             yield Finding("zeros", name, "the matrix is all zeros")
+
+
+def _among(tensor: Tensor, first: int) -> str:
+    where = f", the first at {list(unravel(first, tensor.shape))}" if tensor.ndim else ""
+    return counted(tensor.size, "value") + where
 
 
 def _other_members(checkpoint: Checkpoint, done: Iterable[Checked], executor: Executor) -> Iterator[Finding]:

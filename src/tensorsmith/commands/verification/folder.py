@@ -10,6 +10,7 @@ import gc
 from collections.abc import Iterable, Iterator
 
 from tensorsmith.base.limits import LimitError
+from tensorsmith.base.passes import Progress
 from tensorsmith.base.scope import Scope
 from tensorsmith.base.units import counted
 from tensorsmith.commands.verification.checks import findings, verification
@@ -36,7 +37,7 @@ from tensorsmith.models.index import stale_shards
 from tensorsmith.sources.source import Broken
 from tensorsmith.sources.stored import stored_under
 from tensorsmith.storage.places import Place
-from tensorsmith.streaming.executor import Executor, Progress
+from tensorsmith.streaming.executor import Executor
 
 # These speak of files that get a check of their own.
 _UNTRUE_NOTES = (f"left out {TRAINING_STATE_NOTE}", f"left out {OTHER_MODELS_NOTE}")

@@ -1,0 +1,1 @@
+"""Following each tensor through the checkpoints of a training run."""

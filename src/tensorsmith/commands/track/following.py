@@ -1,0 +1,139 @@
+"""Reading each checkpoint beside the one before it. No more than those two are open."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import chain
+
+from tensorsmith.base.limits import LimitError
+from tensorsmith.base.scope import Scope, closing_on_error
+from tensorsmith.base.units import counted
+from tensorsmith.commands.track import judging
+from tensorsmith.commands.track.curves import Curve, Point
+from tensorsmith.commands.track.judging import Sign
+from tensorsmith.commands.track.order import Save
+from tensorsmith.commands.track.report import Run, RunFinding
+from tensorsmith.core.tensor import Tensor
+from tensorsmith.engines import kernels
+from tensorsmith.errors import ArgumentError, FormatError, some_of
+from tensorsmith.jobs.opening import opened
+from tensorsmith.jobs.spec import JobSpec
+from tensorsmith.models.model import Model
+from tensorsmith.sources.view import tie_key
+from tensorsmith.streaming.checksums import checking_sums, users_of
+from tensorsmith.streaming.executor import Executor
+from tensorsmith.streaming.updates import Update, follow
+from tensorsmith.transforms.checks import refuse_broken, refuse_expansion
+
+
+def _is_followed(tensor: Tensor) -> bool:
+    """Integers are counters, generators' states or codes, whose norms mean nothing."""
+    source = tensor.source
+    is_number = tensor.dtype.kind in ("float", "complex", "quantized") and kernels.can_decode(tensor.dtype)
+    return is_number and not source.problem and not (source.part and source.part.is_codes)
+
+
+def _measured(tensors: dict[str, Tensor], earlier: dict[str, Tensor], executor: Executor) -> dict[str, Update]:
+    """Tied tensors are read once."""
+    first_names: dict[object, str] = {}
+    read_as = {
+        name: first_names.setdefault((tie_key(tensor), name in earlier and tie_key(earlier[name])), name)
+        for name, tensor in tensors.items()
+    }
+    paired = [name for name in first_names.values() if name in earlier]
+    alone = [name for name in first_names.values() if name not in earlier]
+    with checking_sums(users_of(tensors.items()), executor.threads):
+        results = follow([(tensors[name], earlier[name]) for name in paired], executor)
+        results += follow([(tensors[name],) for name in alone], executor)
+    found = dict(zip(chain(paired, alone), results, strict=True))
+    return {name: found[first] for name, first in read_as.items()}
+
+
+class Follower:
+    def __init__(self, saves: Sequence[Save], spec: JobSpec, executor: Executor) -> None:
+        self._saves, self._spec, self._executor = saves, spec, executor
+        self._curves: dict[str, Curve] = {}
+        self._intervals: list[int | None] = [None] * len(saves)  # in steps, since the last sound checkpoint
+        self._findings: list[RunFinding] = []
+        self._errors: dict[Save, FormatError] = {}
+        self._unfollowed: dict[str, None] = {}  # in order
+        self._previous: tuple[Save, Model] | None = None  # the last sound one
+
+    def run(self, notes: Sequence[str]) -> Run:
+        try:
+            for number, save in enumerate(self._saves):
+                self._advance(number, save)
+        finally:
+            if self._previous:
+                self._previous[1].close()
+        if self._previous is None:
+            raise next(iter(self._errors.values()))
+        if not self._curves:
+            raise ArgumentError(f"there is no floating-point tensor to follow{self._others()}")
+        notes = [*notes, f"{counted(len(self._unfollowed), 'tensor')}{self._others()}"] if self._unfollowed else notes
+        return Run(self._saves, self._curves, tuple(self._final_findings()), notes)
+
+    def _others(self) -> str:
+        return f" of integers, of quantised codes or without values: {some_of(list(self._unfollowed))}"
+
+    def _advance(self, number: int, save: Save) -> None:
+        try:
+            with closing_on_error(Scope()) as scope:
+                model = opened(self._spec._replace(sources=(save.path,)), scope)
+                refuse_broken(model)
+                self._read(number, save, model)
+        except LimitError:
+            raise
+        except FormatError as error:
+            self._errors[save] = type(error)(str(error))  # without the frames that hold its index
+            self._report(save, None, Sign("damaged", None, str(error)))
+            return
+        if self._previous:
+            self._previous[1].close()
+        self._previous = save, model
+
+    def _read(self, number: int, save: Save, model: Model) -> None:
+        """Nothing is recorded until all of it has been read, since its checksums may fail."""
+        tensors = {name: tensor for name, tensor in model.items() if _is_followed(tensor)}
+        refuse_expansion(model, tensors.values())
+        self._executor.expect(sum(tensor.nbytes for tensor in tensors.values()) * (len(self._saves) - number))
+        earlier = self._earlier_selves(tensors)
+        found = _measured(tensors, earlier, self._executor)
+
+        self._unfollowed |= dict.fromkeys(name for name in model if name not in tensors)
+        if self._previous:
+            self._compare_wholes(number, model, [found[name] for name in earlier if judging.is_learnt(name)])
+        for name, tensor in tensors.items():
+            curve = self._curves.get(name) or self._curves.setdefault(name, Curve(len(self._saves)))
+            curve.add(number, tensor, Point.of(found[name], has_earlier=name in earlier))
+        signs = judging.signs(found, self._curves, number, self._intervals)
+        for name, sign in sorted(signs, key=lambda named: named[1].rank):
+            self._report(save, name, sign)
+
+    def _earlier_selves(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        before: Mapping[str, Tensor] = self._previous[1] if self._previous else {}
+        pairs = ((name, tensor, before[name]) for name, tensor in tensors.items() if name in before)
+        return {name: old for name, tensor, old in pairs if old.shape == tensor.shape and _is_followed(old)}
+
+    def _compare_wholes(self, number: int, model: Model, updates: list[Update]) -> None:
+        assert self._previous is not None
+        save, (earlier, before) = self._saves[number], self._previous
+        if save.step is not None and earlier.step is not None and save.step > earlier.step:
+            self._intervals[number] = save.step - earlier.step
+            if updates and not any(found.max_change or found.nans or found.infinities for found in updates):
+                self._report(save, None, Sign("unchanged", None, f"no weight has changed since {earlier.name}"))
+        for name, sign in judging.differences(model, before, earlier.name):
+            self._report(save, name, sign)
+
+    def _report(self, save: Save, tensor: str | None, sign: Sign) -> None:
+        self._findings.append(RunFinding(sign.kind, save.name, save.step, tensor, sign.at, sign.message))
+
+    def _final_findings(self) -> Iterator[RunFinding]:
+        """Only the whole run shows what never changes. An infinity in such a tensor is a mask's."""
+        constant = {name: curve for name, curve in self._curves.items() if curve.is_constant}
+        yield from (each for each in self._findings if each.kind != "infinity" or each.tensor not in constant)
+        for name, curve in constant.items():
+            saves = [save for save, point in zip(self._saves, curve.points(), strict=True) if point]
+            if judging.is_learnt(name) and not any(point.inf or point.nan for point in curve.points() if point):
+                message = f"it has never changed since {saves[0].name}"
+                yield RunFinding("unchanged", saves[-1].name, saves[-1].step, name, None, message)
