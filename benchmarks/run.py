@@ -21,10 +21,12 @@ import opening
 import quantizing
 import remote
 import scale
+import tracking
 
 SUITES = {
     "converting": converting.rows,
     "comparing": comparing.rows,
+    "tracking": tracking.rows,
     "consolidating": consolidating.rows,
     "dequantizing": dequantizing.rows,
     "quantizing": quantizing.rows,

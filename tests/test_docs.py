@@ -12,6 +12,7 @@ import pytest
 import tiny_models
 import torch
 import torch.distributed.checkpoint as dcp
+from example_run import write_diverged_run
 from packed_files import zip_of
 from sharded_files import write_zero
 
@@ -164,10 +165,27 @@ def test_the_examples_for_llama_cpp(cli, tmp_path, monkeypatch):
     assert ts.diff("base", "restored").equal
 
 
-@pytest.mark.usefixtures("clone")
-def test_the_readme_shows_what_is_printed(cli):
-    (console,) = re.findall(r"```console\n\$ (.*?)```", (ROOT / "README.md").read_text("utf-8"), re.DOTALL)
+@pytest.mark.usefixtures("clone", "diverged_run")
+@pytest.mark.parametrize("page", ["README.md", "docs/commands.md", "docs/training-runs.md"])
+def test_a_page_shows_what_is_printed(cli, page):
+    (console,) = re.findall(r"```console\n\$ (.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)
     for example in console.split("$ "):
         line, _, shown = example.partition("\n")
         pattern = re.sub(r" in [\d.]+ s", " in ... s", shown)
         assert doctest.OutputChecker().check_output(pattern, cli(*shlex.split(line)[1:]).out, doctest.ELLIPSIS)
+
+
+@pytest.fixture
+def diverged_run(tmp_path):
+    write_diverged_run(tmp_path)
+
+
+@pytest.mark.usefixtures("clone", "diverged_run")
+def test_the_page_on_training_runs(cli):
+    text = (ROOT / "docs/training-runs.md").read_text("utf-8")
+    for line in "\n".join(blocks("sh", text)).splitlines():
+        arguments = shlex.split(line, comments=True)[1:]
+        outcome = cli(*[path for word in arguments for path in sorted(glob.glob(word)) or [word]])
+        assert (outcome.status, outcome.err) == (int("--exclude" not in line), "")
+    exec(*blocks("python", text), names := {"ts": ts})
+    assert max(filter(names["updates"].get, names["updates"]), key=names["updates"].get) == 1500

@@ -12,13 +12,14 @@ from tensorsmith.cli.names import COMMANDS
 from tensorsmith.cli.options import Parser
 from tensorsmith.commands.diff.report import Diff, TensorDiff
 from tensorsmith.commands.show import Preview
+from tensorsmith.commands.track.report import Run, RunFinding
 from tensorsmith.commands.verify import Finding, Verification
 from tensorsmith.output.report import Conversion, PlannedTensor
 from tensorsmith.sources.source import Location
 
 # Shared between our own modules, and so without an underscore. docs/python.md says that they are not public.
 INTERNAL = {"source", "layout", "history", "derive", "where", "each_nbytes", "of", "cells", "rows"}
-RESULTS = (Conversion, PlannedTensor, Diff, TensorDiff, Preview, Verification, Finding, Location)
+RESULTS = (Conversion, PlannedTensor, Diff, TensorDiff, Preview, Verification, Finding, Run, RunFinding, Location)
 
 
 def described(name, function):
@@ -27,7 +28,9 @@ def described(name, function):
 
 
 def members(kind):
-    names = {*dir(kind), *getattr(kind, "__annotations__", ())} - {*dir(tuple), *INTERNAL}
+    names = {*dir(kind), *getattr(kind, "__annotations__", ())} - {*dir(tuple), *INTERNAL} | {
+        *getattr(kind, "_fields", ())
+    } & {"index"}
     for name in sorted(name for name in names if not name.startswith("_")):
         member, full_name = getattr(kind, name, None), f"{kind.__name__}.{name}"
         yield described(full_name, member) if inspect.isfunction(member) else full_name

@@ -168,7 +168,7 @@ def _advice_for(name: str) -> str:
     if re.fullmatch(_SCHEME, name):
         return " To quantise a model, use --quantize, with w4a16, w8a8 or fp8, or for GGUF with a mix such as q4_k_m."
     bits = re.findall(r"\d+", name)[:1]
-    same_width = [known for known in DTYPES if re.findall(r"\d+", known)[:1] == bits]
+    same_width = [known for known in DTYPES if not bits or re.findall(r"\d+", known)[:1] == bits]
     return suggestion(name, same_width) or f" The dtypes are {', '.join(DTYPES)}."
 
 

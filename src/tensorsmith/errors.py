@@ -44,6 +44,10 @@ class UnknownFormatError(FormatError):
     """A file that is no checkpoint at all."""
 
 
+class NoModelError(UnknownFormatError):
+    """A folder that stands for no one checkpoint, though the files in it may be sound."""
+
+
 class StorageError(TensorsmithError, OSError):
     """A file that can't be read or written."""
 

@@ -94,11 +94,12 @@ def test_unknown_classes_are_inert(saved):
         "<inert argparse.Namespace(lr=0.1, name='run', layers=[1, 2], itself=<inert argparse.Namespace>)>"
     )
     assert_same(module.fc.weight, model.fc.weight)
-    assert (colour[0], tuple(point), settings.depth, dict(settings)) == ("red", (1, 2), 3, {"depth": 3})
+    assert (colour.value, tuple(point), settings.depth, dict(settings)) == ("red", (1, 2), 3, {"depth": 3})
+    assert (len(settings), bool(arguments)) == (1, True)
     assert repr(relu) == "<inert torch.nn.modules.activation.ReLU>"
     assert copy.deepcopy(arguments).itself.lr == pickle.loads(pickle.dumps(arguments)).lr == 0.1
-    with pytest.raises(AttributeError, match="no attribute 'state_dict'"):
-        module.state_dict()
+    with pytest.raises(AttributeError, match="no attribute 'forward'"):
+        module.forward()
 
 
 def test_tensors_as_keys(saved):
@@ -263,3 +264,34 @@ def test_shared_parts_cost_only_once(file):
     in_a_set = b"\x80\2cbuiltins\nset\n]" + pickle.dumps(twins, 2)[2:-1] + b"a\x85R."
     with pytest.raises(ts.TensorsmithError, match="more than 1,000 parts"):
         ts.load(file(in_a_set))
+
+
+def test_a_part_of_a_model_is_a_warning_and_a_selection_is_none(tmp_path, recwarn):
+    ts.save({"m.a": [1.0], "m.b": [2.0], "c": [3.0]}, f"{tmp_path}/", max_shard_size=8)
+    assert list(ts.load(tmp_path, root="m", exclude="b")) == ["a"]
+    assert not recwarn
+    with pytest.warns(UserWarning, match="only part of the model"):
+        ts.load(tmp_path / "model-00001-of-00003.safetensors")
+
+
+def test_a_whole_module_gives_its_state_dict(tmp_path):
+    model = torch.nn.Sequential(torch.nn.Linear(2, 3, bias=False), torch.nn.Sequential(torch.nn.BatchNorm1d(3)))
+    model.register_buffer("unsaved", torch.ones(1), persistent=False)
+    torch.save(model, tmp_path / "whole.pt")
+    torch.testing.assert_close(ts.load(tmp_path / "whole.pt", "torch").state_dict(), model.state_dict())
+
+
+def test_classes_that_only_wrap_data_give_the_data(tmp_path):
+    def instance(name, state):
+        return b"c" + name.encode() + b"\n)\x81}(" + state + b"ub"
+
+    node = instance("omegaconf.nodes\nAnyNode", b"U\7_parentNU\4_valK\5")
+    config = instance("omegaconf.dictconfig\nDictConfig", b"U\x08_content}U\2lr" + node + b"s")
+    frozen = b"cflax.core.frozen_dict\nFrozenDict\n}U\1aK\1s\x85R"
+    (tmp_path / "a.pkl").write_bytes(b"\x80\2](" + config + frozen + b"e.")
+    assert ts.load(tmp_path / "a.pkl") == [{"lr": 5}, {"a": 1}]
+
+
+def test_torch_load_s_keywords_are_explained():
+    with pytest.raises(TypeError, match="Leave it out"):
+        ts.load("a.pt", map_location="cpu")

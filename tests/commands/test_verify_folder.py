@@ -92,7 +92,9 @@ def test_several_checkpoints_and_no_main_one(cli, tmp_path):
     write(tmp_path / "m", ["c.pt"], {"w": torch.full((2,), torch.nan)})
     outcome = cli("verify", "m", "--json")
     assert outcome.status == 1
-    assert outcome.json["faults"] == [{"kind": "nan", "tensor": "w", "message": "c.pt: 2 NaN in 2 values"}]
+    assert outcome.json["faults"] == [
+        {"kind": "nan", "tensor": "w", "message": "c.pt: 2 NaN in 2 values, the first at [0]"}
+    ]
 
 
 @pytest.mark.parametrize(("name", "cause"), [("notes.txt", "no checkpoint"), ("flax_model.msgpack", "any format")])
@@ -243,3 +245,20 @@ def test_what_else_a_project_s_folder_has_is_no_fault(tmp_path):
     (tmp_path / "args.pkl").write_bytes(pickle.dumps((1, "a"), 0))
     (tmp_path / "search.index.json").write_text("{}")
     assert ts.verify(tmp_path).faults == ()
+
+
+def test_several_sources(cli, tmp_path):
+    values = torch.ones(3, 700, 900)
+    values[2, 5:7, 8], values[1, 699, 3] = torch.nan, torch.inf
+    torch.save({"w": values}, tmp_path / "bad.pt")
+    ts.save({"a": [1.0], "b": [2.0]}, f"{tmp_path}/sharded/", max_shard_size=8)
+    (tmp_path / "config.json").write_text("{}")
+    sources = ["bad.pt", "config.json", *sorted(f"sharded/{path.name}" for path in (tmp_path / "sharded").iterdir())]
+    report = cli("verify", *sources, "bad.pt", "--json").json
+    assert [each["message"] for each in report["faults"]] == [
+        "bad.pt: 2 NaN in 1,890,000 values, the first at [2, 5, 8]",
+        "bad.pt: 1 infinity in 1,890,000 values, the first at [1, 699, 3]",
+    ]
+    assert (report["tensors"], [each["kind"] for each in report["warnings"]]) == (3, ["unchecked"])
+    assert cli("verify", "bad.pt", "sharded", "--include", "a").status == 0
+    assert cli("verify", "sharded", "missing.pt").is_error("missing.pt")

@@ -10,8 +10,11 @@ import numpy as np
 import pytest
 import safetensors.torch
 import torch
+from jax_files import write_orbax
 from oracles import assert_holds
 from packed_files import ARCHIVERS, COMPRESSORS, files_under, tar_of, zip_of
+from read_only_files import write_unzipped
+from tensorflow_files import write_tensorflow_checkpoint
 
 import tensorsmith as ts
 from tensorsmith.storage import compression, decompressed
@@ -434,3 +437,33 @@ def test_a_torch_package_is_named_and_is_no_fault(tmp_path, cli, resource):
 def test_other_programs_files_are_named(file, head, kind):
     with pytest.raises(ts.TensorsmithError, match=f"{kind}.*doesn't read"):
         ts.open(file(head + bytes(range(200))))
+
+
+def test_an_unzipped_checkpoint_beside_a_config(tmp_path):
+    write_unzipped(tmp_path, {"w": np.arange(3)})
+    (tmp_path / "config.json").write_text("{}")
+    assert ts.open(tmp_path)["w"].tolist() == [0, 1, 2]
+
+
+@pytest.mark.parametrize(("member", "kind"), [("archive_format", "PT2"), (".data/extern_modules", "torch.package")])
+def test_an_unzipped_foreign_archive_is_called_what_it_is(tmp_path, member, kind):
+    (tmp_path / ".data").mkdir()
+    (tmp_path / member).write_text("x")
+    with pytest.raises(ts.TensorsmithError, match=f"content of a {kind} archive"):
+        ts.open(tmp_path)
+
+
+def test_steps_and_prefixes_inside_an_archive(tmp_path):
+    for step in (1, 20):
+        (tmp_path / "scratch").mkdir(exist_ok=True)
+        (tmp_path / "manager").mkdir(exist_ok=True)
+        write_orbax(tmp_path / "scratch", {"w": np.arange(step)}).rename(tmp_path / f"manager/{step}")
+    (tmp_path / "a.tar").write_bytes(tar_of(files_under(tmp_path / "manager")))
+    assert ts.open(tmp_path / "a.tar", root="20")["w"].shape == (20,)
+    report = ts.verify(tmp_path / "manager")
+    assert (report.tensors, report.warnings) == (2, ())
+    (tmp_path / "tf").mkdir()
+    write_tensorflow_checkpoint(tmp_path / "tf", {"w": np.arange(4)})
+    (tmp_path / "b.tar").write_bytes(tar_of(files_under(tmp_path / "tf")))
+    prefix = next((tmp_path / "tf").glob("*.index")).stem
+    assert ts.open(tmp_path / "b.tar" / prefix)["w"].shape == (4,)

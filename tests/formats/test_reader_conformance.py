@@ -70,7 +70,7 @@ def test_every_job_takes_it(write, tmp_path):
     assert_has(tmp_path / "out.safetensors", STATE)
     assert ts.diff(source, STATE).equal
     np.testing.assert_equal(dict(ts.load(source)), STATE)
-    for given in (source, tmp_path / "source"):
+    for given in (source, tmp_path / "source", [source, source]):
         report = ts.verify(given)
         assert (report.faults, report.tensors) == ((), len(STATE))
 

@@ -1,5 +1,6 @@
 """A whole set of numbered shards is read when its index is stale or missing. Anything less is refused."""
 
+import gzip
 import json
 import os
 import shutil
@@ -201,3 +202,17 @@ def test_transformers_loads_the_result(folder, tmp_path, is_stale):
     ts.convert(folder, f"{tmp_path}/out/")
     ts.convert(folder, folder, force=True, max_shard_size="80KB")
     assert [tiny_models.error_of(each, model) for each in (tmp_path / "out", folder)] == [0, 0]
+
+
+@pytest.mark.parametrize(
+    ("count", "has_index", "cause"), [(1, False, "missing"), (2, False, "Decompress"), (2, True, "Decompress")]
+)
+def test_shards_that_are_each_compressed_never_pass_for_the_model(tmp_path, count, has_index, cause):
+    ts.save({"a": [1.0], "b": [2.0]}, f"{tmp_path}/whole/", max_shard_size=8)
+    (folder := tmp_path / "packed").mkdir()
+    for shard in sorted((tmp_path / "whole").glob("*.safetensors"))[:count]:
+        (folder / f"{shard.name}.gz").write_bytes(gzip.compress(shard.read_bytes()))
+    if has_index:
+        (tmp_path / "whole/model.safetensors.index.json").rename(folder / "model.safetensors.index.json")
+    with pytest.raises(ts.TensorsmithError, match=cause):
+        ts.open(folder)

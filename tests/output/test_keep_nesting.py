@@ -200,3 +200,12 @@ def test_refusals(source, output, tmp_path):
     with pytest.raises(ts.TensorsmithError, match="nested too deeply"):
         ts.convert(source, output, keep_nesting=True)
     assert not output.exists()
+
+
+def test_a_cast_spares_bookkeeping_and_what_numpy_could_not_load(source, output):
+    spared = {"best_score": torch.tensor(0.8113), "tokens": torch.tensor(123456789.0, dtype=torch.float64)}
+    torch.save(spared | {"losses": np.float32([0.1, 0.2]), "w": torch.ones(2)}, source)
+    ts.convert(source, output, keep_nesting=True, dtype="bf16")
+    loaded = torch.load(output, weights_only=False)
+    torch.testing.assert_close({name: loaded[name] for name in spared}, spared, rtol=0, atol=0)
+    assert (loaded["losses"].dtype, loaded["w"].dtype) == (np.float32, torch.bfloat16)

@@ -108,3 +108,12 @@ def test_rows_and_braces_on_the_command_line(cli, tmp_path):
             for n in (0, 1, 2, 5, 10)
             for kind in "qk"
         }
+
+
+def test_a_choice_that_matches_nothing_is_mentioned(tmp_path):
+    state = {"a.q_proj": [1], "a.k_proj": [2], "a.v_proj": [3]}
+    ts.save(state, tmp_path / "a.safetensors")
+    result = ts.convert(tmp_path / "a.safetensors", tmp_path / "b.safetensors", include="*.{q, k,v}_proj")
+    assert [note for note in result.left_out if "nothing" in note] == [
+        "nothing for ' k' in --include '*.{q, k,v}_proj', which matches no name"
+    ]

@@ -9,11 +9,11 @@ from tensorsmith.cli.text import print_json, table
 
 
 def add_arguments(parser: Parser) -> None:
-    parser.add_source()
+    parser.add_source(nargs="+")
     parser.add_reading(SELECTION)
     parser.add_flag("--json", "print JSON")
     parser.add_options(["threads"])
-    parser.add_examples("model.pt", "training-run/", "model-folder/ --exclude '*.causal_mask'")
+    parser.add_examples("model.pt", "training-run/", "*.safetensors", "model-folder/ --exclude '*.causal_mask'")
 
 
 def run(options: Namespace) -> int:

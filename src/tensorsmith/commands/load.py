@@ -10,13 +10,13 @@ from tensorsmith.base.scope import Scope
 from tensorsmith.core.checkpoint import Checkpoint
 from tensorsmith.core.nesting.loading import Loader
 from tensorsmith.errors import ArgumentError, MissingExtraError, some_of
-from tensorsmith.formats.unlisted import Unlisted
+from tensorsmith.formats.names import TRAINING_STATE_NOTE
 from tensorsmith.jobs import steps
 from tensorsmith.jobs.keywords import taking
 from tensorsmith.jobs.opening import opened
 from tensorsmith.jobs.options import Loading
 from tensorsmith.jobs.spec import JobSpec, Sources, each_source
-from tensorsmith.models.model import Model
+from tensorsmith.models.model import Model, Requested
 from tensorsmith.streaming.executor import Executor
 from tensorsmith.transforms.nesting import with_union_noted
 
@@ -39,12 +39,17 @@ def load(
         loader = Loader(model, torch, executor)
     assert model.origin.nested is not None
     result = loader.run(model.origin.nested())
-    unlisted = [f"{model.where}left out {note}" for note in model.origin.notes if isinstance(note, Unlisted)]
+    notes = [f"{model.where}left out {note}" for note in model.origin.notes if not _is_expected(note)]
     if loader.stripped:
-        unlisted.append(f"{model.where}left out the attributes of {some_of(loader.stripped)}, as arrays have none")
-    for warning in (*model.warnings, *unlisted):
+        notes.append(f"{model.where}left out the attributes of {some_of(loader.stripped)}, as arrays have none")
+    for warning in (*model.warnings, *notes):
         warnings.warn(warning, stacklevel=3)
     return result
+
+
+def _is_expected(note: str) -> bool:
+    """A call has no summary line, so any other note is a warning."""
+    return isinstance(note, Requested) or note.startswith(TRAINING_STATE_NOTE)
 
 
 def _torch_for(framework: str) -> Any:

@@ -121,7 +121,7 @@ def _located(source: Input) -> Input:
 def _file_with_prefix(source: Input) -> Input | None:
     from tensorsmith.formats.tensorflow import file_for_prefix
 
-    file = file_for_prefix(source.path) if isinstance(source.path, Path) else None
+    file = file_for_prefix(source.path) if isinstance(source.path, Path) or archive_of(source.path) else None
     return Input(file, source.scope) if file else None
 
 
@@ -137,6 +137,10 @@ def _member_at(source: Input) -> Input | None:
 
 def _wrapped_by(source: Input) -> Input | None:
     """The checkpoint that a folder is only around, or that a file is only the index of."""
+    if "archive_format" in source.names or ".data" in source.names:
+        from tensorsmith.formats.unknown import refuse_foreign_folder
+
+        refuse_foreign_folder(source)
     if source.path.name == _TORCH_PICKLE or _TORCH_PICKLE in source.names:
         from tensorsmith.formats.pytorch.unzipped import as_zip
 

@@ -51,9 +51,13 @@ def is_state_tensor(name: str) -> bool:
     return bool(re.search(_STATE_TENSOR, name))
 
 
+def uncompressed(name: str) -> str:
+    return re.sub(_COMPRESSED, "", name)
+
+
 def is_compressed_model(name: str) -> bool:
     """Such as `model.pt.gz`, or joblib's file, which often is compressed."""
-    plain = re.sub(_COMPRESSED, "", name)
+    plain = uncompressed(name)
     return plain.endswith(".joblib") or (plain != name and bool(WEIGHTS.search(plain)))
 
 

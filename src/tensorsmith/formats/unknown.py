@@ -47,6 +47,14 @@ def refuse_foreign_zip(source: Input) -> None:
             raise UnknownFormatError(f"{source.path}: {_foreign(*description)}")
 
 
+def refuse_foreign_folder(folder: Input) -> None:
+    """As `refuse_foreign_zip`, for one that has been unzipped."""
+    for member, (kind, advice) in _FOREIGN_ZIPS.items():
+        if member.partition("/")[0] in folder.names and folder.child(member).exists:
+            cause = _foreign(f"the content of {kind}", f"{advice}, where FILE is the archive that it was unzipped from")
+            raise UnknownFormatError(f"{folder.path}: {cause}")
+
+
 def _foreign_file(source: Input) -> str | None:
     kinds = (kind for magic, kind in _FOREIGN_FILES.items() if re.match(magic, source.head, re.DOTALL))
     return next((_foreign(*kind) for kind in kinds), None)

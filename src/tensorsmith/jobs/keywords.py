@@ -22,6 +22,10 @@ _KINDS_BY_ANNOTATION = {
     "str | None": values.TEXT,
     "float": Kind(None, "value", (Real,), "a number"),
 }
+_OF_TORCH_LOAD = {
+    "map_location": " Leave it out: tensors are read to the CPU.",
+    "weights_only": " Leave it out: no file's code is ever run.",
+}
 
 
 def _signature(function: Callable[..., object], options: Mapping[str, Option]) -> inspect.Signature:
@@ -41,7 +45,7 @@ def _kind_of(parameter: inspect.Parameter) -> Kind:
 def _check(call: str, known: Mapping[str, inspect.Parameter], keywords: Mapping[str, object]) -> None:
     for name, value in keywords.items():
         if name not in known:
-            hint = suggestion(name, known) or f" It has {', '.join(sorted(known))}."
+            hint = _OF_TORCH_LOAD.get(name) or suggestion(name, known) or f" It has {', '.join(sorted(known))}."
             raise ArgumentTypeError(f"{call} has no option {name!r}.{hint}")
         kind = _kind_of(known[name])
         if not isinstance(value, kind.types):

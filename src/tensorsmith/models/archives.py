@@ -12,7 +12,7 @@ from tensorsmith.formats import partial
 from tensorsmith.formats.base import Input
 from tensorsmith.formats.names import CONTAINERS, INDEX, WEIGHTS, model_names, visible_names
 from tensorsmith.models import pipelines
-from tensorsmith.models.model import Model
+from tensorsmith.models.model import Model, Requested
 
 _MOST_SNIFFED = 100  # files, where none is named like a checkpoint
 
@@ -91,7 +91,8 @@ def joined(
     if not parts:
         raise unknown[0]
     others = [path for path, entry in members.items() if entry not in wanted.values()]
-    notes = [str(error).removeprefix(f"{top.path}/").removesuffix(".") for error in unknown] + _other_notes(others)
+    notes = [str(error).removeprefix(f"{top.path}/").removesuffix(".") for error in unknown]
+    notes += map(Requested, _other_notes(others))
     model = pipelines.joined(top, parts, variant).derive(notes=notes)
     if any(part.origin.nested for part in parts.values()):
         model.origin = model.origin._replace(nested=lambda: _nested(parts))

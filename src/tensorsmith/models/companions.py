@@ -15,7 +15,16 @@ from tensorsmith.base.scope import Scope
 from tensorsmith.errors import FormatError, some_of
 from tensorsmith.formats import partial
 from tensorsmith.formats.base import Input
-from tensorsmith.formats.names import INDEX, WEIGHTS, has_weights, is_packed_model, is_training_state, visible_names
+from tensorsmith.formats.names import (
+    CONTAINERS,
+    INDEX,
+    WEIGHTS,
+    has_weights,
+    is_compressed_model,
+    is_packed_model,
+    is_training_state,
+    visible_names,
+)
 from tensorsmith.models import pipelines, tokenizer
 from tensorsmith.models.config import QUANTIZATION_FILES
 from tensorsmith.models.model import Model
@@ -122,7 +131,8 @@ class _Sorter:
 
     def _sort_file(self, folder: Input, file: Input, path: str) -> None:
         name = file.path.name
-        if path in self._outdated or is_packed_model(name):
+        is_large_archive = CONTAINERS.search(name) and file.storage.size > self._model.nbytes
+        if path in self._outdated or is_packed_model(name) or is_compressed_model(name) or is_large_archive:
             self._found.left.append(path)
         elif not (WEIGHTS.search(name) or INDEX.search(name)) or self._are_extra_weights(folder, file):
             self._found.carried[path] = file

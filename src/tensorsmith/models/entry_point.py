@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 
 from tensorsmith import formats
+from tensorsmith.base.scope import Scope
 from tensorsmith.core.checkpoint import Checkpoint
-from tensorsmith.errors import UnknownFormatError, some_of
+from tensorsmith.errors import NoModelError, StorageError, UnknownFormatError, some_of
 from tensorsmith.formats import partial
 from tensorsmith.formats.base import Input
 from tensorsmith.formats.names import (
@@ -16,6 +18,7 @@ from tensorsmith.formats.names import (
     OTHER_MODELS_NOTE,
     TRAINING_STATE_NOTE,
     WEIGHTS,
+    is_compressed_model,
     is_state_tensor,
     is_training_state,
     model_names,
@@ -27,13 +30,10 @@ from tensorsmith.models.weights import WeightsName, entry_points, shard_sets, we
 from tensorsmith.storage.hidden import DRAFT_PREFIX
 
 _FURTHER_MODEL = r"(pytorch_)?model_[1-9]\d?\.(safetensors|bin)"  # accelerate numbers all but the first
-_POSSIBLE_MODEL = r"checkpoint_\d+|.*\.pb"  # Flax's steps, and TensorFlow's frozen graphs
+_POSSIBLE_MODEL = r"(.*[-_])?\d+(\.\d+)?|.*\.pb"  # a step, a served version, or a frozen graph
+_MOST_SNIFFED = 1000
 _NEMO_FOLDERS = ("weights", "model_weights")
 _MEGATRON_TRACKER = "latest_checkpointed_iteration.txt"
-
-
-class NoModelError(UnknownFormatError):
-    """A folder that stands for no one checkpoint, though the files in it may be sound."""
 
 
 def _named_by_config(folder: Input, usual: Mapping[str, WeightsName]) -> str | None:
@@ -80,9 +80,20 @@ def choose(folder: Input, variant: str | None = None) -> tuple[str, list[str]]:
 
 
 def _known_by_content(folder: Input, names: list[str]) -> list[str]:
-    """The checkpoints among the files whose names could also be something else's."""
-    files = (folder.child(name) for name in names if re.fullmatch(_POSSIBLE_MODEL, name))
-    return [file.path.name for file in files if not file.is_folder and formats.identify(file)]
+    """The checkpoints among the entries whose names could also be something else's."""
+
+    def is_one(entry: Input) -> bool:
+        name = entry.path.name
+        if name.endswith(".pt2") or "data.pkl" in entry.names:  # one is refused by name, and one was unzipped
+            return True
+        return bool(re.fullmatch(_POSSIBLE_MODEL, name) and formats.identify(entry))
+
+    def is_known(name: str) -> bool:
+        with Scope() as scope, suppress(StorageError):
+            return is_one(Input(folder.path / name, scope))
+        return False
+
+    return [name for name in names[:_MOST_SNIFFED] if not is_training_state(name) and is_known(name)]
 
 
 def _refuse_half_written(folder: Input, usual: Mapping[str, WeightsName]) -> None:
@@ -169,6 +180,12 @@ def _only_state(folder: Input, names: list[str]) -> NoModelError:
 
 def _refuse_parts(folder: Input, names: list[str]) -> None:
     """Advice to name one of these would lead to a part of the model."""
+    packed = [name for name in names if is_compressed_model(name) and partial.as_rank(name)]
+    if len(packed) > 1:
+        raise UnknownFormatError(
+            f"{folder.path}: {some_of(packed)} are the parts of a checkpoint that is split among ranks, "
+            f"each compressed. Decompress them first."
+        )
     names = [name for name in names if (WEIGHTS.search(name) or "." not in name) and not is_training_state(name)]
     ranks = {name: rank.number for name in names if (rank := partial.as_rank(name))}
     models = [name for name in names if WEIGHTS.search(name) and name not in ranks]

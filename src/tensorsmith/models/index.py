@@ -19,10 +19,11 @@ from tensorsmith.base.layout import Layout
 from tensorsmith.core.checkpoint import Checkpoint, Origin
 from tensorsmith.core.tensor import Tensor
 from tensorsmith.dtype import opaque
-from tensorsmith.errors import TensorsmithError, UnreachableError, some_of
+from tensorsmith.errors import TensorsmithError, UnknownFormatError, UnreachableError, some_of
 from tensorsmith.formats import partial
 from tensorsmith.formats.base import Input
-from tensorsmith.formats.names import INDEX
+from tensorsmith.formats.containers import archive_of
+from tensorsmith.formats.names import INDEX, is_compressed_model, uncompressed
 from tensorsmith.sources.source import Broken
 from tensorsmith.storage import system
 from tensorsmith.storage.places import names_in
@@ -78,6 +79,7 @@ class Shards:
         """Or why it can't be read."""
         shard = self._read(file)
         if isinstance(shard, str):
+            self._refuse_compressed(file)
             self.has_all = False
             return shard
         self._origins.append(shard.origin)
@@ -100,6 +102,15 @@ class Shards:
             foreign_classes=tuple(sorted({name for origin in origins for name in origin.foreign_classes})),
             notes=(*(note for origin in origins for note in origin.notes), *notes),
         )
+
+    def _refuse_compressed(self, file: str) -> None:
+        """Each would keep a decoder's window, and together they would pass the promise on memory."""
+        folder = self._home.path if self._home.is_folder else self._home.path.parent
+        names = Input(folder, self._home.scope).names if isinstance(folder, Path) or archive_of(folder) else []
+        if packed := [name for name in names if is_compressed_model(name) and uncompressed(name) == uncompressed(file)]:
+            raise UnknownFormatError(
+                f"{folder}: its shards are each compressed, as {packed[0]} is. Decompress them first."
+            )
 
     def _read(self, file: str) -> Checkpoint | str:
         shard = self._home.child(file)

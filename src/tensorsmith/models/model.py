@@ -57,6 +57,12 @@ class Miss(NamedTuple):
     explain: Callable[[], str]  # which may be slow, as it looks for a near name
 
 
+class Requested(str):
+    """A note on what was left out because an option says so."""
+
+    __slots__ = ()
+
+
 class Model(Checkpoint):
     """The tensors of all components, each under its component's prefix. Read once, transformed, and written once."""
 

@@ -5,12 +5,11 @@ from __future__ import annotations
 from functools import partial
 
 from tensorsmith import formats
-from tensorsmith.errors import some_of
+from tensorsmith.errors import NoModelError, some_of
 from tensorsmith.formats.base import Input
 from tensorsmith.formats.containers import archive_of, unwrapped
 from tensorsmith.formats.names import visible_names
 from tensorsmith.models import checkpoints
-from tensorsmith.models.entry_point import NoModelError
 from tensorsmith.models.model import Miss, Model
 from tensorsmith.models.weights import entry_points
 
@@ -23,7 +22,7 @@ def read_model(source: Input, variant: str | None = None, root: str | None = Non
 
 def _read(source: Input, root: str | None = None, *, variant: str | None) -> Model:
     source = unwrapped(source)
-    if not source.is_folder or formats.identify(source):
+    if not source.is_folder:
         return Model.of(checkpoints.read(source), variant)
     if not archive_of(source.path):
         return _read_folder(source, variant)
@@ -36,6 +35,8 @@ def _read(source: Input, root: str | None = None, *, variant: str | None) -> Mod
         if not members:
             raise
     else:
+        if formats.identify(source):
+            return model
         members = archives.rivals_of(model, source, root)
         if not members:
             return archives.with_others_noted(model, source)
@@ -43,6 +44,8 @@ def _read(source: Input, root: str | None = None, *, variant: str | None) -> Mod
 
 
 def _read_folder(folder: Input, variant: str | None) -> Model:
+    if formats.identify(folder):
+        return Model.of(checkpoints.read(folder), variant)
     from tensorsmith.models import companions, pipelines
 
     if names := pipelines.component_names(folder):

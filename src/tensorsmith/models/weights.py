@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 from tensorsmith.formats import partial
-from tensorsmith.formats.names import INDEX, WEIGHTS, is_training_state
+from tensorsmith.formats.names import INDEX, WEIGHTS, is_training_state, uncompressed
 
 ADAPTER_CONFIG = "adapter_config.json"
 # In the order in which a folder's files are preferred.
@@ -69,7 +69,7 @@ def shard_sets(files: Iterable[str]) -> dict[str, list[str]]:
     """The numbered shards among the files, by their name with `*` for the number. GGUF's parts find each other."""
     sets: dict[str, list[str]] = {}
     for file in files:
-        if (shard := partial.as_shard(file)) and WEIGHTS.search(file) and not file.endswith(".gguf"):
+        if (shard := partial.as_shard(file)) and WEIGHTS.search(uncompressed(file)) and ".gguf" not in file:
             sets.setdefault(shard.family, []).append(file)
     return {name: files for name, files in sets.items() if not is_training_state(name)}
 

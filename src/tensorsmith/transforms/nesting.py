@@ -9,13 +9,15 @@ from functools import partial
 from tensorsmith.core.tensor import Tensor
 from tensorsmith.dtype import DType
 from tensorsmith.errors import ArgumentError, some_of
-from tensorsmith.models.model import Model
+from tensorsmith.models.model import Model, Requested
 from tensorsmith.sources.cast import Overflow
 from tensorsmith.transforms import cast as casting
 from tensorsmith.transforms import select
 
 # The single numbers by which torch's optimizers and schedulers count. In bfloat16, a step would stop at 256.
-_COUNTER = r"(^|[._/])(step|lrs?|betas|eta|mu|mu_product)(\.\d+)*$"
+# A best score decides which checkpoints are kept.
+_COUNTER = r"(^|[._/])(step|lrs?|betas|eta|mu|mu_product|best|score|loss)(\.\d+)*$|(^|\.)callbacks\.|(^|[._])best_"
+_IN_NUMPY = ("float16", "float32", "float64")
 
 
 def _with_nested(model: Model, nested: Callable[[], object] | None) -> Model:
@@ -74,7 +76,17 @@ def with_tree(model: Model, *, keep_nesting: bool, dtype: DType | None) -> Model
 
 
 def _is_counter(name: str, tensor: Tensor) -> bool:
-    return tensor.size == 1 and bool(re.search(_COUNTER, name))
+    return tensor.size == 1 and (
+        bool(re.search(_COUNTER, name)) or (not tensor.ndim and tensor.dtype.name == "float64")
+    )
+
+
+def _array_names(model: Model) -> set[str]:
+    """Of the tensors that its nested object has as NumPy's."""
+    from tensorsmith.core.nesting.tree import leaves_of
+
+    leaves = leaves_of(model.origin.nested()) if model.origin.nested else ()
+    return {name for leaf in leaves if leaf.kind == "array" for name in leaf.names}
 
 
 def cast(
@@ -100,8 +112,13 @@ def cast(
     )
     if not keep_nesting or dtype is None:
         return result
-    spared = {name: old for name, old in model.items() if old.dtype != result[name].dtype and _is_counter(name, old)}
-    notes = [f"the cast of {some_of(list(spared))}, by which training counts"] if spared else []
+    changed = {name: old for name, old in model.items() if old.dtype != result[name].dtype}
+    spared = {name: old for name, old in changed.items() if _is_counter(name, old)}
+    notes = [Requested(f"the cast of {some_of(list(spared))}, by which training counts")] if spared else []
+    if format is not None and dtype.name not in _IN_NUMPY:  # a pickle would have to name ml_dtypes
+        arrays = _array_names(model) & changed.keys()
+        spared |= {name: changed[name] for name in arrays}
+        notes += [Requested(f"the cast of {some_of(sorted(arrays))}, as NumPy has no {dtype}")] if arrays else []
     result = result.derive(((name, spared.get(name, tensor)) for name, tensor in result.items()), notes=notes)
     squares = [name for name in result if "exp_avg_sq" in name and result[name].dtype != model[name].dtype]
     if squares and dtype.name == "float16":

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import fnmatch
 import re
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from itertools import islice
 
 from tensorsmith.base.text import printable
 from tensorsmith.errors import ArgumentError, some_of, suggestion
 from tensorsmith.models.model import Miss
+
+_MOST_CHOICES_TRIED = 32  # each takes a pass over the names
 
 
 def _with_braces(glob: str) -> Callable[[str], bool]:
@@ -30,6 +33,17 @@ def matcher(*globs: str) -> Callable[[str], bool]:
     if any("\\" in glob for glob in globs):  # as a listing spells the characters that it can't print
         return lambda name: matches(name) or (not name.isprintable() and matches(printable(name)))
     return matches
+
+
+def choices_in(glob: str) -> Iterator[tuple[str, str]]:
+    """Each word of a `{q,k}`, with the glob that has only that one there. Numbers are often a range's, and left out."""
+    choices = (
+        (word, glob[: group.start()] + word + glob[group.end() :])
+        for group in re.finditer(r"(?<!\[)\{([^{}\[\]]*,[^{}\[\]]*)\}", glob)
+        for word in group[1].split(",")
+        if re.search("[a-zA-Z]", word) and ".." not in word
+    )
+    return islice(choices, _MOST_CHOICES_TRIED)
 
 
 def no_match(names: Collection[str], option: str, glob: str, where: str) -> str:

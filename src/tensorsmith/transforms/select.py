@@ -7,8 +7,8 @@ from functools import partial
 
 from tensorsmith.base.units import counted
 from tensorsmith.errors import ArgumentError, some_of
-from tensorsmith.models.model import Miss, Model
-from tensorsmith.transforms.patterns import matcher, no_match, noted
+from tensorsmith.models.model import Miss, Model, Requested
+from tensorsmith.transforms.patterns import choices_in, matcher, no_match, noted
 
 
 def subtree(model: Model, *, root: str | None) -> Model:
@@ -37,7 +37,7 @@ def subtree(model: Model, *, root: str | None) -> Model:
 
 def _outside(root: str, tensors: int, values: int) -> list[str]:
     counts = [counted(count, noun) for count, noun in ((tensors, "tensor"), (values, "metadata value")) if count]
-    return [f"{' and '.join(counts)} outside {root!r}"] if counts else []
+    return [Requested(f"{' and '.join(counts)} outside {root!r}")] if counts else []
 
 
 def filtered(model: Model, *, include: Sequence[str], exclude: Sequence[str]) -> Model:
@@ -50,7 +50,12 @@ def filtered(model: Model, *, include: Sequence[str], exclude: Sequence[str]) ->
     for glob in exclude:
         miss = noted(f"nothing for --exclude {glob!r}, which matches no name")
         misses["exclude", glob] = None if any(map(matcher(glob), names)) else miss
+    for option, globs in (("include", include), ("exclude", exclude)):
+        for glob in (glob for glob in globs if not misses[option, glob] and glob not in model):
+            for word, narrowed in choices_in(glob):
+                miss = noted(f"nothing for {word!r} in --{option} {glob!r}, which matches no name")
+                misses[f"{option}'s choice", narrowed] = None if any(map(matcher(narrowed), names)) else miss
     is_included, is_excluded = matcher(*include or "*"), matcher(*exclude)
     kept = [name for name in names if is_included(name) and not is_excluded(name)]
-    notes = [f"{counted(len(names) - len(kept), 'tensor')} by pattern"] if len(kept) < len(names) else []
+    notes = [Requested(f"{counted(len(names) - len(kept), 'tensor')} by pattern")] if len(kept) < len(names) else []
     return model.restructured(((name, model[name]) for name in kept), notes=notes).with_misses(misses)

@@ -8,7 +8,7 @@ from itertools import chain
 
 from tensorsmith.base.units import counted
 from tensorsmith.errors import ArgumentError, some_of
-from tensorsmith.models.model import Model
+from tensorsmith.models.model import Model, Requested
 from tensorsmith.transforms.parts import group_of, refuse_part
 
 _ADAPTER_TENSOR = r"lora[._](A|B|a|b|down|up|embedding_[AB])\b|hada_w1|lokr_w1|ia3_l|^prompt_embeddings$"
@@ -44,7 +44,7 @@ def _with(model: Model, other: Model, last_wins: bool) -> Model:
     _refuse_mixture(other, model)
     notes = [note for note in other.origin.notes if note not in model.origin.notes]
     if clashes:
-        notes.append(f"{counted(len(clashes), 'tensor')} that {other.origin.path} replaces")
+        notes.append(Requested(f"{counted(len(clashes), 'tensor')} that {other.origin.path} replaces"))
     if differing := [key for key, value in other.metadata.items() if model.metadata.get(key, value) != value]:
         notes.append(f"other values of the metadata {some_of(differing)} in {other.origin.path}")
     added = {key: value for key, value in other.metadata.items() if key not in model.metadata}

@@ -176,3 +176,11 @@ def test_the_common_file_is_never_the_model(tmp_path, backend, pattern):
     (folder / "metadata.json").write_text(json.dumps({"sharded_backend": backend}))
     refuses(folder, pattern)
     assert bool(ts.verify(folder).faults) == (backend != "zarr")
+
+
+def test_a_scheduler_reaches_its_milestones(tmp_path):
+    def scheduler():
+        return torch.optim.lr_scheduler.MultiStepLR(torch.optim.SGD([torch.ones(1)], 1.0), [1, 3, 3])
+
+    dcp.save({"scheduler": scheduler().state_dict(), "w": torch.ones(1)}, checkpoint_id=tmp_path, no_dist=True)
+    assert ts.load(tmp_path, "torch")["scheduler"] == scheduler().state_dict()

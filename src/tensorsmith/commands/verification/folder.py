@@ -1,4 +1,4 @@
-"""Verifying every checkpoint under a folder, one at a time.
+"""Verifying every checkpoint under a folder, or several sources, one at a time.
 
 Each folder is first opened as a whole, as any command would open it. Whichever of its files that didn't
 need are then checkpoints of their own. So no reader's knowledge of its layout is repeated here.
@@ -7,7 +7,8 @@ need are then checkpoints of their own. So no reader's knowledge of its layout i
 from __future__ import annotations
 
 import gc
-from collections.abc import Iterable, Iterator
+import os
+from collections.abc import Iterable, Iterator, Sequence
 
 from tensorsmith.base.limits import LimitError
 from tensorsmith.base.passes import Progress
@@ -21,6 +22,7 @@ from tensorsmith.core.checkpoint import Checkpoint, files_in, members_in
 from tensorsmith.errors import (
     FormatError,
     MissingExtraError,
+    NoModelError,
     StorageError,
     TensorsmithError,
     UnknownFormatError,
@@ -32,7 +34,6 @@ from tensorsmith.formats.base import Input
 from tensorsmith.formats.containers import archive_of, unwrapped
 from tensorsmith.formats.names import INDEX, OTHER_MODELS_NOTE, TRAINING_STATE_NOTE, is_training_state
 from tensorsmith.models.checkpoints import read_part
-from tensorsmith.models.entry_point import NoModelError
 from tensorsmith.models.index import stale_shards
 from tensorsmith.sources.source import Broken
 from tensorsmith.sources.stored import stored_under
@@ -102,18 +103,23 @@ def _shows_damage(source: Input, error: TensorsmithError) -> bool:
         return True
     if source.is_folder:
         return not isinstance(error, UnknownFormatError)
-    return is_damaged(source, error)
+    return is_damaged(source, error) and (is_checkpoint(source.path.name) or not isinstance(error, UnknownFormatError))
 
 
 class _Run:
-    def __init__(self, top: Place, selection: Selection, threads: int | None, progress: Progress | None) -> None:
-        self._top, self._selection, self._threads = top, selection, threads
+    def __init__(
+        self, sources: Sequence[Place], selection: Selection, threads: int | None, progress: Progress | None
+    ) -> None:
+        self._sources, self._selection, self._threads = sources, selection, threads
+        self._top = sources[0] if len(sources) == 1 else None  # which messages then leave out
         self._identities: dict[str, Place] = {}  # of the files, by their paths
         self._sizes: dict[Place | None, int] = {}  # by identity
-        self._folders = self._listed(top)
+        self._files: list[Place] = []  # that are named as sources
+        self._folders = [folder for source in sources for folder in self._folders_of(source)]
         self._meter = _Meter(self._sizes.values(), progress)
         self._unwrapped: set[str] = set()  # what has been checked, since several paths may lead to it
         self._done_paths: set[str] = set()
+        self._done_folders: set[str] = set()  # that one of those is directly in
         self._done_files: set[Place | str] = set()  # by identity
         self._found: list[Finding] = []
         self._refusals: dict[str, str] = {}  # to their kinds. A file's is met again after its folder's
@@ -121,6 +127,16 @@ class _Run:
         self._first_error: TensorsmithError | None = None
         self._tensors = self._nbytes = self._checkpoints = 0
         self._dead_tensors = 0
+
+    def _folders_of(self, source: Place) -> list[Folder]:
+        with Scope() as scope:
+            given = Input(source, scope)
+            if given.is_folder:
+                return self._listed(source)
+            self._files.append(source)
+            self._identities[str(source)] = identity(source)
+            self._sizes[identity(source)] = (given if given.exists else unwrapped(given)).storage.size
+        return []
 
     def _listed(self, top: Place) -> list[Folder]:
         folders = list(walk(top))
@@ -133,6 +149,9 @@ class _Run:
     def result(self) -> Verification:
         for folder in self._folders:
             self._check_folder(folder)
+        for file in sorted(self._files, key=lambda file: not INDEX.search(file.name)):  # an index claims its shards
+            if self._identities[str(file)] not in self._done_files:
+                self._check(file)
         self._meter.finish()
         if self._unread_state:
             message = f"not checked: the values in {some_of(self._unread_state)}, apart from their checksums"
@@ -151,7 +170,10 @@ class _Run:
             return
         is_sound = True
         is_in_parent = any(str(file) in self._done_paths for file in folder.sizes)
-        is_one_rank = folder.path != self._top and partial.is_rank_folder(folder.path.name)
+        is_in_parent |= (
+            not folder.sizes and str(folder.path) in self._done_folders
+        )  # as Orbax's, whose files have no suffix
+        is_one_rank = folder.path not in self._sources and partial.is_rank_folder(folder.path.name)
         if not is_in_parent and not is_one_rank:
             is_sound = self._check(folder.path) != "unreadable"
         alone = []
@@ -243,7 +265,7 @@ class _Run:
             return
         found: Iterable[Finding] = findings(checkpoint, whole, Executor(self._threads, progress))
         is_state = is_training_state(source.path.name)
-        if source.path != self._top:
+        if source.path not in self._sources:
             found = _condensed(found, checkpoint, is_state=is_state)
         for finding in found:
             if is_state and finding.kind == "unchecked":  # there is such a file for each rank
@@ -270,6 +292,7 @@ class _Run:
             new += [] if file in self._done_files else [path]
             self._done_files.add(file)
             self._done_paths.add(path)
+            self._done_folders.add(os.path.dirname(path))
         return new
 
     def _located(self, finding: Finding, checkpoint: Checkpoint) -> Finding:
@@ -286,8 +309,10 @@ class _Run:
         return Finding(kind, None, prefix + self._relative(message))
 
     def _relative(self, message: str) -> str:
-        return message.removeprefix(str(self._top / "_")[:-1])
+        return message.removeprefix(str(self._top / "_")[:-1]) if self._top else message
 
 
-def verify_folder(top: Place, selection: Selection, threads: int | None, progress: Progress | None) -> Verification:
-    return _Run(top, selection, threads, progress).result()
+def verify_all(
+    sources: Sequence[Place], selection: Selection, threads: int | None, progress: Progress | None
+) -> Verification:
+    return _Run(sources, selection, threads, progress).result()

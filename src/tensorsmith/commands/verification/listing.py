@@ -22,6 +22,7 @@ _OTHER_CHECKPOINTS = re.compile(
 )
 # With another name, such as `.bin` or `.ckpt`, a file may be sound in a format that we don't know.
 _KNOWN_FORMAT = re.compile(r"(\.(safetensors|sft|pth?|gguf|np[yz]|h5|hdf5|json)|(pytorch|adapter)_model.*\.bin)$")
+_BESIDE_A_SAVED_MODEL = ("fingerprint.pb", "keras_metadata.pb")
 _PACKAGES = "site-packages"  # where a .pth is a list of paths
 
 
@@ -55,6 +56,8 @@ def is_damaged(file: Input, error: FormatError) -> bool:
 
 def is_checkpoint(name: str) -> bool:
     """An index is named after its shards, unlike `search.index.json`."""
+    if name.endswith(_BESIDE_A_SAVED_MODEL):
+        return False
     name = INDEX.sub("", name)
     return bool(
         WEIGHTS.search(name) or _OTHER_CHECKPOINTS.search(name) or is_compressed_model(name) or is_packed_model(name)

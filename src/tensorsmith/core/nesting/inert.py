@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import OrderedDict
 from collections.abc import Iterator
 from reprlib import Repr, recursive_repr
 from typing import Any
@@ -34,13 +35,26 @@ class Inert:
         for table in (self._entries, *map(vars(self).get, MODULE_TABLES)):
             if isinstance(table, dict) and name in table:
                 return table[name]
-        raise AttributeError(f"the file has no attribute {name!r} for this {self._class_name}, and no code is loaded")
+        if name == "value" and len(self._arguments or ()) == 1:  # an enum's
+            return self[0]
+        if name == "state_dict" and "_modules" in vars(self):
+            return lambda: OrderedDict(_state_of(self, ""))
+        hint = ". tensorsmith.open() gives its tensors under their state dict's names" if name == "state_dict" else ""
+        raise AttributeError(
+            f"the file has no attribute {name!r} for this {self._class_name}, and no code is loaded{hint}"
+        )
 
     def _content(self) -> Any:
         return self._entries or self._items or self._arguments or {}
 
     def __getitem__(self, key: Any) -> Any:
         return self._content()[key]
+
+    def __len__(self) -> int:
+        return len(self._content())
+
+    def __bool__(self) -> bool:
+        return True
 
     def __iter__(self) -> Iterator[Any]:
         yield from self._content()
@@ -54,6 +68,17 @@ class Inert:
         parts += [f"{name}={_brief(value)}" for name, value in vars(self).items()]
         shown = parts if len(parts) <= _MOST_SHOWN else [*parts[:_MOST_SHOWN], "..."]
         return f"<inert {self._class_name}({', '.join(shown)})>"
+
+
+def _state_of(module: Inert, prefix: str) -> Iterator[tuple[str, Any]]:
+    """As `nn.Module.state_dict` gives it, unless the class has a method or hooks of its own for that."""
+    parameters, buffers, modules = (vars(module).get(table) or {} for table in MODULE_TABLES)
+    unsaved = vars(module).get("_non_persistent_buffers_set") or ()
+    for name, tensor in (*parameters.items(), *buffers.items()):
+        if tensor is not None and name not in unsaved:
+            yield f"{prefix}{name}", tensor
+    for name, child in modules.items():
+        yield from _state_of(child, f"{prefix}{name}.") if isinstance(child, Inert) else ()
 
 
 class _Brief(Repr):

@@ -177,3 +177,20 @@ def renamed(tree: Any, rename: Callable[[str], str | None] = str) -> Packed:
     """With new names, where None takes one away. No Packed is left inside the result."""
     renamer = _Renamer(rename)
     return Packed(renamer.run(tree), tuple(renamer.packed))
+
+
+class _Collector(Copier):
+    def __init__(self) -> None:
+        super().__init__()
+        self.leaves: list[Leaf] = []
+
+    def made(self, value: Any, place: Any) -> Any:
+        if isinstance(value, Leaf):
+            self.leaves.append(value)
+        return super().made(value, place)
+
+
+def leaves_of(tree: Any) -> list[Leaf]:
+    collector = _Collector()
+    collector.run(tree)
+    return collector.leaves

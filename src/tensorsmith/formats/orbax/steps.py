@@ -6,7 +6,7 @@ from typing import Any
 
 from tensorsmith.base import limits
 from tensorsmith.core.checkpoint import Checkpoint
-from tensorsmith.errors import UnknownFormatError, some_of
+from tensorsmith.errors import NoModelError, UnknownFormatError, some_of
 from tensorsmith.formats.base import Input
 from tensorsmith.formats.flax import trees
 from tensorsmith.formats.names import visible_names
@@ -53,7 +53,7 @@ class _Reader:
         names = folders.without_lookalikes(root, folders.steps_in(root))
         finished = [name for name in names if folders.UNFINISHED not in name]
         if len(finished) > 1:
-            raise UnknownFormatError(
+            raise NoModelError(
                 f"{root.path}: the folder holds several steps of an Orbax checkpoint: {some_of(finished[::-1], 8)}. "
                 f"Name the one to read. The latest is {root.child(finished[-1]).path}"
             )

@@ -86,6 +86,8 @@ class _Builder(Copier):
         value = values.value_of(record, self._rebuilder, partial(self.copied, place=place))
         if value is not values.UNKNOWN:
             return value
+        if (content := _content_of(record)) is not values.UNKNOWN:
+            return self.copied(content, place)
         if (container := self._container(record, place)) is not None:
             return container
         if isinstance(meaning, Tensor):
@@ -153,6 +155,14 @@ class _Builder(Copier):
         whole = main if isinstance(main, dict) else {"object": main}
         self.later(partial(self.fill, whole, objects.state, place))
         return whole
+
+
+def _content_of(record: Record) -> Any:
+    """Of an object that only wraps plain data: Flax's FrozenDict, and OmegaConf's nodes, which Hydra's configs are."""
+    if record.name == "flax.core.frozen_dict.FrozenDict" and len(record.arguments) == 1:
+        return record.arguments[0]
+    state = (fields(record.state) or {}) if record.name.startswith("omegaconf.") else {}
+    return state.get("_val", state.get("_content", values.UNKNOWN))
 
 
 def _length(value: Any) -> int:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from itertools import pairwise
 from typing import Any
@@ -28,6 +30,7 @@ def tree_from(paths: Mapping[str, Sequence[str | int]], values: Packed, steps: l
         container[path[-1]] = values.tree.get(name, TensorName(name))
     for each in dicts:
         _mend_optimizer(each)
+        _mend_scheduler(each)
     return Packed(tree, values.names)
 
 
@@ -54,3 +57,12 @@ def _mend_optimizer(entries: dict[str, Any]) -> None:
     state = entries.setdefault("state", {})
     if isinstance(state, dict) and state.keys() <= numbers.keys():
         entries["state"] = {numbers[key]: value for key, value in state.items()}
+
+
+def _mend_scheduler(entries: dict[str, Any]) -> None:
+    """With text for keys, MultiStepLR would never reach a milestone."""
+    milestones = entries.get("milestones")
+    if "last_epoch" not in entries or not isinstance(milestones, dict):
+        return
+    if all(isinstance(key, str) and re.fullmatch("[0-9]{1,18}", key) for key in milestones):
+        entries["milestones"] = Counter({int(key): count for key, count in milestones.items()})

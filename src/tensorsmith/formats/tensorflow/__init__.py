@@ -12,11 +12,12 @@ Any of these files stands for its whole checkpoint, and so does their folder (fi
 
 from __future__ import annotations
 
-from pathlib import Path
+import re
 
 from tensorsmith.core.checkpoint import Checkpoint
 from tensorsmith.formats.base import Input
 from tensorsmith.formats.tensorflow import signs
+from tensorsmith.storage.places import Place, names_in
 
 _ANY_SHARD = "-?????-of-"  # in the name that a sharded Saver of the older kind returns
 
@@ -31,16 +32,12 @@ def read(source: Input) -> Checkpoint:
     return finding.read(source)
 
 
-def file_for_prefix(path: Path) -> Path | None:
+def file_for_prefix(path: Place) -> Place | None:
     """TensorFlow names a checkpoint by what its files start with, such as `model.ckpt-1000`, which is no file."""
-    import glob
-
-    prefix = glob.escape(str(path))
-    digits = "[0-9]" * 5
-    patterns = [prefix + ending for ending in (".index", f".data-{digits}-of-{digits}", f"-00000-of-{digits}")]
-    if _ANY_SHARD in path.name:
-        patterns.append(glob.escape(str(path.with_name(path.name.replace(_ANY_SHARD, "-00000-of-")))))
-    for pattern in patterns:
-        if files := glob.glob(pattern):
-            return Path(min(files))
-    return None
+    first_shard = re.escape(path.name.replace(_ANY_SHARD, "-00000-of-"))
+    pattern = rf"{re.escape(path.name)}(\.index|{signs.DATA_SUFFIX}|-00000-of-\d{{5}})|{first_shard}"
+    try:
+        names = [name for name in names_in(path.parent) if name != path.name and re.fullmatch(pattern, name)]
+    except OSError:
+        return None
+    return path.parent / min(names, key=lambda name: not name.endswith(".index")) if names else None
