@@ -14,7 +14,7 @@ def rows():
         if cells := re.match(r"\| (.+?) \| .+? \| (.+?): .+? \| ([\d.]+)x \| ([\d.]*)", line):
             work, peer, ratio, target = cells.groups()
             is_plain_cast = re.fullmatch(r"b?float\w+ to \w+", work) and target == "1"
-            if not is_plain_cast and not re.match("our |with no|from the|one worker", peer):
+            if not is_plain_cast and not re.match("our |with no|from |one worker|its reads|decompressing", peer):
                 yield f"{work} ({peer})".replace("`", ""), float(ratio), float(target or "nan")
 
 

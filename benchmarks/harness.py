@@ -71,10 +71,11 @@ def script(code, *arguments, **options):
     return Command([sys.executable, "-c", code, *arguments], **options)
 
 
-def call(function):
+def call(function, warm_bytes=0):
     """A call in this process. Freeing its result is not timed."""
 
     def timed():
+        _touch_pages(warm_bytes)
         started = time.perf_counter()
         result = function()
         seconds = time.perf_counter() - started

@@ -16,7 +16,7 @@ from meta_files import write_meta
 from read_only_files import WRITERS
 
 LAYERS = 5  # which make 1 GB of float32
-OUTPUT_BYTES = 600 * 2**20
+OUTPUT_BYTES, LOADED_BYTES = 600 * 2**20, 2500 * 2**20
 UNCOMPRESSED = {
     "flax": "Flax",
     "orbax-uncompressed": "Orbax without compression",
@@ -56,10 +56,13 @@ def touched(load, path, **options):
 
 def loading_rows(folder):
     path = models.model_pt(folder)
-    ours = call(partial(touched, ts.load, path, framework="torch"))
-    work = "`ts.load` of 2 GB as torch's tensors, each page written"
-    yield Row(work, ours, {"torch.load": call(partial(touched, torch.load, path))}, 2)
-    yield Row(work, ours, {"torch.load(mmap=True)": call(partial(touched, torch.load, path, mmap=True))})
+
+    def loading(load, **options):
+        return call(partial(touched, load, path, **options), warm_bytes=LOADED_BYTES)
+
+    ours, work = loading(ts.load, framework="torch"), "`ts.load` of 2 GB as torch's tensors, each page written"
+    yield Row(work, ours, {"torch.load": loading(torch.load)}, 2)
+    yield Row(work, ours, {"torch.load(mmap=True)": loading(torch.load, mmap=True)})
 
 
 def written(folder, kind):

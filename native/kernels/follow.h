@@ -1,6 +1,7 @@
 // An array's size, and that of its change from an earlier one, in one pass.
 #pragma once
 
+#include "panel.h"
 #include "reduce.h"
 
 namespace {
@@ -31,23 +32,20 @@ Update follow_exactly(const Values& values, const Values& earlier, size_t start,
   return result;
 }
 
-// The vector loop, which finds no positions. Without kMasked, its result is void unless the sums are finite.
-template <class Now, class Before, bool kMasked>
-Update follow_lanes(const u8* values, const u8* earlier) {
+// The loop for doubles, NaN and infinity. Like that for floats, it finds no positions.
+template <class Now, class Before>
+Update follow_doubles(const u8* values, const u8* earlier) {
   Update result{};
   for (size_t lane = 0; lane < kLanes; lane += kWidth) {
     Doubles squares{}, max_abs{}, squared_change{}, max_change{};
     Counts nans{}, infinities{};
     for (size_t i = lane; i < kBatch; i += kLanes) {
       const Doubles now = load_doubles<Now>(values, i), before = load_doubles<Before>(earlier, i);
-      Doubles size = absolute(now), change = absolute(now - before);
-      if constexpr (kMasked) {
-        const Counts is_number = size < __builtin_inf();
-        nans -= size != size;
-        infinities -= size == __builtin_inf();
-        size = Doubles(Counts(size) & is_number);
-        change = Doubles(Counts(change) & is_number & (absolute(before) < __builtin_inf()));
-      }
+      const Counts is_number = absolute(now) < __builtin_inf(), was_number = absolute(before) < __builtin_inf();
+      const Doubles size = Doubles(Counts(absolute(now)) & is_number);
+      const Doubles change = Doubles(Counts(absolute(now - before)) & is_number & was_number);
+      nans -= now != now;
+      infinities -= absolute(now) == __builtin_inf();
       squares += size * size;
       max_abs = larger(size, max_abs);
       squared_change += change * change;
@@ -63,17 +61,49 @@ Update follow_lanes(const u8* values, const u8* earlier) {
   return result;
 }
 
-// After a run has diverged, every batch takes the second pass.
-template <class Now, class Before>
-Update follow_vectors(const u8* values, const u8* earlier) {
-  const Update result = follow_lanes<Now, Before, false>(values, earlier);
-  return is_finite(result.squares + result.squared_change) ? result : follow_lanes<Now, Before, true>(values, earlier);
+constexpr size_t kFloatLanes = 16;  // as kLanes, for floats
+// Between these a square keeps its precision in a float, and a lane's sum can't overflow.
+constexpr float kLeastFloat = 0x1p-40f, kLargestFloat = 0x1p40f;
+
+// The loop for nearly all batches, which has twice the lanes. Returns false if their values need doubles.
+bool follow_floats(const u8* values, const u8* earlier, Update& result) {
+  constexpr size_t kParts = kFloatLanes / kPanelBlocks;
+  Floats squares[kParts] = {}, squared_change[kParts] = {};
+  Ints max_abs{}, max_change{};  // magnitudes are in the order of their bits, with NaN above all
+  for (size_t i = 0; i < kBatch; i += kFloatLanes) {
+    for (size_t part = 0; part < kParts; ++part) {
+      const size_t offset = 4 * (i + part * kPanelBlocks);
+      const Floats now = load<Floats>(values + offset), change = now - load<Floats>(earlier + offset);
+      const Ints size = Ints(now) & 0x7FFFFFFF, distance = Ints(change) & 0x7FFFFFFF;
+      max_abs = size > max_abs ? size : max_abs;
+      max_change = distance > max_change ? distance : max_change;
+      squares[part] += now * now;
+      squared_change[part] += change * change;
+    }
+  }
+  const auto largest = [](Ints lanes) {
+    i32 bits = 0;
+    for (size_t i = 0; i < kPanelBlocks; ++i) bits = lanes[i] > bits ? lanes[i] : bits;
+    return load<float>(reinterpret_cast<const u8*>(&bits));
+  };
+  const auto fits = [](double size) { return size == 0 || (size >= kLeastFloat && size <= kLargestFloat); };
+  const auto total = [](const Floats* parts) {
+    float lanes[kFloatLanes];
+    memcpy(lanes, parts, sizeof lanes);
+    for (size_t half = kFloatLanes / 2; half; half /= 2) {
+      for (size_t i = 0; i < half; ++i) lanes[i] += lanes[i + half];
+    }
+    return lanes[0];
+  };
+  result = {0, 0, 0, 0, total(squares), largest(max_abs), total(squared_change), largest(max_change), 0};
+  return fits(result.max_abs) && fits(result.max_change);
 }
 
 Update follow_batch(const Values& a, const Values& b, size_t count) {
   if (count < kBatch || !a.is_vectorised || !b.is_vectorised) return follow_exactly(a, b, 0, count);
-  const auto loop = a.is_float ? (b.is_float ? follow_vectors<float, float> : follow_vectors<float, double>)
-                               : (b.is_float ? follow_vectors<double, float> : follow_vectors<double, double>);
+  if (Update result; a.is_float && b.is_float && follow_floats(a.batch, b.batch, result)) return result;
+  const auto loop = a.is_float ? (b.is_float ? follow_doubles<float, float> : follow_doubles<float, double>)
+                               : (b.is_float ? follow_doubles<double, float> : follow_doubles<double, double>);
   return loop(a.batch, b.batch);
 }
 

@@ -51,10 +51,18 @@ def test_the_figures_are_numpy_s(tmp_path, dtypes, size, instruction_set):
         wide = [array.astype("c16") for array in (old, new)]
         sizes, change = [abs(x[np.isfinite(x)]) for x in wide], wide[1] - wide[0]
     curve = run.curve("w")
-    assert curve["norm"] == pytest.approx([np.linalg.norm(x) for x in sizes], rel=1e-12)
-    assert curve["max_abs"] == pytest.approx([x.max() for x in sizes], rel=1e-12)
-    assert curve["update"] == [None, pytest.approx(np.linalg.norm(change[np.isfinite(change)]), rel=1e-12)]
+    assert curve["norm"] == pytest.approx([np.linalg.norm(x) for x in sizes], rel=1e-6)
+    assert curve["max_abs"] == pytest.approx([x.max() for x in sizes], rel=1e-6)
+    assert curve["update"] == [None, pytest.approx(np.linalg.norm(change[np.isfinite(change)]), rel=1e-6)]
     assert (curve["nan"], curve["inf"]) == tuple([int(test(x).sum()) for x in wide] for test in (np.isnan, np.isinf))
+
+
+@pytest.mark.parametrize("scale", [1e-30, 1e-10, 1, 1e30])
+def test_squares_that_a_float_could_not_hold(tmp_path, scale, instruction_set):
+    old, new = (random_array(5000, seed=seed) * np.float32(scale) for seed in range(2))
+    curve = ts.track(write(tmp_path, [{"w": old}, {"w": new}])).curve("w")
+    expected = [np.linalg.norm(new.astype("f8")), np.linalg.norm(new.astype("f8") - old)]
+    assert [curve["norm"][1], curve["update"][1]] == pytest.approx(expected, rel=1e-6, abs=0)
 
 
 def test_the_same_report_on_any_threads_and_kernels(tmp_path, instruction_set):

@@ -93,7 +93,10 @@ class Mosaic(ArraySource):
 
     @property
     def footprint(self) -> float:
-        return self.dtype.itemsize + max([source.footprint for source in self._sources], default=0)
+        of_a_piece = max([source.footprint for source in self._sources], default=self.dtype.itemsize)
+        # Pieces that are cut only along the first axis are read straight into their places.
+        is_direct = not any(any(corner[1:]) for corner in self._arrangement.corners)
+        return of_a_piece if is_direct else of_a_piece + self.dtype.itemsize
 
     def chunk_bytes(self, layout: Layout) -> int:
         pieces = zip(self._sources, self._arrangement.layouts, strict=True)
