@@ -152,6 +152,41 @@ def test_a_checkpoint_that_repeats_the_one_before(tmp_path):
     assert found(ts.track(write(tmp_path, [a, b, b, c]))) == [("unchanged", "checkpoint-1500", None, None)]
 
 
+def test_a_matrix_that_stops_and_one_that_was_never_finite(tmp_path):
+    states = list(drifting(5))
+    for number, state in enumerate(states):
+        state["embed.weight"] = states[min(number, 1)]["embed.weight"]
+        state["overflowed"] = np.full(4, np.inf)
+    assert found(ts.track(write(tmp_path, states))) == [
+        ("infinity", "checkpoint-500", "overflowed", (0,)),
+        ("unchanged", "checkpoint-1500", "embed.weight", None),
+    ]
+
+
+def test_a_restart_of_the_learning_rate_is_no_jump(tmp_path):
+    rates = [0, 1, 0.5, 0.02, 0.01, 0.001, 1, 0.5]
+    weights = np.cumsum([rate * random_array(500, seed=seed) for seed, rate in enumerate(rates)], axis=0)
+    assert ts.track(write(tmp_path, ({"w": 100 + each} for each in weights))).ok
+
+
+def test_nothing_beside_the_series_goes_unmentioned(tmp_path):
+    write(tmp_path, drifting(2))
+    write(tmp_path / "resumed", drifting(1))
+    ts.save({"w": [1.0]}, tmp_path / "checkpoint-500/model_1.safetensors")
+    (tmp_path / "checkpoint-1500").symlink_to("gone")
+    (tmp_path / "checkpoint-2000.tmp").write_text("half")
+    run = ts.track(tmp_path, exclude="*.mpl.*")
+    assert found(run) == [("damaged", "checkpoint-1500", None, None)]
+    for name in ("resumed", "checkpoint-2000.tmp", "model_1.safetensors", "*.mpl.*"):
+        assert repr(name) in " ".join(run.left_out)
+
+
+def test_a_run_in_an_archive(tmp_path):
+    write(tmp_path / "run", drifting(3))
+    archive = shutil.make_archive(tmp_path / "run", "gztar", tmp_path, "run")
+    assert ts.track(archive).to_dict()["tensors"] == ts.track(tmp_path / "run").to_dict()["tensors"]
+
+
 def test_tensors_that_go_or_change_shape(tmp_path):
     a, b, c = drifting(3)
     del b["layers.0.mlp.weight"]
@@ -227,6 +262,15 @@ def test_the_order_is_that_of_the_steps(tmp_path, pattern):
         ["epoch=2-loss=0.90.pt", "epoch=10-loss=0.31.pt", "epoch=11-loss=nan.pt"],
         ["step-900.pt", "step-2k.pt", "step-10K.pt"],
         ["epoch1-step50.pt", "epoch2-step10.pt", "epoch2-step50.pt"],
+        ["step_500.pt", "step_1k.pt", "step_1.5k.pt"],
+        ["500steps.pt", "1000steps.pt", "10000steps.pt"],
+        ["tokens_500M.pt", "tokens_2B.pt", "tokens_10B.pt"],
+        ["checkpoint_1_500.pt", "checkpoint_1_1000.pt", "checkpoint_2_1500.pt"],
+        ["ck_20241230_231005.pt", "ck_20241231_085001.pt", "ck_20250101_023044.pt"],
+        ["stage1_step100.pt", "stage1_step200.pt", "stage2_step50.pt"],
+        ["epoch_0.5.pt", "epoch_1.5.pt", "epoch_10.0.pt"],
+        ["model_1_acc90.pt", "model_2_acc80.pt", "model_10_acc85.pt"],
+        ["step=9-loss=1.2e-01.pt", "step=10-loss=1.2e+05-v1.pt", "step=11-loss=nan-last.pt"],
         ["m_9_seed3.pt", "m_10_seed3.pt", "m_11_seed3.pt"],
     ],
 )
@@ -273,6 +317,8 @@ def test_what_is_no_one_run_is_refused(cli, tmp_path):
     assert cli("track", "sweep/a/checkpoint-500").is_error("only checkpoint", "verify")
     assert cli("track", "sweep/a", "missing.pt").is_error("missing.pt")
     assert cli("track", "sweep/a", "--include", "nothing").is_error("nothing")
+    write(tmp_path / "hashes", drifting(2), "{}.pt", ["fade", "beef"])
+    assert cli("track", "hashes").is_error("hashes/*")
     (tmp_path / "empty").mkdir()
     assert cli("track", "empty").is_error("no checkpoint")
     write(tmp_path / "ints", [{"ids": [1]}, {"ids": [2]}])

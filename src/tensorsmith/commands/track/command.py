@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Unpack
+from typing import NoReturn, Unpack
 
 from tensorsmith.base.scope import Scope
 from tensorsmith.commands.track.following import Follower
 from tensorsmith.commands.track.order import saves_of
 from tensorsmith.commands.track.report import Run
-from tensorsmith.errors import ArgumentError
+from tensorsmith.errors import ArgumentError, NoModelError
 from tensorsmith.jobs.keywords import taking
 from tensorsmith.jobs.opening import opened
 from tensorsmith.jobs.options import Tracking
@@ -16,6 +16,17 @@ from tensorsmith.jobs.spec import JobSpec, Sources, each_source
 from tensorsmith.publishing.document import Document
 from tensorsmith.storage.places import PathLike
 from tensorsmith.streaming.executor import Executor
+
+
+def _refuse_lone(spec: JobSpec, scope: Scope) -> NoReturn:
+    """It is opened first, since it may be no checkpoint at all."""
+    (path,) = spec.places
+    advice = f"To follow files that are no numbered series, name them in order, or as {path / '*'}"
+    try:
+        opened(spec, scope)
+    except NoModelError as error:
+        raise ArgumentError(f"{str(error).partition('. ')[0].rstrip('.')}. {advice}") from error
+    raise ArgumentError(f"{path} is the only checkpoint, and a run takes two or more. To check one, use verify.")
 
 
 @taking(Tracking)
@@ -27,15 +38,11 @@ def track(source: Sources, *, html: PathLike | None = None, force: bool = False,
     executor = Executor(options.get("threads"), options.get("progress"))
     page = None if html is None else Document(html, force=force)
     spec = JobSpec.of(each_source(source), options)
-    saves, notes = saves_of(spec.places)
-    if len(saves) == 1:
-        with Scope() as scope:
-            opened(spec._replace(sources=(saves[0].path,)), scope)  # whose error is the better one, if it is none
-        raise ArgumentError(
-            f"{saves[0].path} is the only checkpoint, and a run takes two or more, with their steps in their names "
-            f"or given in order. To check one checkpoint, use verify."
-        )
-    run = Follower(saves, spec, executor).run(notes)
+    with Scope() as scope:
+        saves, notes = saves_of(spec.places, scope)
+        if len(saves) == 1:
+            _refuse_lone(spec._replace(sources=(saves[0].path,)), scope)
+        run = Follower(saves, spec, executor).run(notes)
     if page:
         from tensorsmith.commands.track.page import render
 

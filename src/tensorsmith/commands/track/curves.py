@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from array import array
 from collections.abc import Iterator
+from itertools import islice
 from typing import Any, NamedTuple
 
 from tensorsmith.base.layout import Shape
@@ -35,15 +36,18 @@ _FIELDS = len(Point._fields)
 class Curve:
     """A tensor's points, by the number of the checkpoint. They are packed, as a long run has millions."""
 
-    __slots__ = ("_packed", "dtype", "shape")
+    __slots__ = ("_packed", "dtype", "largest_update", "shape")
 
     dtype: DType  # at its last point, like the shape
     shape: Shape
 
     def __init__(self, length: int) -> None:
         self._packed = array("d", [math.nan]) * (length * _FIELDS)  # NaN stands for None
+        self.largest_update = 0.0  # before its last point
 
     def add(self, number: int, tensor: Tensor, point: Point) -> None:
+        for _, previous in islice(self.before(number), 1):
+            self.largest_update = max(self.largest_update, previous.update or 0)
         self.dtype, self.shape = tensor.dtype, tensor.shape
         values = array("d", [math.nan if value is None else value for value in point])
         self._packed[number * _FIELDS : (number + 1) * _FIELDS] = values

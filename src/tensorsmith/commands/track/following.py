@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+import re
+from collections.abc import Mapping, Sequence
 from itertools import chain
 
 from tensorsmith.base.limits import LimitError
@@ -15,10 +16,10 @@ from tensorsmith.commands.track.order import Save
 from tensorsmith.commands.track.report import Run, RunFinding
 from tensorsmith.core.tensor import Tensor
 from tensorsmith.engines import kernels
-from tensorsmith.errors import ArgumentError, FormatError, some_of
+from tensorsmith.errors import ArgumentError, FormatError, StorageError, TensorsmithError, UnreachableError, some_of
 from tensorsmith.jobs.opening import opened
 from tensorsmith.jobs.spec import JobSpec
-from tensorsmith.models.model import Model
+from tensorsmith.models.model import Model, Requested
 from tensorsmith.sources.view import tie_key
 from tensorsmith.streaming.checksums import checking_sums, users_of
 from tensorsmith.streaming.executor import Executor
@@ -55,8 +56,10 @@ class Follower:
         self._curves: dict[str, Curve] = {}
         self._intervals: list[int | None] = [None] * len(saves)  # in steps, since the last sound checkpoint
         self._findings: list[RunFinding] = []
-        self._errors: dict[Save, FormatError] = {}
+        self._errors: dict[Save, TensorsmithError] = {}
         self._unfollowed: dict[str, None] = {}  # in order
+        self._notes: dict[str, str] = {}  # the first of each form, since most checkpoints have the same
+        self._moving: set[int] = set()  # the checkpoints at which some weight has changed
         self._previous: tuple[Save, Model] | None = None  # the last sound one
 
     def run(self, notes: Sequence[str]) -> Run:
@@ -71,7 +74,7 @@ class Follower:
         if not self._curves:
             raise ArgumentError(f"there is no floating-point tensor to follow{self._others()}")
         notes = [*notes, f"{counted(len(self._unfollowed), 'tensor')}{self._others()}"] if self._unfollowed else notes
-        return Run(self._saves, self._curves, tuple(self._final_findings()), notes)
+        return Run(self._saves, self._curves, self._final_findings(), [*notes, *self._notes.values()])
 
     def _others(self) -> str:
         return f" of integers, of quantised codes or without values: {some_of(list(self._unfollowed))}"
@@ -82,9 +85,10 @@ class Follower:
                 model = opened(self._spec._replace(sources=(save.path,)), scope)
                 refuse_broken(model)
                 self._read(number, save, model)
-        except LimitError:
-            raise
-        except FormatError as error:
+        except (FormatError, StorageError) as error:
+            is_mistyped = isinstance(error, StorageError) and save.path in self._spec.places
+            if is_mistyped or isinstance(error, LimitError | UnreachableError):
+                raise
             self._errors[save] = type(error)(str(error))  # without the frames that hold its index
             self._report(save, None, Sign("damaged", None, str(error)))
             return
@@ -101,6 +105,9 @@ class Follower:
         found = _measured(tensors, earlier, self._executor)
 
         self._unfollowed |= dict.fromkeys(name for name in model if name not in tensors)
+        for note in model.origin.notes:
+            if not isinstance(note, Requested):
+                self._notes.setdefault(re.sub("[0-9]+", "", note), note)
         if self._previous:
             self._compare_wholes(number, model, [found[name] for name in earlier if judging.is_learnt(name)])
         for name, tensor in tensors.items():
@@ -118,9 +125,11 @@ class Follower:
     def _compare_wholes(self, number: int, model: Model, updates: list[Update]) -> None:
         assert self._previous is not None
         save, (earlier, before) = self._saves[number], self._previous
+        if any(found.max_change or found.nans or found.infinities for found in updates):
+            self._moving.add(number)
         if save.step is not None and earlier.step is not None and save.step > earlier.step:
             self._intervals[number] = save.step - earlier.step
-            if updates and not any(found.max_change or found.nans or found.infinities for found in updates):
+            if updates and number not in self._moving:
                 self._report(save, None, Sign("unchanged", None, f"no weight has changed since {earlier.name}"))
         for name, sign in judging.differences(model, before, earlier.name):
             self._report(save, name, sign)
@@ -128,12 +137,16 @@ class Follower:
     def _report(self, save: Save, tensor: str | None, sign: Sign) -> None:
         self._findings.append(RunFinding(sign.kind, save.name, save.step, tensor, sign.at, sign.message))
 
-    def _final_findings(self) -> Iterator[RunFinding]:
-        """Only the whole run shows what never changes. An infinity in such a tensor is a mask's."""
-        constant = {name: curve for name, curve in self._curves.items() if curve.is_constant}
-        yield from (each for each in self._findings if each.kind != "infinity" or each.tensor not in constant)
-        for name, curve in constant.items():
-            saves = [save for save, point in zip(self._saves, curve.points(), strict=True) if point]
-            if judging.is_learnt(name) and not any(point.inf or point.nan for point in curve.points() if point):
-                message = f"it has never changed since {saves[0].name}"
-                yield RunFinding("unchanged", saves[-1].name, saves[-1].step, name, None, message)
+    def _final_findings(self) -> list[RunFinding]:
+        """Only the whole run shows what never changes."""
+        names = [save.name for save in self._saves]
+        for name, curve in self._curves.items():
+            if found := judging.stillness(name, curve, names, self._moving):
+                self._report(self._saves[found[0]], name, found[1])
+        kept = (
+            each
+            for each in self._findings
+            if each.kind != "infinity" or not judging.is_mask(self._curves[str(each.tensor)])
+        )
+        numbers = {name: number for number, name in enumerate(names)}
+        return sorted(kept, key=lambda each: numbers[each.checkpoint])

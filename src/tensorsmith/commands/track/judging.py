@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from itertools import islice
 from math import inf, prod, sqrt
 from statistics import median
@@ -20,8 +20,9 @@ from tensorsmith.streaming.updates import Update
 
 _JUMP = 10  # times the recent updates. Warming up the learning rate gives about 3
 _JUMP_OF_FEW_VALUES, _FEW_VALUES = 1000, 16  # whose updates are often near zero by chance
-_RECENT_UPDATES = 3
+_RECENT_UPDATES, _LEAST_STILL_UPDATES = 3, 2
 _LEAST_JUMP = 1e-3  # of the norm. The first updates of a run are smaller, and rounding makes them erratic
+_TIMES_THE_LARGEST = 3  # of all its updates, which a restart of the learning rate only returns to
 _LEAST_PACE = 3  # times the other tensors'. One whose gradient was near zero may only be catching up
 _LEAST_EXPLODED_VALUE = 1  # what starts near zero grows many times over in a healthy run
 # Beside the optimizers' moments. It is noisy or constant by nature.
@@ -53,7 +54,7 @@ def is_learnt(name: str) -> bool:
 def differences(now: Checkpoint, before: Checkpoint, earlier: str) -> Iterator[tuple[str | None, Sign]]:
     """In names and shapes. Formats differ on whether they keep every name of a tied tensor."""
     if before and not any(name in now for name in before):
-        advice = "Make them agree with --root or --rename"
+        advice = "If it is the same model, make them agree with --root or --rename"
         yield None, Sign("missing", None, f"it has no tensor's name in common with {earlier}. {advice}")
         return
     tied = {name for names in before.ties if any(name in now for name in names) for name in names}
@@ -76,9 +77,7 @@ def signs(
         now, previous = curve.at(number), next((point for _, point in curve.before(number)), None)
         if update.nans or update.infinities:
             yield from ((name, sign) for sign in _not_finite(curve.shape, update, previous))
-        elif (
-            name in usual and now and previous and (jump := _jump(prod(curve.shape), now, previous, usual[name], pace))
-        ):
+        elif name in usual and now and previous and (jump := _jump(curve, now, previous, usual[name], pace)):
             ratio, text = jump
             message = f"{text}; this value moved most, by {figure(update.max_change)}"
             yield name, Sign("jump", unravel(update.max_change_at, curve.shape), message, ratio)
@@ -107,17 +106,40 @@ def _usual_update(curve: Curve, number: int, intervals: Sequence[int | None]) ->
     return max(islice(updates, _RECENT_UPDATES), default=None)
 
 
-def _jump(size: int, now: Point, previous: Point, usual: float | None, pace: float) -> tuple[float, str] | None:
+def _jump(curve: Curve, now: Point, previous: Point, usual: float | None, pace: float) -> tuple[float, str] | None:
     """Its ratio, and what happened in words. Without earlier updates, only the norm can tell."""
     if not now.update:
         return None
+    size = prod(curve.shape)
     factor = _JUMP if size >= _FEW_VALUES else _JUMP_OF_FEW_VALUES
     if usual is not None:
-        if now.update > max(factor * usual, _LEAST_JUMP * previous.norm, _LEAST_PACE * pace * sqrt(size)):
+        own_bounds = factor * usual, _TIMES_THE_LARGEST * curve.largest_update, _LEAST_JUMP * previous.norm
+        if now.update > max(*own_bounds, _LEAST_PACE * pace * sqrt(size)):
             return now.update / usual, f"its update is {figure(now.update / usual)} times the recent ones"
         return None
     has_exploded = now.norm > factor * previous.norm > 0 and now.max_abs >= _LEAST_EXPLODED_VALUE
     has_collapsed = factor * now.norm < previous.norm
     if has_exploded or has_collapsed:
         return now.update / previous.norm, f"its norm went from {figure(previous.norm)} to {figure(now.norm)}"
+    return None
+
+
+def is_mask(curve: Curve) -> bool:
+    """It has infinities beside other values, and never changes."""
+    return curve.is_constant and all(0 < point.inf < prod(curve.shape) for point in curve.points() if point)
+
+
+def stillness(name: str, curve: Curve, saves: Sequence[str], moving: Collection[int]) -> tuple[int, Sign] | None:
+    """If it has stopped for good, with the checkpoint's number. At those in `moving`, other tensors changed."""
+    points = {number: point for number, point in enumerate(curve.points()) if point}
+    if not is_learnt(name) or any(point.nan or point.inf for point in points.values()):
+        return None
+    if curve.is_constant:
+        cause = f". In {curve.dtype}, its updates may be rounded away" if curve.dtype.itemsize == 2 else ""
+        return max(points), Sign("unchanged", None, f"it has never changed since {saves[min(points)]}{cause}")
+    last = max(number for number, point in points.items() if point.update != 0)
+    still = [number for number in points if number > last and number in moving]
+    # A vector in 16 bits stops by itself as the learning rate falls.
+    if len(curve.shape) > 1 and len(still) >= _LEAST_STILL_UPDATES:
+        return still[0], Sign("unchanged", None, f"it has stopped changing after {saves[last]}")
     return None

@@ -5,23 +5,17 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 from itertools import takewhile
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 from tensorsmith.base.scope import Scope
 from tensorsmith.commands.track.series import is_stray, series_in
-from tensorsmith.errors import FormatError, some_of
+from tensorsmith.commands.track.steps import Steps, read_names
+from tensorsmith.errors import FormatError, StorageError, some_of
 from tensorsmith.formats.base import Input
-from tensorsmith.formats.names import WEIGHTS
+from tensorsmith.formats.containers import unwrapped
 from tensorsmith.models.reading import read_model
 from tensorsmith.storage.places import Place
 
-Steps: TypeAlias = list[int | None]
-
-_COUNT = r"(\d+(?:k(?![a-z]))?)"
-# What may stand before a number in a name. The first that tells the checkpoints apart counts.
-_EPOCH = r"epoch|ep"
-_LABELS = (r"(?:global_?)?steps?|iter(?:ation)?s?|updates?|ba", r"checkpoint|ckpt", _EPOCH)
-_BARE_NUMBER = rf"(?<![\d.]){_COUNT}(?![\da-z]|\.\d)|(?<=[a-z]\.){_COUNT}(?![\da-z])"
 _STEP_KEYS = ("global_step", "global_steps", "step", "iteration", "iter_num")
 _TRAINER_STATE = "trainer_state.json"
 
@@ -34,12 +28,17 @@ class Save(NamedTuple):
     step: int | None
 
 
-def saves_of(sources: Sequence[Place]) -> tuple[list[Save], list[str]]:
-    """In order, with notes on what was left out. A source is a checkpoint or a run's folder."""
+def saves_of(sources: Sequence[Place], scope: Scope) -> tuple[list[Save], list[str]]:
+    """In order, with notes on what was left out. A source is a checkpoint or a run's folder.
+
+    A lone source may be a run in an archive, which stays open in `scope`.
+    """
+    if len(sources) == 1 and not Input(sources[0], scope).is_folder:
+        sources = [unwrapped(Input(sources[0], scope)).path]
     places, optional, strays, passed_over = list[Place](), set[Place](), list[Place](), list[Place]()
     for source in sources:
-        with Scope() as scope:
-            if series := series_in(given := Input(source, scope)):
+        with Scope() as looking:
+            if series := series_in(given := Input(source, looking)):
                 places += [*series.members, *series.unnumbered]
                 optional.update(set(series.unnumbered).difference(sources))
                 passed_over += [other for other in series.others if other not in sources]
@@ -56,18 +55,16 @@ def saves_of(sources: Sequence[Place]) -> tuple[list[Save], list[str]]:
 
 
 def _ordered(places: list[Place]) -> list[Save]:
-    """One without a step keeps its position, so that a base model can come first and a final one last."""
+    """One without a number keeps its position, so that a base model can come first and a final one last."""
     names = _short_names(places)
-    steps = _steps_in(names)
-    if None in steps:
-        steps = _completed(steps, [_stated_step(place) for place in places])
-    saves = list(map(Save, places, names, steps))
-    numbered = [save for save in saves if save.step is not None]
-    epochs = [_labelled(_EPOCH, save.name) for save in numbered]
-    # Some trainers count the steps anew in each epoch.
-    keys = [(0 if None in epochs else epoch, save.step) for epoch, save in zip(epochs, numbered, strict=True)]
-    in_order = iter(numbered[number] for number in sorted(range(len(keys)), key=keys.__getitem__))
-    return [save if save.step is None else next(in_order) for save in saves]
+    keys, steps, is_guess = read_names(names)
+    if is_guess or None in steps:
+        stated = _completed(steps, [_stated_step(place) for place in places])
+        if _distinct(stated) >= len(set(keys) - {None}) and stated != steps:
+            keys, steps = [None if step is None else (step,) for step in stated], stated
+    numbered = iter(sorted((key, number) for number, key in enumerate(keys) if key is not None))
+    order = [number if key is None else next(numbered)[1] for number, key in enumerate(keys)]
+    return [Save(places[number], names[number], steps[number]) for number in order]
 
 
 def _short_names(places: Sequence[Place]) -> list[str]:
@@ -75,30 +72,6 @@ def _short_names(places: Sequence[Place]) -> list[str]:
     folders = zip(*(parts[:-1] for parts in paths), strict=False)
     shared = sum(1 for _ in takewhile(lambda names: len(set(names)) == 1, folders))
     return ["/".join(parts[shared:]) for parts in paths]
-
-
-def _as_count(text: str) -> int:
-    return int(text[:-1]) * 1000 if text[-1] in "kK" else int(text)
-
-
-def _labelled(label: str, name: str) -> int | None:
-    counts = re.findall(rf"(?i)(?<![a-z])(?:{label})[-_=. ]?{_COUNT}", name)
-    return _as_count(counts[-1]) if counts else None
-
-
-def _steps_in(names: list[str]) -> Steps:
-    """A labelled number, or else the number that differs most among the names."""
-    for label in _LABELS:
-        steps = [_labelled(label, name) for name in names]
-        if _distinct(steps) > 1:
-            return steps
-    found = [re.findall(_BARE_NUMBER, WEIGHTS.sub("", name), re.IGNORECASE) for name in names]
-    numbers = [[_as_count("".join(groups)) for groups in each] for each in found]
-    columns: list[Steps] = [
-        [each[-from_end] if from_end <= len(each) else None for each in numbers]
-        for from_end in range(1, max(map(len, numbers)) + 1)
-    ]
-    return max(columns, key=_distinct, default=[None for _ in names])
 
 
 def _distinct(steps: Steps) -> int:
@@ -111,7 +84,7 @@ def _completed(named: Steps, stated: Steps) -> Steps:
     both = [pair for pair in pairs if None not in pair]
     if both and all(by_name == by_content for by_name, by_content in both):
         return [by_name if by_content is None else by_content for by_name, by_content in pairs]
-    return stated if _distinct(stated) >= _distinct(named) else named
+    return stated
 
 
 def _stated_step(place: Place) -> int | None:
@@ -120,7 +93,7 @@ def _stated_step(place: Place) -> int | None:
         try:
             has_state = _TRAINER_STATE in source.names
             values = source.child(_TRAINER_STATE).json() if has_state else read_model(source).metadata
-        except FormatError:  # which is reported when it is read
+        except (FormatError, StorageError):  # which is reported when it is read
             return None
         texts = (str(values.get(key)) for key in _STEP_KEYS) if isinstance(values, dict) else ()
         return next((int(text) for text in texts if re.fullmatch("[0-9]{1,18}", text)), None)

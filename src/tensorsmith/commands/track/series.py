@@ -16,7 +16,9 @@ from tensorsmith.models.pipelines import component_names
 from tensorsmith.storage.places import Place
 
 # The loss in the name of a checkpoint that has diverged is `nan`.
-_NUMBER = r"(?i)(?<==)-?(nan|inf|\d+(\.\d+)?)|\d+(\.\d+)?(k(?![a-z]))?"
+_NUMBER = r"(?i)(?<==)-?(nan|inf)|((?<==)-)?\d+(\.\d+)?(e[-+]\d+|[kmb](?![a-z]))?"
+_REMARK = r"(?i)(?<=\*)([-_](v\*|last|final|best|nan))+$"  # that a trainer adds to one save's name
+_UNFINISHED = (".tmp", ".part", ".partial")
 _DEEPEST_SERIES = 3  # as in lightning_logs/version_0/checkpoints
 
 
@@ -66,12 +68,13 @@ def _pattern(entry: Input) -> str:
     """Its name, with `*` for each number. The 5 of `.h5` is none."""
     name = entry.path.name
     stem = name if entry.is_folder else WEIGHTS.sub("", name)
-    return re.sub(_NUMBER, "*", stem) + name.removeprefix(stem)
+    return re.sub(_REMARK, "", re.sub(_NUMBER, "*", stem)) + name.removeprefix(stem)
 
 
 def _may_be_a_save(entry: Input) -> bool:
     name = entry.path.name
-    return not _is_part(name) and (entry.is_folder or is_checkpoint(name) or name.endswith(".index"))
+    is_named_like_one = is_checkpoint(name) or name.endswith((".index", *_UNFINISHED))
+    return not _is_part(name) and (is_named_like_one or entry.is_folder or not entry.exists)  # a link may be dead
 
 
 def _series_at(folder: Input) -> Series | None:
@@ -79,12 +82,17 @@ def _series_at(folder: Input) -> Series | None:
     groups: dict[str, list[Input]] = {}
     for entry in filter(_may_be_a_save, (Input(folder.path / name, folder.scope) for name in visible_names(folder))):
         groups.setdefault(_pattern(entry), []).append(entry)
+    subfolders = [entry for entries in groups.values() for entry in entries if entry.is_folder]
     groups = {
         pattern: entries
         for pattern, entries in groups.items()
         if any(not entry.is_folder or _is_one_checkpoint(entry) for entry in entries)
     }
-    lengths = {pattern: len(entries) for pattern, entries in groups.items() if "*" in pattern}
+    lengths = {
+        pattern: len(entries)
+        for pattern, entries in groups.items()
+        if "*" in pattern and not pattern.endswith(_UNFINISHED)
+    }
     if not lengths:
         return None
     longest = [pattern for pattern, length in lengths.items() if length == max(lengths.values())]
@@ -97,7 +105,13 @@ def _series_at(folder: Input) -> Series | None:
     rest = [entry for entries in groups.values() for entry in entries]
     unnumbered = [entry for entry in rest if "*" not in _pattern(entry) and _kind(entry) == _kind(members[0])]
     others = [entry for entry in rest if entry not in unnumbered]
-    return Series(*([entry.path for entry in entries] for entries in (members, unnumbered, others)))
+    others += [entry for entry in subfolders if _pattern(entry) != longest[0] and _has_saves(entry, longest[0])]
+    return Series(*(list(dict.fromkeys(entry.path for entry in each)) for each in (members, unnumbered, others)))
+
+
+def _has_saves(folder: Input, pattern: str) -> bool:
+    """As the folder of a resumed run has."""
+    return any(_pattern(Input(folder.path / name, folder.scope)) == pattern for name in visible_names(folder))
 
 
 def _kind(entry: Input) -> str:
