@@ -17,7 +17,7 @@ from tensorsmith.storage.base import Storage
 
 _STEP = 128 * KIB  # of input and of output. Both stay in the processor's cache
 _LONGEST_MAGIC = 10
-_SHORT_MEMBER, _STEPS_OF_A_SHORT_MEMBER = 4 * KIB, 100  # a longer one is bounded by what it expands to
+_SHORT_MEMBER, _STEPS_OF_A_SHORT_MEMBER = 4 * KIB, 500  # a longer one is bounded by what it expands to
 _ZSTD = "compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd"
 _WIDEST_ZSTD_WINDOW = 31  # as a power of two. `zstd --long=31` writes it, and it takes memory only as it fills
 

@@ -20,6 +20,7 @@ _NODES, _LIBRARY = 1, 2  # of GraphDef
 _FUNCTIONS, _SIGNATURE, _FUNCTION_NODES = 1, 1, 3  # of the library, and of FunctionDef
 _NAME, _OPERATION, _ATTRIBUTES = 1, 2, 5  # of NodeDef
 _TENSOR = 8  # of AttrValue
+_STEPS_OF_A_NODE = 10
 _VARIABLE_OPERATIONS = ("Variable", "VariableV2", "VarHandleOp")
 
 
@@ -57,6 +58,7 @@ class Graph:
     def _add_node(self, node: Field, prefix: str) -> None:
         wire = self._wire
         names, operations, attributes = wire.grouped(node, _NAME, _OPERATION, _ATTRIBUTES)
+        wire.steps.spend(_STEPS_OF_A_NODE)
         wire.text_bytes.spend(len(prefix))
         name, operation = prefix + wire.text(*names), wire.text(*operations)
         if operation in _VARIABLE_OPERATIONS:
