@@ -31,7 +31,8 @@ sanitize: .venv/.installed-dev
 		tests/engines/test_casts.py tests/engines/test_copies.py tests/streaming/test_comparing.py tests/exchange/test_exchange.py tests/formats/test_gguf.py \
 		tests/streaming/test_statistics.py::test_statistics tests/transforms/test_transforms.py::test_fp8 tests/transforms/test_transforms.py::test_mxfp4 \
 		tests/quantization/test_decoding.py::test_values tests/quantization/test_encoding.py::test_bytes_are_those_of_compressed_tensors \
-		tests/sources/test_expression_kernels.py tests/engines/test_block_encoders.py tests/storage/test_crc32c.py
+		tests/sources/test_expression_kernels.py tests/engines/test_block_encoders.py tests/storage/test_crc32c.py \
+		tests/commands/test_track.py::test_the_figures_are_numpy_s
 
 # Needs Debian's g++-aarch64-linux-gnu and qemu-user.
 CHECKSUMS := -std=c++17 -O3 -ffp-contract=off -fno-trapping-math -fno-math-errno -fno-strict-aliasing -static \
