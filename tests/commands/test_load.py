@@ -18,6 +18,7 @@ import pytest
 import torch
 from nested_objects import Training, assert_same, random_object
 from safetensors.torch import save_file
+from tensorflow_files import write_saved_model
 
 import tensorsmith as ts
 
@@ -214,6 +215,13 @@ def test_plain_pickles(file, protocol):
     assert_same(ts.load(file(pickle.dumps(value, protocol)), "torch"), value)
 
 
+@pytest.mark.parametrize("protocol", range(6))
+def test_types_with_instructions_of_their_own_in_later_protocols(file, protocol):
+    values = [set(), {1, (2, 3)}, frozenset({"a"}), {frozenset({4})}, bytearray(b"\xff"), bytearray(b"\xfe" * 5000)]
+    found = ts.load(file(pickle.dumps(values, protocol)))
+    assert [(type(each), each) for each in found] == [(type(each), each) for each in values]
+
+
 def test_appended_objects_are_entries(file):
     path = file(pickle.dumps({"w": np.ones(1)}) + pickle.dumps([np.zeros(1), "note"]))
     assert_same(ts.load(path), {"w": np.ones(1), "object_1": [np.zeros(1), "note"]})
@@ -274,6 +282,12 @@ def test_a_part_of_a_model_is_a_warning_and_a_selection_is_none(tmp_path, recwar
         ts.load(tmp_path / "model-00001-of-00003.safetensors")
 
 
+def test_a_saved_model_s_graph_is_no_warning(tmp_path, recwarn):
+    folder = write_saved_model(tmp_path, {"w": np.arange(3, dtype="float32")})
+    assert [array.tolist() for array in ts.load(folder).values()] == [[0, 1, 2]]
+    assert not recwarn
+
+
 def test_a_whole_module_gives_its_state_dict(tmp_path):
     model = torch.nn.Sequential(torch.nn.Linear(2, 3, bias=False), torch.nn.Sequential(torch.nn.BatchNorm1d(3)))
     model.register_buffer("unsaved", torch.ones(1), persistent=False)
@@ -290,6 +304,15 @@ def test_classes_that_only_wrap_data_give_the_data(tmp_path):
     frozen = b"cflax.core.frozen_dict\nFrozenDict\n}U\1aK\1s\x85R"
     (tmp_path / "a.pkl").write_bytes(b"\x80\2](" + config + frozen + b"e.")
     assert ts.load(tmp_path / "a.pkl") == [{"lr": 5}, {"a": 1}]
+
+
+def test_a_frozen_dict_has_the_names_of_a_plain_one(file):
+    parameters = pickle.dumps({"dense": {"kernel": np.ones(2)}}, 2)[2:-1]
+    path = file(b"\x80\2}U\6paramscflax.core.frozen_dict\nFrozenDict\n" + parameters + b"\x85Rs.")
+    with ts.open(path) as checkpoint:
+        assert list(checkpoint) == ["params.dense.kernel"]
+        assert checkpoint.origin.foreign_classes == ("flax.core.frozen_dict.FrozenDict",)
+    assert_same(ts.load(path, root="params.dense"), {"kernel": np.ones(2)})
 
 
 def test_torch_load_s_keywords_are_explained():

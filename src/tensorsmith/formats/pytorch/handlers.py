@@ -180,6 +180,12 @@ def _persistent_object(rebuilder: Rebuilder, record: Record) -> Any:
     return record
 
 
+def _frozen_dict(rebuilder: Rebuilder, record: Record) -> Any:
+    """Flax pickles one as a call with a plain dict."""
+    is_usual = len(record.arguments) == 1 and record.state is None
+    return rebuilder.meaning(record.arguments[0]) if is_usual else record
+
+
 def _uninitialized(rebuilder: Rebuilder, record: Record) -> Tensor:
     return Tensor(Absent(opaque("unknown"), "it belongs to a lazy module that was never run"), Layout((), ()))
 
@@ -206,6 +212,7 @@ _HANDLERS: dict[str, Handler] = {
     "torch.nn.parameter.UninitializedParameter": _uninitialized,
     "torch.nn.parameter.UninitializedBuffer": _uninitialized,
     "torch.fx.graph_module.reduce_graph_module": lambda self, record: Annotated(None, record.arguments[0]),
+    "flax.core.frozen_dict.FrozenDict": _frozen_dict,
     "numpy.ma.core._mareconstruct": _masked_array,
     "numpy.frombuffer": arrays.flat_buffer,
     "array.array": arrays.listed_array,
@@ -243,7 +250,7 @@ _IN_ANY_MODULE = {
     "ZNDArrayWrapper": arrays.in_side_file,
 }
 
-_RUN_OTHER_CODE = ("torch.fx.", "torch.distributed.", "jax.", "dill.", "builtins.eval")
+_RUN_OTHER_CODE = ("torch.fx.", "torch.distributed.", "jax.", "flax.", "dill.", "builtins.eval")
 _FAMILIAR = {name for name in _HANDLERS if not name.startswith(_RUN_OTHER_CODE)} | {
     "collections.OrderedDict",
     joblib.WRAPPER,

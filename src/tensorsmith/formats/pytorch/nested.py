@@ -86,7 +86,7 @@ class _Builder(Copier):
         value = values.value_of(record, self._rebuilder, partial(self.copied, place=place))
         if value is not values.UNKNOWN:
             return value
-        if (content := _content_of(record)) is not values.UNKNOWN:
+        if (content := _omegaconf_content(record)) is not values.UNKNOWN:
             return self.copied(content, place)
         if (container := self._container(record, place)) is not None:
             return container
@@ -157,10 +157,8 @@ class _Builder(Copier):
         return whole
 
 
-def _content_of(record: Record) -> Any:
-    """Of an object that only wraps plain data: Flax's FrozenDict, and OmegaConf's nodes, which Hydra's configs are."""
-    if record.name == "flax.core.frozen_dict.FrozenDict" and len(record.arguments) == 1:
-        return record.arguments[0]
+def _omegaconf_content(record: Record) -> Any:
+    """The plain data inside one of OmegaConf's nodes, which Hydra's configs are. UNKNOWN for any other record."""
     state = (fields(record.state) or {}) if record.name.startswith("omegaconf.") else {}
     return state.get("_val", state.get("_content", values.UNKNOWN))
 

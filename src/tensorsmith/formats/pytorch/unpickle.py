@@ -17,13 +17,14 @@ from tensorsmith.base.units import KIB
 from tensorsmith.errors import ArgumentError, FormatError
 from tensorsmith.formats.pytorch import joblib
 from tensorsmith.formats.pytorch.cursor import Cursor
-from tensorsmith.formats.pytorch.records import Blob, Global, Record, decode_value
+from tensorsmith.formats.pytorch.records import Blob, FrozenMembers, Global, Members, Record, decode_value
 from tensorsmith.formats.pytorch.shortcuts import Shortcut
 from tensorsmith.storage.base import Storage
 
 _BLOB_BYTES = 1 * KIB
 _STEPS_AT_ONCE = 16
 _STEPS_OF_AN_OBJECT = 5  # for one that takes several times the memory of a list
+_STEPS_OF_A_CALL = 2  # for one that a single instruction stands for
 _LONGEST_KEY = 1000  # values inside one dict key
 _FIRST_LONG_INDEX = 256  # of the memo. Shortcuts start here, so a small pickle doesn't pay for compiling their patterns
 _MISSES_AT_FIRST, _MISSES_FOR_A_HIT = 1000, 4  # tries of a shortcut that may fail, since no step pays for them
@@ -86,17 +87,20 @@ _SIZED = {  # opcode: (bytes in the length, kind)
     _code(opcode): entry
     for opcode, entry in {
         "\x8c": (1, "text"), "X": (4, "text"), "\x8d": (8, "text"),
-        "C": (1, "bytes"), "B": (4, "bytes"), "\x8e": (8, "bytes"), "\x96": (8, "bytes"),
+        "C": (1, "bytes"), "B": (4, "bytes"), "\x8e": (8, "bytes"),
         "U": (1, "str"), "T": (4, "str"),
     }.items()
 }  # fmt: skip
 _CONSTANTS = {_code("N"): None, _code("\x88"): True, _code("\x89"): False, _code(")"): ()}
 _DICT_CLASSES = frozenset({"collections.OrderedDict", "builtins.dict"})
+_BYTEARRAY = Global("builtins.bytearray")
 _OLD_MODULES = {"__builtin__": "builtins", "copy_reg": "copyreg"}
 _read_u32 = struct.Struct("<I").unpack_from
 
 
 class _Machine:
+    """The stack machine that a pickle is a program for. `pickletools` documents its instructions."""
+
     def __init__(
         self,
         cursor: Cursor,
@@ -115,12 +119,6 @@ class _Machine:
         self._shortcuts = shortcuts
         self._misses_left = _MISSES_AT_FIRST
         self.forgotten = 0  # entries that shortcuts left out of the memo
-
-    def _long_integer(self) -> None:
-        size = self._cursor.integer(4)
-        self._stack.append(
-            self._cursor.integer(size, signed=True) if size < _BLOB_BYTES else self._value(size, "bytes")
-        )
 
     def _since_mark(self) -> list[Any]:
         mark = self._marks.pop()
@@ -212,7 +210,7 @@ class _Machine:
         self.forgotten = skipped.next_index - len(self._memo)
         batches, rest = divmod(skipped.steps - 1, _STEPS_AT_ONCE)  # the fetch is counted already
         self._steps.spend(batches * _STEPS_AT_ONCE)
-        next(islice(counter, rest, rest), None)
+        next(islice(counter, rest, rest), None)  # advances it by `rest`
         return skipped.end
 
     def _leave_shortcuts(self) -> None:
@@ -230,11 +228,11 @@ class _Machine:
         elif opcode in _SIZED:
             length_bytes, kind = _SIZED[opcode]
             self._stack.append(self._value(self._cursor.integer(length_bytes), kind))
-        elif opcode != _code("."):
+        elif opcode == _code("."):  # STOP
+            return False
+        else:
             path, position = self._cursor.storage.path, self._cursor.position - 1
             raise FormatError(f"{path}: the pickle is damaged: opcode {opcode:#04x} at byte {position:,}")
-        else:
-            return False
         return True
 
     def _value(self, size: int, kind: str) -> Blob | bytes | str:
@@ -276,7 +274,8 @@ class _Machine:
         if isinstance(content, Record):
             content = content.entries or content.items
         self._steps.spend(len(content))
-        return [part for pair in (content.items() if isinstance(content, dict) else content) for part in pair[:2]]
+        pairs = content.items() if isinstance(content, dict) else content
+        return [part for pair in pairs for part in pair[:2]]
 
     def _reduce(self) -> Record:
         arguments = self._stack.pop()
@@ -365,9 +364,20 @@ class _Machine:
     def _reference(self, identifier: Any) -> Any:
         return self._persistent(identifier) if self._persistent else Record(None, (identifier,))
 
+    def _long_integer(self) -> Any:
+        size = self._cursor.integer(4)
+        return self._cursor.integer(size, signed=True) if size < _BLOB_BYTES else self._value(size, "bytes")
+
     def _text_integer(self) -> int | bool:
         line = self._cursor.line()
-        return line == b"01" if line in (b"00", b"01") else int(line.rstrip(b"L"))
+        if line in (b"00", b"01"):  # how protocols 0 and 1 write a bool
+            return line == b"01"
+        return int(line.rstrip(b"L"))
+
+    def _bytearray(self) -> Record:
+        """As the call that protocols before 5 write."""
+        self._steps.spend(_STEPS_OF_A_CALL)
+        return Record(_BYTEARRAY, (self._value(self._cursor.integer(8), "bytes"),))
 
     def _quoted_string(self) -> bytes | str:
         self._steps.spend(_STEPS_OF_AN_OBJECT)
@@ -385,61 +395,62 @@ def _pushing(value: Callable[[_Machine], Any]) -> Callable[[_Machine], None]:
 _BY_CHARACTER: dict[str, Callable[[_Machine], object]] = {
     "\x80": lambda m: m._cursor.take(1),  # PROTO
     "\x95": lambda m: m._cursor.take(8),  # FRAME
-    "(": lambda m: m._marks.append(len(m._stack)),
-    "0": _Machine._pop,
-    "1": _Machine._since_mark,
-    "2": _pushing(lambda m: m._stack[-1]),
+    "(": lambda m: m._marks.append(len(m._stack)),  # MARK
+    "0": _Machine._pop,  # POP
+    "1": _Machine._since_mark,  # POP_MARK
+    "2": _pushing(lambda m: m._stack[-1]),  # DUP
     # Numbers and text
-    "K": _pushing(lambda m: m._cursor.integer(1)),
-    "M": _pushing(lambda m: m._cursor.integer(2)),
-    "J": _pushing(lambda m: m._cursor.integer(4, signed=True)),
-    "\x8a": _pushing(lambda m: m._cursor.integer(m._cursor.integer(1), signed=True)),
-    "\x8b": _Machine._long_integer,
-    "I": _pushing(_Machine._text_integer),
-    "L": _pushing(_Machine._text_integer),
-    "G": _pushing(lambda m: struct.unpack(">d", m._cursor.take(8))[0]),
-    "F": _pushing(lambda m: float(m._cursor.line())),
-    "S": _pushing(_Machine._quoted_string),
-    "V": _pushing(lambda m: m._cursor.line().decode("raw-unicode-escape")),
-    "\x97": _Machine._out_of_band,
+    "K": _pushing(lambda m: m._cursor.integer(1)),  # BININT1
+    "M": _pushing(lambda m: m._cursor.integer(2)),  # BININT2
+    "J": _pushing(lambda m: m._cursor.integer(4, signed=True)),  # BININT
+    "\x8a": _pushing(lambda m: m._cursor.integer(m._cursor.integer(1), signed=True)),  # LONG1
+    "\x8b": _pushing(_Machine._long_integer),  # LONG4
+    "I": _pushing(_Machine._text_integer),  # INT
+    "L": _pushing(_Machine._text_integer),  # LONG
+    "G": _pushing(lambda m: struct.unpack(">d", m._cursor.take(8))[0]),  # BINFLOAT
+    "F": _pushing(lambda m: float(m._cursor.line())),  # FLOAT
+    "S": _pushing(_Machine._quoted_string),  # STRING
+    "V": _pushing(lambda m: m._cursor.line().decode("raw-unicode-escape")),  # UNICODE
+    "\x96": _pushing(_Machine._bytearray),  # BYTEARRAY8
+    "\x97": _Machine._out_of_band,  # NEXT_BUFFER
     "\x98": lambda m: None,  # READONLY_BUFFER
     # Containers
-    "t": _pushing(lambda m: tuple(m._since_mark())),
-    "\x85": lambda m: m._tuple(1),
-    "\x86": lambda m: m._tuple(2),
-    "\x87": lambda m: m._tuple(3),
-    "]": _pushing(lambda m: []),
-    "\x8f": _pushing(lambda m: []),  # EMPTY_SET
-    "l": _pushing(_Machine._since_mark),
-    "\x91": _pushing(_Machine._since_mark),  # FROZENSET
-    "a": lambda m: m._extend([m._stack.pop()]),
-    "e": lambda m: m._extend(m._since_mark()),
+    "t": _pushing(lambda m: tuple(m._since_mark())),  # TUPLE
+    "\x85": lambda m: m._tuple(1),  # TUPLE1
+    "\x86": lambda m: m._tuple(2),  # TUPLE2
+    "\x87": lambda m: m._tuple(3),  # TUPLE3
+    "]": _pushing(lambda m: []),  # EMPTY_LIST
+    "\x8f": _pushing(lambda m: Members()),  # EMPTY_SET
+    "l": _pushing(_Machine._since_mark),  # LIST
+    "\x91": _pushing(lambda m: FrozenMembers(m._since_mark())),  # FROZENSET
+    "a": lambda m: m._extend([m._stack.pop()]),  # APPEND
+    "e": lambda m: m._extend(m._since_mark()),  # APPENDS
     "\x90": lambda m: m._extend(m._since_mark()),  # ADDITEMS
-    "}": _pushing(lambda m: {}),
-    "d": _pushing(lambda m: m._set_items({}, m._since_mark())),
-    "s": _Machine._set_item,
-    "u": _Machine._set_marked_items,
+    "}": _pushing(lambda m: {}),  # EMPTY_DICT
+    "d": _pushing(lambda m: m._set_items({}, m._since_mark())),  # DICT
+    "s": _Machine._set_item,  # SETITEM
+    "u": _Machine._set_marked_items,  # SETITEMS
     # The memo
-    "p": lambda m: m._put(int(m._cursor.line())),
-    "q": lambda m: m._put(m._cursor.integer(1)),
-    "r": lambda m: m._put(m._cursor.integer(4)),
-    "\x94": lambda m: m._put(len(m._memo) + m.forgotten),
-    "g": _pushing(lambda m: m._memo[int(m._cursor.line())]),
-    "h": _pushing(lambda m: m._memo[m._cursor.integer(1)]),
-    "j": _pushing(lambda m: m._memo[m._cursor.integer(4)]),
+    "p": lambda m: m._put(int(m._cursor.line())),  # PUT
+    "q": lambda m: m._put(m._cursor.integer(1)),  # BINPUT
+    "r": lambda m: m._put(m._cursor.integer(4)),  # LONG_BINPUT
+    "\x94": lambda m: m._put(len(m._memo) + m.forgotten),  # MEMOIZE
+    "g": _pushing(lambda m: m._memo[int(m._cursor.line())]),  # GET
+    "h": _pushing(lambda m: m._memo[m._cursor.integer(1)]),  # BINGET
+    "j": _pushing(lambda m: m._memo[m._cursor.integer(4)]),  # LONG_BINGET
     # Names and calls
-    "c": _pushing(_Machine._named_global),
-    "\x93": _Machine._stack_global,
-    "\x82": _pushing(lambda m: m._global("copyreg", f"extension_{m._cursor.integer(1)}")),
-    "\x83": _pushing(lambda m: m._global("copyreg", f"extension_{m._cursor.integer(2)}")),
-    "\x84": _pushing(lambda m: m._global("copyreg", f"extension_{m._cursor.integer(4)}")),
-    "R": _pushing(_Machine._reduce),
+    "c": _pushing(_Machine._named_global),  # GLOBAL
+    "\x93": _Machine._stack_global,  # STACK_GLOBAL
+    "\x82": _pushing(lambda m: m._global("copyreg", f"extension_{m._cursor.integer(1)}")),  # EXT1
+    "\x83": _pushing(lambda m: m._global("copyreg", f"extension_{m._cursor.integer(2)}")),  # EXT2
+    "\x84": _pushing(lambda m: m._global("copyreg", f"extension_{m._cursor.integer(4)}")),  # EXT4
+    "R": _pushing(_Machine._reduce),  # REDUCE
     "\x81": _pushing(_Machine._reduce),  # NEWOBJ
-    "\x92": _pushing(_Machine._reduce_with_keywords),
-    "i": _pushing(lambda m: m._old_instance(m._named_global())),
-    "o": _pushing(lambda m: m._old_instance(None)),
-    "b": _Machine._build,
-    "P": _pushing(lambda m: m._reference(m._cursor.line().decode())),
-    "Q": _pushing(lambda m: m._reference(m._stack.pop())),
+    "\x92": _pushing(_Machine._reduce_with_keywords),  # NEWOBJ_EX
+    "i": _pushing(lambda m: m._old_instance(m._named_global())),  # INST
+    "o": _pushing(lambda m: m._old_instance(None)),  # OBJ
+    "b": _Machine._build,  # BUILD
+    "P": _pushing(lambda m: m._reference(m._cursor.line().decode())),  # PERSID
+    "Q": _pushing(lambda m: m._reference(m._stack.pop())),  # BINPERSID
 }
 _HANDLERS = {_code(character): handler for character, handler in _BY_CHARACTER.items()}

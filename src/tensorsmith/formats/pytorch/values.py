@@ -15,7 +15,7 @@ from tensorsmith.base.layout import as_shape
 from tensorsmith.core.nesting.tree import PLAIN, TorchValue
 from tensorsmith.formats.pytorch.numpy_dtypes import is_dtype, numpy_dtype
 from tensorsmith.formats.pytorch.rebuild import Rebuilder
-from tensorsmith.formats.pytorch.records import Global, OldString, Record
+from tensorsmith.formats.pytorch.records import Global, Record
 
 UNKNOWN = object()
 NUMPY_SCALAR = "core.multiarray.scalar"  # as its name ends, in NumPy 1 and 2
@@ -45,19 +45,23 @@ def torch_dtype(name: Global) -> TorchValue | None:
 def value_of(record: Record, rebuilder: Rebuilder, converted: Callable[[Any], Any]) -> Any:
     """UNKNOWN unless the record is one of these calls, in its usual form. `converted` gives an argument's value."""
     if record.name.startswith("numpy."):
-        return _numpy_value(record, rebuilder, converted)
+        return _numpy_value(record, rebuilder)
     if record.name in _CONSTRUCTORS:
         return _constructed(_CONSTRUCTORS[record.name], list(map(converted, record.arguments)), rebuilder)
     match record.name, record.arguments:
         case "builtins.bytearray", _:
-            data = converted(rebuilder.meaning(record))
-            rebuilder.steps.header_bytes.spend(len(data))
-            return bytearray(data)
+            return _loaded_bytes(record, rebuilder)
         case "torch.Size", (tuple() | list() as lengths,) if all(map(_is_length, lengths)):
             return TorchValue("Size", tuple(lengths))
         case "torch.device", (str() as kind, *index) if len(index) < 2 and all(map(_is_length, index)):
             return TorchValue("device", (str(kind), *index))
     return UNKNOWN
+
+
+def _loaded_bytes(pickled: Any, rebuilder: Rebuilder) -> bytearray:
+    storage = rebuilder.stored_bytes(pickled)
+    rebuilder.steps.header_bytes.spend(storage.size)
+    return bytearray(storage.read(0, storage.size))
 
 
 def _is_length(value: Any) -> bool:
@@ -74,7 +78,7 @@ def _constructed(constructor: Callable[..., Any], arguments: list[Any], rebuilde
         return UNKNOWN
 
 
-def _numpy_value(record: Record, rebuilder: Rebuilder, converted: Callable[[Any], Any]) -> Any:
+def _numpy_value(record: Record, rebuilder: Rebuilder) -> Any:
     """A dtype, a scalar or an array of text. An array of numbers is a tensor."""
     if is_dtype(record):
         dtype = _dtype(record)
@@ -94,9 +98,7 @@ def _numpy_value(record: Record, rebuilder: Rebuilder, converted: Callable[[Any]
         return UNKNOWN
     import numpy
 
-    content = data.raw if isinstance(data, OldString) else converted(data)
-    rebuilder.steps.header_bytes.spend(len(content))
-    array: Any = numpy.frombuffer(bytearray(content), dtype)
+    array: Any = numpy.frombuffer(_loaded_bytes(data, rebuilder), dtype)
     return array.reshape(as_shape(shape), order=order)
 
 
