@@ -68,6 +68,12 @@ def test_sorting(cli, state):
     assert cli("inspect", "a.safetensors", "--sort", "max").is_error("--stats")
 
 
+def test_folded_statistics_keep_the_order_that_was_asked_for(cli, tmp_path):
+    ts.save({"fc1": [9.0], "h.0.w": [5.0], "h.1.w": [4.0], "fc2": [1.0]}, tmp_path / "b.safetensors")
+    table = rows(cli("inspect", "b.safetensors", "--stats", "--sort", "max"))
+    assert [row.split()[0] for row in table] == ["fc1", "h.{0..1}.w", "fc2"]
+
+
 def test_statistics_fold_and_an_outlier_stays_apart(cli, state):
     table = {row.split()[0]: row for row in rows(cli("inspect", "a.safetensors", "--stats", "--sort", "max"))}
     assert len(table) == 5

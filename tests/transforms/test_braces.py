@@ -60,12 +60,13 @@ def test_a_folded_row_selects_exactly_its_members(stems, layers, experts, choose
     selected = []
     for row in fold(traits.items()):
         members = list(filter(matcher(printable(row.name)), traits))
-        if row.members == 1:  # which is a name, and may have wildcards of its own
+        if len(row.members) == 1:  # which is a name, and may have wildcards of its own
             assert row.name in members
             members = [row.name]
-        # A name may look like another row, and matches that row too.
-        members = [name for name in members if row.members == 1 or name != row.name]
-        assert [traits[name] for name in members] == [row.traits] * row.members
+        else:  # a name may look like another row, and matches that row too
+            members = [name for name in members if name != row.name]
+        assert sorted(row.members) == members
+        assert {traits[name] for name in members} == {row.traits}
         selected += members
     assert sorted(selected) == sorted(names)
 

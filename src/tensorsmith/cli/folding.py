@@ -1,21 +1,25 @@
 """Folds the names of repeated layers into one, such as `layers.{0..31}.mlp.weight`, which is a glob for just those."""
 
 import re
-from collections.abc import Hashable, Iterable
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Sequence
 from itertools import groupby
-from typing import Generic, NamedTuple, TypeVar
+from typing import Generic, NamedTuple, TypeAlias, TypeVar
 
 Traits = TypeVar("Traits", bound=Hashable)
+# The start of a name, its end that is a glob already, its traits and its members.
+_Row: TypeAlias = tuple[str, str, Traits, Sequence[str]]
 
+FOLDABLE_NUMBER = "0|[1-9][0-9]{0,8}"  # a set of numbers has no way to spell a leading zero
 # The last number that is a whole part of a name, so that `fc1` and `fc2` stay apart, with what is around it.
-_LAST_NUMBER = re.compile(r"(.*[./_]|)(0|[1-9][0-9]{0,8})([./_].*|)", re.DOTALL)
+_LAST_NUMBER = re.compile(rf"(.*[./_]|)({FOLDABLE_NUMBER})([./_].*|)", re.DOTALL)
 _SPECIAL = re.compile(r"[*?\[{]")  # to a glob, where brackets make them plain
 
 
 class Fold(NamedTuple, Generic[Traits]):
     name: str
     traits: Traits
-    members: int
+    members: Sequence[str]  # the names that it stands for
 
 
 def as_set(numbers: list[int]) -> str:
@@ -32,28 +36,29 @@ def naturally(name: str) -> list[str]:
 
 
 def _escaped(name: str) -> str:
-    return _SPECIAL.sub(lambda match: f"[{match[0]}]", name)
+    return _SPECIAL.sub(r"[\g<0>]", name) if _SPECIAL.search(name) else name
 
 
-def _unescaped(glob: str) -> str:
-    return re.sub(r"\[(.)]", r"\1", glob) if "[" in glob else glob
+def _with_last_number_folded(rows: Iterable[_Row[Traits]]) -> list[_Row[Traits]]:
+    # By all that is around the number. Without one, None is before it, since "" is before that of `0.weight`.
+    groups: dict[tuple[str | None, str, str, Traits], tuple[list[int], list[str]]] = defaultdict(lambda: ([], []))
+    for start, end, traits, members in rows:
+        if match := _LAST_NUMBER.fullmatch(start):
+            before, number, after = match.groups()
+            numbers, names = groups[before, after, end, traits]
+            numbers.append(int(number))
+        else:
+            _, names = groups[None, start, end, traits]
+        names += members
+    return [
+        (before or "", as_set(numbers) + _escaped(after) + end, traits, names)
+        for (before, after, end, traits), (numbers, names) in groups.items()
+    ]
 
 
 def fold(entries: Iterable[tuple[str, Traits]]) -> list[Fold[Traits]]:
     """Names fold only if their traits are equal, and a folded name stands for exactly its members."""
-    # A row is the start of a name, its end that is folded already, its traits and its members.
-    rows: Iterable[tuple[str, str, Traits, int]] = ((_escaped(name), "", traits, 1) for name, traits in entries)
-    while True:  # each round folds the innermost number that is left
-        groups: dict[tuple[str | None, str, str, Traits, int], list[int]] = {}
-        for start, end, traits, members in rows:
-            if match := _LAST_NUMBER.fullmatch(start):
-                before, number, after = match.groups()
-                groups.setdefault((before, after, end, traits, members), []).append(int(number))
-            else:
-                groups[None, start, end, traits, members] = []  # "" would be the start of `0.weight`
-        rows = [
-            (before or "", as_set(numbers) + after + end, traits, members * (len(numbers) or 1))
-            for (before, after, end, traits, members), numbers in groups.items()
-        ]
-        if not any(start for start, *_ in rows):
-            return [Fold(glob if count > 1 else _unescaped(glob), traits, count) for _, glob, traits, count in rows]
+    rows = _with_last_number_folded((name, "", traits, (name,)) for name, traits in entries)
+    while any(start for start, *_ in rows):
+        rows = _with_last_number_folded(rows)
+    return [Fold(glob if len(members) > 1 else members[0], traits, members) for _, glob, traits, members in rows]

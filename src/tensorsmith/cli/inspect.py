@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import math
-import re
 from argparse import Namespace
 from collections.abc import Iterator, Sequence
 from functools import reduce
 from itertools import chain
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from tensorsmith.base.text import figure, printable, shortened, without_secrets
 from tensorsmith.base.units import counted, format_size
@@ -18,10 +17,6 @@ from tensorsmith.cli.progress import progress_bar
 from tensorsmith.cli.text import print_json, print_table, section, table
 from tensorsmith.commands.listing import Listing, Traits
 from tensorsmith.errors import ArgumentError
-from tensorsmith.transforms.patterns import matcher
-
-if TYPE_CHECKING:
-    from tensorsmith.streaming.statistics import Summary
 
 _ORDERS = ("name", "size", "max", "std")
 _STATISTICS = ("min", "max", "mean", "std", "zeros", "nan", "inf")
@@ -60,28 +55,30 @@ def run(options: Namespace) -> int:
     _refuse_conflicts(options)
     with progress_bar("Reading") as progress:
         listing = Listing.of(**keywords(options, without=("json", "unfold", "depth", "sort")), progress=progress)
-    if options.sort:
-        listing.sort(
-            lambda name: _sort_key(options.sort, name, listing.checkpoint[name].nbytes, listing.summaries.get(name))
-        )
-    if not options.json:
-        _print(listing, options)
-    elif options.depth:
-        from tensorsmith.cli.tree import Branch
-
-        print_json(
-            listing.outline() | {"tree": Branch.of(listing.checkpoint, options.depth).as_dicts()}, listing.entries()
-        )
+    if order := options.sort:
+        listing.sort(lambda name: _sort_key(order, name, listing))
+    if options.json:
+        _print_json(listing, options.depth)
     else:
-        print_json(listing.outline(), listing.entries())
+        _print(listing, options)
     return 0
 
 
-def _sort_key(order: str, name: str, nbytes: int, summary: Summary | None) -> Any:
+def _print_json(listing: Listing, depth: int | None) -> None:
+    outline = listing.outline()
+    if depth:
+        from tensorsmith.cli.tree import Branch
+
+        outline["tree"] = Branch.of(listing.checkpoint, depth).as_dicts()
+    print_json(outline, listing.entries())
+
+
+def _sort_key(order: str, name: str, listing: Listing) -> Any:
     if order == "name":
         return naturally(name)
     if order == "size":
-        return -nbytes
+        return -listing.checkpoint[name].nbytes
+    summary = listing.summaries.get(name)
     if summary is None:
         return 1  # after all others
     if summary.nans or summary.infinities:
@@ -110,24 +107,18 @@ def _row(entry: Entry, count: int | None, statistics: Sequence[str]) -> list[str
 
 def _folded_entries(listing: Listing) -> list[tuple[Entry, int]]:
     """With how many tensors each stands for, whose values its statistics cover. An outlier stays apart."""
-    if not listing.summaries:
-        folds = fold(zip(listing.checkpoint, listing.traits, strict=True))
-        return [({"name": name, **traits.as_dict()}, members) for name, traits, members in folds]
-    alike: dict[tuple[Traits, str], list[str]] = {}
-    for name, traits in zip(listing.checkpoint, listing.traits, strict=True):
-        alike.setdefault((traits, name if name in listing.outliers else re.sub("[0-9]+", "", name)), []).append(name)
+    outliers, summaries = listing.outliers, listing.summaries
+    named = zip(listing.checkpoint, listing.traits, strict=True)
+    folds = fold((name, traits.unshared() if name in outliers else traits) for name, traits in named)
     entries = []
-    for (traits, _), names in alike.items():
-        for glob, _, members in fold((name, None) for name in names):
-            own = [glob] if members == 1 else list(filter(matcher(glob), names))
-            entry = {"name": glob, **traits.as_dict()}
-            if own[0] in listing.summaries:
-                entry |= reduce(lambda a, b: a.then(b), (listing.summaries[name] for name in own)).as_dict(
-                    traits.example
-                )
-            if glob in listing.outliers:
-                entry["outlier"] = listing.outliers[glob]
-            entries.append((entry, members))
+    for glob, traits, members in folds:
+        entry = {"name": glob, **traits.as_dict()}
+        if members[0] in summaries:
+            summary = reduce(lambda a, b: a.then(b), (summaries[name] for name in members))
+            entry |= summary.as_dict(traits.example)
+        if members[0] in outliers:
+            entry["outlier"] = outliers[members[0]]
+        entries.append((entry, len(members)))
     return entries
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tensorsmith.base.units import format_size
-from tensorsmith.cli.folding import as_set, naturally
+from tensorsmith.cli.folding import FOLDABLE_NUMBER, as_set, naturally
 from tensorsmith.core.checkpoint import Checkpoint
 
 COLUMNS = ("name", "tensors", "elements", "size", "share")
@@ -66,18 +66,16 @@ class Branch:
         return rows_under(self, "", 1)
 
     def _form(self) -> Hashable:
-        return (
-            self.tensors,
-            self.elements,
-            self.nbytes,
-            tuple((name, each._form()) for name, each in self.children.items()),
-        )
+        """Equal for branches that are alike at every depth."""
+        children = tuple((name, each._form()) for name, each in self.children.items())
+        return self.tensors, self.elements, self.nbytes, children
 
     def _folded(self) -> list[tuple[str, Branch, int]]:
         """Its children, each with how many it stands for. Numbered ones that are alike are one."""
         groups: dict[Hashable, list[str]] = {}
         for name, child in self.children.items():
-            groups.setdefault(child._form() if re.fullmatch("0|[1-9][0-9]{0,8}", name) else name, []).append(name)
+            key = child._form() if re.fullmatch(FOLDABLE_NUMBER, name) else name
+            groups.setdefault(key, []).append(name)
         return [
             (as_set(list(map(int, names))) if len(names) > 1 else names[0], self.children[names[0]], len(names))
             for names in groups.values()

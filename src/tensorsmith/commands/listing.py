@@ -52,11 +52,11 @@ class QuantizedWeight(NamedTuple):
         if weight is None or weight.scheme.decode is None or weight.names[0] != name:
             return None
         shape = None
-        with suppress(ArgumentError, FormatError):
-            shape = weight.scheme.shape(weight) if all(map(checkpoint.__contains__, weight.names)) else None
-        return cls(
-            weight.scheme.label, shape, sum(checkpoint[each].nbytes for each in weight.names if each in checkpoint)
-        )
+        present = [checkpoint[each] for each in weight.names if each in checkpoint]
+        if len(present) == len(weight.names):
+            with suppress(ArgumentError, FormatError):
+                shape = weight.scheme.shape(weight)
+        return cls(weight.scheme.label, shape, sum(part.nbytes for part in present))
 
     @property
     def bits(self) -> float | None:
@@ -71,6 +71,10 @@ class Traits:
         self.example = tensor
         self.weight = weight
         self.count = 0
+
+    def unshared(self) -> Traits:
+        """A copy, which is equal to no other."""
+        return Traits(self.example, self.weight)
 
     def as_dict(self) -> dict[str, Any]:
         tensor = self.example
@@ -139,17 +143,20 @@ class Listing:
         refuse_expansion(self.checkpoint, tensors)
         executor.expect(sum(tensor.nbytes for tensor in tensors) * (hash + stats))
         if stats:
-            from tensorsmith.commands.outliers import outliers
-            from tensorsmith.streaming.statistics import summarize
+            self._summarize([tensor for tensor in tensors if kernels.can_decode(tensor.dtype)], executor)
+        if hash:
+            for start in range(0, len(tensors), _HASHES_AT_ONCE):
+                some = tensors[start : start + _HASHES_AT_ONCE]
+                self._digests.update(zip((each.name for each in some), _digests(some, executor), strict=True))
 
-            decodable = [tensor for tensor in tensors if kernels.can_decode(tensor.dtype)]
-            names = [str(each.name) for each in decodable]
-            self.summaries = dict(zip(names, summarize(decodable, executor), strict=True))
-            weights = (name for name in names if self.checkpoint[name].dtype.kind in ("float", "complex", "quantized"))
-            self.outliers = outliers({name: self.summaries[name] for name in weights})
-        for start in range(0, len(tensors), _HASHES_AT_ONCE) if hash else ():
-            some = tensors[start : start + _HASHES_AT_ONCE]
-            self._digests.update(zip((each.name for each in some), _digests(some, executor), strict=True))
+    def _summarize(self, tensors: list[Tensor], executor: Executor) -> None:
+        from tensorsmith.commands.outliers import outliers
+        from tensorsmith.streaming.statistics import summarize
+
+        names = [str(each.name) for each in tensors]
+        self.summaries = dict(zip(names, summarize(tensors, executor), strict=True))
+        weights = (name for name in names if self.checkpoint[name].dtype.kind in ("float", "complex", "quantized"))
+        self.outliers = outliers({name: self.summaries[name] for name in weights})
 
     @property
     def has_hashes(self) -> bool:

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import math
-import re
 from collections.abc import Iterator, Mapping
 from statistics import median
 
 from tensorsmith.base.text import figure
+from tensorsmith.commands.numbering import kind_of
 from tensorsmith.streaming.statistics import Summary
 
 _TIMES_ITS_KIND = 10
@@ -38,7 +38,7 @@ def outliers(summaries: Mapping[str, Summary]) -> dict[str, str]:
     """A remark for each. Tensors are of a kind if their names differ only in numbers."""
     kinds: dict[str, list[str]] = {}
     for name in summaries:
-        kinds.setdefault(re.sub(r"(?<![^./_])\d+(?![^./_])", "", name), []).append(name)
+        kinds.setdefault(kind_of(name), []).append(name)
     found: dict[str, str] = {}
     for names in kinds.values():
         peers = [summaries[name] for name in names] if len(names) >= _LEAST_OF_A_KIND else [Summary()]

@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import math
-import re
 from collections.abc import Iterable, Sequence
 
 from tensorsmith.base.text import as_html, figure, shortened
 from tensorsmith.commands.diff.report import COLUMNS, Diff, TensorDiff
+from tensorsmith.commands.numbering import kind_of, layer_of
 from tensorsmith.commands.pages import RAMP, filled_page
-
-_NUMBER = re.compile(r"(?<![^./_])[0-9]{1,9}(?![^./_])")
 
 
 class _Scale:
@@ -39,8 +37,8 @@ def _map(entries: Sequence[TensorDiff], scale: _Scale) -> str:
     """A name's first number is its layer. Further numbers, such as experts', share a cell that shows the worst."""
     kinds: dict[str, dict[int | None, TensorDiff]] = {}
     for entry in entries:
-        layer = int(match[0]) if (match := _NUMBER.search(entry.name)) else None
-        row = kinds.setdefault(_NUMBER.sub("*", entry.name), {})
+        layer = layer_of(entry.name)
+        row = kinds.setdefault(kind_of(entry.name), {})
         row[layer] = max(row.get(layer, entry), entry, key=lambda each: each.severity)
     layers = sorted({layer for row in kinds.values() for layer in row if layer is not None})
     columns: list[int | None] = [None, *layers] if any(None in row for row in kinds.values()) else [*layers]
@@ -73,17 +71,20 @@ def render(report: Diff) -> str:
     metadata = [
         f"{key}: {shortened(repr(a), 200)} against {shortened(repr(b), 200)}" for key, (a, b) in report.metadata.items()
     ]
+    sections = (
+        _section("Hints", report.hints),
+        _section("Only in A", report.only_in_a),
+        _section("Only in B", report.only_in_b),
+        _section("Left out", report.left_out),
+        _section("Metadata that differs", metadata, is_open=False),
+    )
     return filled_page(
         __package__,
         verdict=report.verdict,
         is_good=report.equal,
         a=as_html(report.a),
         b=as_html(report.b),
-        sections=_section("Hints", report.hints)
-        + _section("Only in A", report.only_in_a)
-        + _section("Only in B", report.only_in_b)
-        + _section("Left out", report.left_out)
-        + _section("Metadata that differs", metadata, is_open=False),
+        sections="".join(sections),
         map=_map(report.tensors, scale),
         low=f"{10**scale.low:.2g}",
         high=f"{10**scale.high:.2g}",
