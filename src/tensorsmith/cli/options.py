@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import Any, NoReturn
 
 from tensorsmith.base.text import without_secrets
-from tensorsmith.errors import ArgumentError, near
+from tensorsmith.errors import ArgumentError, near, suggestion
 from tensorsmith.jobs.options import OPTIONS, Option, Reading, declared
 
 SELECTION = ("root", "include", "exclude")
@@ -46,8 +46,15 @@ class Parser(argparse.ArgumentParser):
     def choices_of(self, option: str) -> list[str]:
         return list(self._option_string_actions[option].choices or ()) if option in self.options else []
 
-    def error(self, message: str) -> NoReturn:
-        raise ArgumentError(f"{without_secrets(message)}. See `{self.prog} --help`.")
+    def error(self, message: str, hint: str = "") -> NoReturn:
+        raise ArgumentError(f"{without_secrets(message)}.{hint} See `{self.prog} --help`.")
+
+    def _check_value(self, action: argparse.Action, value: Any) -> None:
+        """argparse's check of a command or a choice, which suggests none before Python 3.14."""
+        try:
+            super()._check_value(action, value)
+        except argparse.ArgumentError as error:
+            self.error(str(error), suggestion(str(value).lower(), action.choices or ()))
 
     def parse(self, arguments: list[str]) -> argparse.Namespace:
         """Options may come between the positional arguments, and a value may start like a negative number."""
@@ -61,9 +68,7 @@ class Parser(argparse.ArgumentParser):
             name = unknown[0].partition("=")[0]
             is_output = name in ("-o", "--out", "--output") and "destination" in options
             hint = " The output is the argument DST, with no flag." if is_output else self._suggestion(name)
-            raise ArgumentError(
-                f"unrecognized arguments: {without_secrets(' '.join(unknown))}.{hint} See `{self.prog} --help`."
-            )
+            self.error(f"unrecognized arguments: {' '.join(unknown)}", hint)
         return options
 
     def _suggestion(self, flag: str) -> str:

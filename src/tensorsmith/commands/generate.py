@@ -14,7 +14,7 @@ from tensorsmith.commands.open import open
 from tensorsmith.core.checkpoint import Checkpoint, Origin, tie_aliases
 from tensorsmith.core.tensor import Tensor
 from tensorsmith.dtype import DTYPES, DType, DTypeLike, as_dtype
-from tensorsmith.errors import ArgumentError
+from tensorsmith.errors import ArgumentError, suggestion
 from tensorsmith.jobs.keywords import taking
 from tensorsmith.jobs.opening import opened
 from tensorsmith.jobs.options import Writing
@@ -68,7 +68,9 @@ def _parse_fill(text: str) -> tuple[str, list[float]]:
     """`normal`, `normal:0,0.02` or `normal:std=0.02`."""
     kind, _, given = text.strip().lower().replace("(", ":").removesuffix(")").partition(":")
     if kind not in _PARAMETERS:
-        raise ArgumentError(f"the fill is one of {', '.join(_PARAMETERS)}, not {text!r}")
+        raise ArgumentError(
+            f"the fill is one of {', '.join(_PARAMETERS)}, not {text!r}.{suggestion(kind, _PARAMETERS)}"
+        )
     values: dict[str, float] = dict(_PARAMETERS[kind])
     names = list(values)
     try:
@@ -117,7 +119,8 @@ def generate(
     `dtype` is for the tensors that name none. A tensor's values depend only on the fill, the seed, and
     its own name, size and dtype. The other options are those of `save`.
     """
-    (kind, values), default = _parse_fill(fill), as_dtype(dtype)
+    kind, values = _parse_fill(fill)
+    default = as_dtype(dtype)
     if not isinstance(seed, int) or not 0 <= seed < 2**64:
         raise ArgumentError(f"the seed is an integer from 0 to 2^64 - 1, not {seed!r}")
     wanted: list[tuple[str, Shape, DType]] = []
