@@ -20,6 +20,9 @@ from tensorsmith.models.model import Model, Requested
 from tensorsmith.streaming.executor import Executor
 from tensorsmith.transforms.nesting import with_union_noted
 
+# How the notes begin on what lies beside any such model, and is no part of its weights.
+_ROUTINE_NOTES = (TRAINING_STATE_NOTE, "the graph in ", "TensorFlow's graph of ")
+
 
 @taking(Loading)
 def load(
@@ -48,8 +51,8 @@ def load(
 
 
 def _is_expected(note: str) -> bool:
-    """A call has no summary line, so any other note is a warning."""
-    return isinstance(note, Requested) or note.startswith(TRAINING_STATE_NOTE)
+    """Whether the caller asked for it, or it is routine. A call has no summary line, so any other is a warning."""
+    return isinstance(note, Requested) or note.startswith(_ROUTINE_NOTES)
 
 
 def _torch_for(framework: str) -> Any:
