@@ -43,7 +43,9 @@ def _read(tensors: list[Tensor], executor: Executor) -> list[Update | str | None
         return str(error)
 
     def merge(a: Update | str, b: Update | str) -> Update | str:
-        return a if isinstance(a, str) else b if isinstance(b, str) else a.then(b)
+        if isinstance(a, str):
+            return a
+        return b if isinstance(b, str) else a.then(b)
 
     return scan(Singly(tensors), measure, merge, executor, on_error=explain)
 
@@ -104,9 +106,11 @@ def _other_members(checkpoint: Checkpoint, done: Iterable[Checked], executor: Ex
             continue
         with Scope() as scope, suppress(TensorsmithError):  # a file that can't be opened is a finding already
             archive = Input(path, scope).archive
-            for name in archive.names if archive else ():
+            if not archive:
+                continue
+            for name in archive.names:
                 try:
-                    if archive and (str(path), name) not in known and (checked := checked_under(archive.open(name))):
+                    if (str(path), name) not in known and (checked := checked_under(archive.open(name))):
                         _check_member(checked, executor)
                 except FormatError as error:
                     yield Finding("checksum", None, str(error))
@@ -131,10 +135,8 @@ def findings(checkpoint: Checkpoint, whole: Checkpoint, executor: Executor) -> I
             except UnreachableError:
                 raise
             except (FormatError, StorageError):
-                yield from (
-                    Finding("checksum", name, f"its {checked.kind.part} {checked.name!r} fails its CRC checksum")
-                    for name in names
-                )
+                message = f"its {checked.kind.part} {checked.name!r} fails its CRC checksum"
+                yield from (Finding("checksum", name, message) for name in names)
     if len(checkpoint) == len(whole):
         yield from _other_members(checkpoint, users, executor)
     for name, tensor in checkpoint.items():

@@ -9,10 +9,9 @@ from typing import NamedTuple
 
 from tensorsmith.base import limits
 from tensorsmith.base.scope import Scope
-from tensorsmith.errors import FormatError, StorageError, UnknownFormatError, UnreachableError
+from tensorsmith.errors import StorageError, UnreachableError
 from tensorsmith.formats.base import Input
-from tensorsmith.formats.names import INDEX, WEIGHTS, is_compressed_model, is_packed_model, is_training_state
-from tensorsmith.formats.unknown import failed_download, is_foreign
+from tensorsmith.formats.names import INDEX, WEIGHTS, is_compressed_model, is_packed_model
 from tensorsmith.storage.places import Place
 
 _OTHER_CHECKPOINTS = re.compile(
@@ -20,8 +19,6 @@ _OTHER_CHECKPOINTS = re.compile(
     r"|(^|/)checkpoint_\d+$",
     re.IGNORECASE,
 )
-# With another name, such as `.bin` or `.ckpt`, a file may be sound in a format that we don't know.
-_KNOWN_FORMAT = re.compile(r"(\.(safetensors|sft|pth?|gguf|np[yz]|h5|hdf5|json)|(pytorch|adapter)_model.*\.bin)$")
 _BESIDE_A_SAVED_MODEL = ("fingerprint.pb", "keras_metadata.pb")
 _PACKAGES = "site-packages"  # where a .pth is a list of paths
 
@@ -38,20 +35,6 @@ def identity(path: Place) -> Place:
         return path.resolve() if isinstance(path, Path) else path
     except (OSError, RuntimeError):  # a link to itself
         return path
-
-
-def is_damaged(file: Input, error: FormatError) -> bool:
-    """For a file that can't be opened: whether that shows damage, rather than a format that we don't read."""
-    name = file.path.name.lower()
-    if failed_download(file):
-        return True
-    # Other programs extend the pickle format. A pickle that still has its end mark wasn't cut short.
-    if name.endswith((".pkl", ".pickle", ".joblib")) and file.storage.read(file.storage.size - 1, 1) == b".":
-        return False
-    if not isinstance(error, UnknownFormatError):
-        return True
-    promises_format = _KNOWN_FORMAT.search(name) or (is_training_state(name) and name.endswith((".bin", ".pkl")))
-    return bool(promises_format) and not is_foreign(file)
 
 
 def is_checkpoint(name: str) -> bool:

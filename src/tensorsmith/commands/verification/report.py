@@ -36,7 +36,8 @@ class Verification:
         extent = f" in {counted(self.tensors, 'tensor')} ({format_size(self.nbytes)})" if self.tensors else ""
         if self.tensors and self._checkpoints > 1:
             extent += f" of {self._checkpoints:,} checkpoints"
-        return f"{'OK: no faults' if self.ok else 'FAULTY: ' + counted(len(self.faults), 'fault')}{warnings}{extent}"
+        start = "OK: no faults" if self.ok else f"FAULTY: {counted(len(self.faults), 'fault')}"
+        return f"{start}{warnings}{extent}"
 
     def rows(self) -> list[list[str]]:
         findings = (("fault", self.faults), ("warning", self.warnings))
@@ -52,4 +53,5 @@ class Verification:
         }
 
     def _repr_html_(self) -> str:
-        return notebook_table(self.verdict, ("", "tensor", "finding"), rows := self.rows(), len(rows))
+        rows = self.rows()
+        return notebook_table(self.verdict, ("", "tensor", "finding"), rows, len(rows))

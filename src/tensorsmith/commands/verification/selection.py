@@ -10,6 +10,8 @@ from tensorsmith.models.model import Miss, Model
 from tensorsmith.transforms.parts import mark_parts
 from tensorsmith.transforms.patterns import Misses
 
+_ROOT = ("root", "")  # its key among the misses
+
 
 class Selection:
     """A root or a pattern is a mistake only if it matches in none of the checkpoints."""
@@ -35,9 +37,10 @@ class Selection:
         try:
             selected = steps.apply(steps.SOURCE_STEPS, model, self._spec)
         except ArgumentError as error:
-            self._misses.add([(("root", ""), Miss(True, str(error).__str__))])
+            message = str(error)  # without the frames that hold the index
+            self._misses.add([(_ROOT, Miss(True, lambda: message))])
             return None
-        self._misses.add([(("root", ""), None), *selected.misses.items()])
+        self._misses.add([(_ROOT, None), *selected.misses.items()])
         return None if self._spec.option("include") and not selected else selected
 
     def refuse_mistakes(self) -> None:
