@@ -21,10 +21,17 @@ def completions(line: str) -> list[str]:
     words, last = line.split()[1:], ""
     if words and not line.endswith(" "):
         last = words.pop()
-    offered = [] if words else list(COMMANDS)
-    if words and words[0] in COMMANDS:
-        import_module(f"tensorsmith.cli.{words[0]}").add_arguments(parser := Parser(""))
-        offered = (
-            sorted(parser.options) if last.startswith("-") else _VALUES.get(words[-1]) or parser.choices_of(words[-1])
-        )
-    return [word for word in offered if word.startswith(last)]
+    return [word for word in _offered(words, is_option=last.startswith("-")) if word.startswith(last)]
+
+
+def _offered(words: list[str], *, is_option: bool) -> list[str]:
+    """What may follow these whole words."""
+    if not words:
+        return list(COMMANDS)
+    if words[0] not in COMMANDS:
+        return []
+    parser = Parser("")
+    import_module(f"tensorsmith.cli.{words[0]}").add_arguments(parser)
+    if is_option:
+        return sorted(parser.options)
+    return _VALUES.get(words[-1]) or parser.choices_of(words[-1])

@@ -34,27 +34,26 @@ def add_arguments(parser: Parser) -> None:
     )
 
 
+def _quoted(value: str | None) -> str:
+    return "nothing" if value is None else shortened(repr(value), 50)
+
+
 def _render(report: Diff, show_all: bool) -> str:
     changed = [each for each in report.tensors if each.status != "equal" or each.dtype_a != each.dtype_b]
     changed = replace(report, tensors=tuple(changed)).worst_first()
     shown = changed if show_all else changed[:_WORST_SHOWN]
-    rest = f"\nand {len(changed) - len(shown):,} more; --all shows them" if len(shown) < len(changed) else ""
-    metadata = [
-        [key, " against ".join("nothing" if value is None else shortened(repr(value), 50) for value in values)]
-        for key, values in report.metadata.items()
-    ]
     flag = None if show_all else "--all"
-    return "\n\n".join(
-        [
-            report.verdict,
-            *([table([COLUMNS, *(each.cells() for each in shown)], "<<>><>>>><") + rest] if shown else []),
-            *section("Hints", [[hint] for hint in report.hints], flag),
-            *section("Only in A", [[name] for name in report.only_in_a], flag),
-            *section("Only in B", [[name] for name in report.only_in_b], flag),
-            *section("Left out", [[note] for note in report.left_out], flag),
-            *section("Metadata, which doesn't count as a difference", metadata, flag),
-        ]
-    )
+    metadata = [[key, " against ".join(map(_quoted, values))] for key, values in report.metadata.items()]
+    parts = [report.verdict]
+    if shown:
+        rest = f"\nand {len(changed) - len(shown):,} more; --all shows them" if len(shown) < len(changed) else ""
+        parts.append(table([COLUMNS, *(each.cells() for each in shown)], "<<>><>>>><") + rest)
+    parts += section("Hints", [[hint] for hint in report.hints], flag)
+    parts += section("Only in A", [[name] for name in report.only_in_a], flag)
+    parts += section("Only in B", [[name] for name in report.only_in_b], flag)
+    parts += section("Left out", [[note] for note in report.left_out], flag)
+    parts += section("Metadata, which doesn't count as a difference", metadata, flag)
+    return "\n\n".join(parts)
 
 
 def run(options: Namespace) -> int:

@@ -26,6 +26,15 @@ def add_arguments(parser: Parser) -> None:
     parser.add_examples("model.pt lm_head.weight --slice '0:4, :8'", "model-folder/ lm_head.weight --plot head.png")
 
 
+def _labels(edges: list[float]) -> list[str]:
+    """With as few digits as tell them apart. 17 do for any float64."""
+    for digits in range(4, 18):
+        labels = [f"{edge:.{digits}g}" for edge in edges]
+        if len(set(labels)) == len(set(edges)):
+            break
+    return labels
+
+
 def _histogram(preview: Preview) -> str:
     low, high, group = preview.stats["min"], preview.stats["max"], len(preview.counts) // _BARS
     counts = [sum(preview.counts[start : start + group]) for start in range(0, len(preview.counts), group)]
@@ -33,11 +42,8 @@ def _histogram(preview: Preview) -> str:
     edges = [low * (1 - n / len(counts)) + high * (n / len(counts)) for n in range(len(counts) + 1)]
     # Rounded up, so that a single outlier has a mark.
     bars = ["#" * -(-count * _LONGEST_BAR // max(counts)) for count in counts]
-    digits = next((n for n in range(4, 17) if len({f"{edge:.{n}g}" for edge in edges}) == len(set(edges))), 17)
-    rows = (
-        [f"{edges[n]:.{digits}g}", "to", f"{edges[n + 1]:.{digits}g}", f"{count:,}", bars[n]]
-        for n, count in enumerate(counts)
-    )
+    labels = _labels(edges)
+    rows = ([labels[n], "to", labels[n + 1], f"{count:,}", bars[n]] for n, count in enumerate(counts))
     return table(rows, "><>><")
 
 
@@ -47,6 +53,8 @@ def run(options: Namespace) -> int:
     with progress_bar("Reading") as progress:
         preview = ts.show(**keywords(options), progress=progress)
     stats = "  ".join(f"{key} {figure(value)}" for key, value in preview.stats.items() if key != "overflows_float16")
-    parts = [printable(preview.title), preview.text, stats, *([_histogram(preview)] if any(preview.counts) else [])]
+    parts = [printable(preview.title), preview.text, stats]
+    if any(preview.counts):
+        parts.append(_histogram(preview))
     print("\n\n".join(parts))
     return 0

@@ -37,9 +37,9 @@ def add_destination(parser: Parser) -> None:
     parser.add_argument("destination", metavar="DST", help=help)
 
 
-def add_by_task(parser: Parser, keywords: type) -> None:
-    """Those of a group in `jobs/options.py`."""
-    wanted = declared(keywords)
+def add_by_task(parser: Parser, group: type) -> None:
+    """The options of a group in `jobs/options.py`, each under its task."""
+    wanted = declared(group)
     for task, names in _TASKS.items():
         parser.add_options([name for name in names if name in wanted], task)
 

@@ -33,6 +33,12 @@ def _as_matrix(tensor: Tensor) -> tuple[int, int]:
     return (lengths[0], prod(lengths[1:])) if len(lengths) > 1 else (1, tensor.size)
 
 
+def _cells_under(start: int, length: int, block: int) -> tuple[slice, list[int]]:
+    """Along one axis: the cells that a range of elements touches, and where in that range each begins."""
+    first, last = start // block, (start + length - 1) // block
+    return slice(first, last + 1), [max(0, cell * block - start) for cell in range(first, last + 1)]
+
+
 def heat_map(tensor: Tensor, executor: Executor) -> NDArray[Any]:
     """Each cell has the value of largest magnitude in its block, so that an outlier or a NaN stays visible."""
     import numpy
@@ -49,13 +55,8 @@ def heat_map(tensor: Tensor, executor: Executor) -> NDArray[Any]:
             left: NDArray[Any] = numpy.frombuffer(chunk, values.dtype.numpy())
             for corner, extent in boxes_of_range(shape, start, stop):
                 box, left = left[: prod(extent)].reshape(extent), left[prod(extent) :]
-                place = tuple(
-                    slice(at // n, (at + e - 1) // n + 1) for at, e, n in zip(corner, extent, blocks, strict=True)
-                )
-                rows, columns = (
-                    (numpy.arange(part.start, part.stop) * n - at).clip(0)
-                    for part, n, at in zip(place, blocks, corner, strict=True)
-                )
+                (row_cells, rows), (column_cells, columns) = map(_cells_under, corner, extent, blocks)
+                place = row_cells, column_cells
                 for extreme, totals in ((numpy.maximum, highest), (numpy.minimum, lowest)):
                     reduced = extreme.reduceat(extreme.reduceat(abs(box) if is_complex else box, columns, 1), rows, 0)
                     with lock:
@@ -78,16 +79,15 @@ class Picture:
     def draw(self, tensor: Tensor, title: str, summary: Summary, counts: list[int], executor: Executor) -> None:
         if not tensor.size:
             raise ArgumentError("there is nothing to plot: the tensor has no elements")
-        cells, (rows, columns) = heat_map(tensor, executor), _as_matrix(tensor)
-        figure = require("matplotlib.figure", "plot", "plotting").Figure(
-            figsize=(11, 4.5), dpi=110, layout="constrained"
-        )
+        cells = heat_map(tensor, executor)
+        rows, columns = _as_matrix(tensor)
+        figures = require("matplotlib.figure", "plot", "plotting")
+        figure = figures.Figure(figsize=(11, 4.5), dpi=110, layout="constrained")
         figure.suptitle(printable(shortened(title, 120)), parse_math=False)
         left, right = figure.subplots(1, 2, width_ratios=(3, 2))
         # Clipped to float32's range, as the map is, so that the axes' own arithmetic can't overflow.
-        low, high = (
-            (max(-3e38, min(3e38, float(end))) for end in (summary.min, summary.max)) if summary.finite else (0, 0)
-        )
+        ends = (summary.min, summary.max) if summary.finite else (0, 0)
+        low, high = (max(-3e38, min(3e38, float(end))) for end in ends)
         reach = max(-low, high) or 1
         image = left.imshow(
             cells,
@@ -99,13 +99,13 @@ class Picture:
             extent=(0, columns, rows, 0),
         )
         left.set_facecolor("black")  # which shows through NaN and infinity
-        left.set_title(
-            "values" if cells.size == tensor.size else "the value of largest magnitude in each block", size=10
-        )
+        is_reduced = cells.size != tensor.size
+        left.set_title("the value of largest magnitude in each block" if is_reduced else "values", size=10)
         figure.colorbar(image, ax=left)
         width = (high - low or 1) / len(counts)
         right.stairs(counts, [low + n * width for n in range(len(counts) + 1)], fill=True)
         right.set_yscale("symlog")
         right.set_title(f"histogram ({summary.nans:,} NaN, {summary.infinities:,} infinite)", size=10)
-        figure.savefig(content := io.BytesIO(), format=self._kind)
+        content = io.BytesIO()
+        figure.savefig(content, format=self._kind)
         self._document.publish(content.getvalue())

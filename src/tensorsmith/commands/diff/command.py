@@ -57,7 +57,10 @@ def _spec(side: Side, shared: Mapping[str, Any], **own: object) -> JobSpec:
     """A side's own root replaces the shared one, and its patterns and rules come after the shared ones."""
     options = dict(shared)
     for name, value in frozen(**own).items():
-        options[name] = options.get(name, ()) + value if isinstance(value, tuple) else value or options[name]
+        if isinstance(value, tuple):
+            options[name] = options.get(name, ()) + value
+        elif value:
+            options[name] = value
     return JobSpec.of([as_model(side) if isinstance(side, Mapping) else side], options)
 
 
@@ -83,16 +86,16 @@ def _paired(specs: Sequence[JobSpec], scope: Scope, tolerance: Tolerance, explai
             require_decodable(tensor)
     metadata = {key: (a.metadata.get(key), b.metadata.get(key)) for key in a.metadata | b.metadata}
     outline = Diff(
-        str(a.origin.folder or a.origin.path or "A"),
-        str(b.origin.folder or b.origin.path or "B"),
-        tolerance.rtol,
-        tolerance.atol,
-        (),
-        tuple(name for name in a if name not in b),
-        tuple(name for name in b if name not in a),
-        {key: values for key, values in metadata.items() if values[0] != values[1]},
-        (*about_schemes(a, b), *(about_runtimes(a, b) or explainer.about_names(a, b))),
-        tuple(f"{label}: {note}" for label, side in (("A", a), ("B", b)) for note in side.origin.notes),
+        a=str(a.origin.folder or a.origin.path or "A"),
+        b=str(b.origin.folder or b.origin.path or "B"),
+        rtol=tolerance.rtol,
+        atol=tolerance.atol,
+        tensors=(),
+        only_in_a=tuple(name for name in a if name not in b),
+        only_in_b=tuple(name for name in b if name not in a),
+        metadata={key: values for key, values in metadata.items() if values[0] != values[1]},
+        hints=(*about_schemes(a, b), *(about_runtimes(a, b) or explainer.about_names(a, b))),
+        left_out=tuple(f"{label}: {note}" for label, side in (("A", a), ("B", b)) for note in side.origin.notes),
     )
     return outline, _Pairs(a, b)
 

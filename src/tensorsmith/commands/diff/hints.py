@@ -80,13 +80,14 @@ class Explainer:
         return dtype.block_size == 1 and any(self._holds(cast, rounded, EXACT, near) for cast in casts)
 
     def _alike(self, a: Tensor, b: Tensor, near: Shape | None = None) -> str | None:
-        """ "" if they match, a clause if they do apart from a cast, and otherwise None."""
+        """None unless they match. Then a clause about the cast between them, which is empty if there is none."""
         if not a.size or a.shape != b.shape:
             return None
         if self._holds(a, b, self._tolerance, near):
             return ""
         for side in rounded_sides(a.dtype, b.dtype):
-            if self._rounds(a, b, side, dtype := a.dtype if side == "A" else b.dtype, near):
+            dtype = a.dtype if side == "A" else b.dtype
+            if self._rounds(a, b, side, dtype, near):
                 return f", and {rounding_hint(side, dtype)}"
         return None
 
@@ -107,7 +108,8 @@ class Explainer:
                     if dtype.itemsize < rounded.itemsize and self._rounds(a, b, side, dtype, worst):
                         yield rounding_hint(side, dtype)
         elif a.shape != b.shape and a.ndim == b.ndim > 0 and a.shape[1:] == b.shape[1:]:
-            rows, (longer, shorter) = min(len(a), len(b)), "AB" if len(a) > len(b) else "BA"
+            rows = min(len(a), len(b))
+            longer, shorter = ("A", "B") if len(a) > len(b) else ("B", "A")
             if (clause := self._alike(a[:rows], b[:rows])) is not None:
                 yield f"{longer} is {shorter} with {counted(abs(len(a) - len(b)), 'row')} added at the end{clause}"
         if a.shape != b.shape and a.size == b.size and (clause := self._alike(a.reshape(b.shape), b)) is not None:
@@ -115,7 +117,8 @@ class Explainer:
 
     def about_names(self, a: Mapping[str, Tensor], b: Mapping[str, Tensor]) -> list[str]:
         """For the tensors that are on one side only."""
-        only_a, only_b = ({name: one[name] for name in one if name not in other} for one, other in ((a, b), (b, a)))
+        only_a = {name: a[name] for name in a if name not in b}
+        only_b = {name: b[name] for name in b if name not in a}
         hints = []
         if (prefixes := _likeliest_prefixes(only_a, only_b)) and _mends(a, b, *prefixes):
             old, new = prefixes
@@ -193,6 +196,7 @@ def _likeliest_prefixes(only_a: Mapping[str, Tensor], only_b: Mapping[str, Tenso
 
 def _prefix_hint(in_a: str, in_b: str) -> str:
     side, old, new = _renaming(in_a, in_b)
-    rule = shlex.quote(f"^{re.escape(old)}={new.replace(chr(92), chr(92) * 2)}")
+    replacement = new.replace("\\", r"\\")
+    rule = shlex.quote(f"^{re.escape(old)}={replacement}")
     instead = f" where A's have {new!r}" if new else ""
     return f"{side.upper()}'s names have the prefix {old!r}{instead}: --rename-{side} {rule}"

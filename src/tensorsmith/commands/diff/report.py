@@ -18,6 +18,12 @@ Status = Literal["equal", "close", "different", "shape"]
 COLUMNS = ("name", "status", "mismatches", "max abs", "at", "max rel", "rmse", "rel rmse", "cosine", "note")
 
 
+def _status_of(found: Difference) -> Status:
+    if found.mismatches:
+        return "different"
+    return "close" if found.max_abs else "equal"
+
+
 class TensorDiff(NamedTuple):
     """B is the reference for relative figures. `rmse` and `cosine` cover the pairs that are finite on both sides."""
 
@@ -44,20 +50,21 @@ class TensorDiff(NamedTuple):
         described = (a.dtype.name, b.dtype.name, a.shape, b.shape)
         if found is None:
             return cls(name, "shape", *described)
-        norms, scale = math.sqrt(found.squares_a) * math.sqrt(found.squares_b), found.squares_b or found.squares_a
+        norms = math.sqrt(found.squares_a) * math.sqrt(found.squares_b)
+        scale = found.squares_b or found.squares_a
         return cls(
             name,
-            "different" if found.mismatches else "close" if found.max_abs else "equal",
+            _status_of(found),
             *described,
-            found.mismatches,
-            unravel(found.first_mismatch, a.shape) if found.mismatches else None,
-            found.max_abs,
-            unravel(found.max_abs_at, a.shape) if found.max_abs else None,
-            found.max_rel,
-            unravel(found.max_rel_at, a.shape) if found.max_rel else None,
-            math.sqrt(found.squared_error / (found.finite or 1)),
-            math.sqrt(found.squared_error / scale) if scale else 0.0,
-            max(-1.0, min(1.0, found.dot / norms)) if 0 < norms < math.inf else None,
+            mismatches=found.mismatches,
+            first_mismatch=unravel(found.first_mismatch, a.shape) if found.mismatches else None,
+            max_abs=found.max_abs,
+            worst_index=unravel(found.max_abs_at, a.shape) if found.max_abs else None,
+            max_rel=found.max_rel,
+            max_rel_index=unravel(found.max_rel_at, a.shape) if found.max_rel else None,
+            rmse=math.sqrt(found.squared_error / (found.finite or 1)),
+            relative_rmse=math.sqrt(found.squared_error / scale) if scale else 0.0,
+            cosine=max(-1.0, min(1.0, found.dot / norms)) if 0 < norms < math.inf else None,
         )
 
     @property
@@ -81,15 +88,8 @@ class TensorDiff(NamedTuple):
         """Under COLUMNS."""
         index = "-" if self.worst_index is None else str(list(self.worst_index))
         cosine = "-" if self.cosine is None else f"{self.cosine:.6f}"
-        figures = [
-            figure(self.mismatches),
-            figure(self.max_abs),
-            index,
-            figure(self.max_rel),
-            figure(self.rmse),
-            figure(self.relative_rmse),
-            cosine,
-        ]
+        errors = map(figure, (self.max_rel, self.rmse, self.relative_rmse))
+        figures = figure(self.mismatches), figure(self.max_abs), index, *errors, cosine
         return [self.name, self.status, *figures, self.note]
 
 
@@ -125,21 +125,20 @@ class Diff:
 
     @property
     def verdict(self) -> str:
-        tolerance = f" within rtol={self.rtol:g}, atol={self.atol:g}" if self.rtol or self.atol else ""
-        recast = sum(each.dtype_a != each.dtype_b for each in self.tensors)
+        tolerance = f"rtol={self.rtol:g}, atol={self.atol:g}" if self.rtol or self.atol else ""
         facts = []
         if differing := sum(each.differs for each in self.tensors):
-            facts.append(
-                f"{differing:,} of {counted(len(self.tensors), 'tensor')} differ{tolerance.replace('within', 'beyond')}"
-            )
+            beyond = tolerance and f" beyond {tolerance}"
+            facts.append(f"{differing:,} of {counted(len(self.tensors), 'tensor')} differ{beyond}")
         elif self.tensors or self.equal:
-            facts.append(f"{counted(len(self.tensors), 'tensor matches', 'tensors match')}{tolerance}")
-        facts += [
-            f"{len(names):,} only in {side}"
-            for side, names in zip("AB", (self.only_in_a, self.only_in_b), strict=True)
-            if names
-        ]
-        facts += [f"{recast:,} changed dtype"] if recast else []
+            within = tolerance and f" within {tolerance}"
+            facts.append(f"{counted(len(self.tensors), 'tensor matches', 'tensors match')}{within}")
+        if self.only_in_a:
+            facts.append(f"{len(self.only_in_a):,} only in A")
+        if self.only_in_b:
+            facts.append(f"{len(self.only_in_b):,} only in B")
+        if recast := sum(each.dtype_a != each.dtype_b for each in self.tensors):
+            facts.append(f"{recast:,} changed dtype")
         return f"{'EQUAL' if self.equal else 'DIFFERENT'}: {', '.join(facts)}"
 
     def worst_first(self) -> list[TensorDiff]:
@@ -153,12 +152,9 @@ class Diff:
         return f"<Diff {self.verdict}>"
 
     def _repr_html_(self) -> str:
-        lonely = [
-            [name, f"only in {side}"]
-            for side, names in (("A", self.only_in_a), ("B", self.only_in_b))
-            for name in names
-        ]
-        rows = [*lonely, *(each.cells() for each in self.worst_first())]
+        rows = [[name, "only in A"] for name in self.only_in_a]
+        rows += [[name, "only in B"] for name in self.only_in_b]
+        rows += [each.cells() for each in self.worst_first()]
         return notebook_table(". ".join((self.verdict, *self.hints)), COLUMNS, rows, len(rows))
 
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from array import array
 from collections.abc import Iterator
-from itertools import islice
 from typing import Any, NamedTuple
 
 from tensorsmith.base.layout import Shape
@@ -46,7 +45,7 @@ class Curve:
         self.largest_update = 0.0  # before its last point
 
     def add(self, number: int, tensor: Tensor, point: Point) -> None:
-        for _, previous in islice(self.before(number), 1):
+        if previous := self.last_before(number):
             self.largest_update = max(self.largest_update, previous.update or 0)
         self.dtype, self.shape = tensor.dtype, tensor.shape
         values = array("d", [math.nan if value is None else value for value in point])
@@ -55,11 +54,9 @@ class Curve:
     def at(self, number: int) -> Point | None:
         """None where the checkpoint is damaged, or lacks the tensor."""
         norm, max_abs, update, nan, inf = self._packed[number * _FIELDS : (number + 1) * _FIELDS]
-        return (
-            None
-            if math.isnan(norm)
-            else Point(norm, max_abs, None if math.isnan(update) else update, int(nan), int(inf))
-        )
+        if math.isnan(norm):
+            return None
+        return Point(norm, max_abs, None if math.isnan(update) else update, int(nan), int(inf))
 
     def points(self) -> list[Point | None]:
         return [self.at(number) for number in range(len(self._packed) // _FIELDS)]
@@ -67,6 +64,9 @@ class Curve:
     def before(self, number: int) -> Iterator[tuple[int, Point]]:
         """The earlier points with their numbers, the latest first."""
         return ((earlier, point) for earlier in reversed(range(number)) if (point := self.at(earlier)))
+
+    def last_before(self, number: int) -> Point | None:
+        return next((point for _, point in self.before(number)), None)
 
     @property
     def is_constant(self) -> bool:

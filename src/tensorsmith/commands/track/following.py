@@ -72,11 +72,12 @@ class Follower:
         if self._previous is None:
             raise next(iter(self._errors.values()))
         if not self._curves:
-            raise ArgumentError(f"there is no floating-point tensor to follow{self._others()}")
-        notes = [*notes, f"{counted(len(self._unfollowed), 'tensor')}{self._others()}"] if self._unfollowed else notes
+            raise ArgumentError(f"there is no floating-point tensor to follow{self._about_unfollowed()}")
+        if self._unfollowed:
+            notes = [*notes, f"{counted(len(self._unfollowed), 'tensor')}{self._about_unfollowed()}"]
         return Run(self._saves, self._curves, self._final_findings(), [*notes, *self._notes.values()])
 
-    def _others(self) -> str:
+    def _about_unfollowed(self) -> str:
         return f" of integers, of quantised codes or without values: {some_of(list(self._unfollowed))}"
 
     def _advance(self, number: int, save: Save) -> None:
@@ -101,7 +102,7 @@ class Follower:
         tensors = {name: tensor for name, tensor in model.items() if _is_followed(tensor)}
         refuse_expansion(model, tensors.values())
         self._executor.expect(sum(tensor.nbytes for tensor in tensors.values()) * (len(self._saves) - number))
-        earlier = self._earlier_selves(tensors)
+        earlier = self._in_previous(tensors)
         found = _measured(tensors, earlier, self._executor)
 
         self._unfollowed |= dict.fromkeys(name for name in model if name not in tensors)
@@ -117,7 +118,8 @@ class Follower:
         for name, sign in sorted(signs, key=lambda named: named[1].rank):
             self._report(save, name, sign)
 
-    def _earlier_selves(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    def _in_previous(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        """The same tensors in the last sound checkpoint, where they can be compared."""
         before: Mapping[str, Tensor] = self._previous[1] if self._previous else {}
         pairs = ((name, tensor, before[name]) for name, tensor in tensors.items() if name in before)
         return {name: old for name, tensor, old in pairs if old.shape == tensor.shape and _is_followed(old)}
@@ -141,12 +143,12 @@ class Follower:
         """Only the whole run shows what never changes."""
         names = [save.name for save in self._saves]
         for name, curve in self._curves.items():
-            if found := judging.stillness(name, curve, names, self._moving):
-                self._report(self._saves[found[0]], name, found[1])
-        kept = (
-            each
-            for each in self._findings
-            if each.kind != "infinity" or not judging.is_mask(self._curves[str(each.tensor)])
-        )
+            if stillness := judging.stillness(name, curve, names, self._moving):
+                number, sign = stillness
+                self._report(self._saves[number], name, sign)
+        kept = [finding for finding in self._findings if not self._is_about_a_mask(finding)]
         numbers = {name: number for number, name in enumerate(names)}
         return sorted(kept, key=lambda each: numbers[each.checkpoint])
+
+    def _is_about_a_mask(self, finding: RunFinding) -> bool:
+        return finding.kind == "infinity" and judging.is_mask(self._curves[str(finding.tensor)])

@@ -20,7 +20,8 @@ from tensorsmith.streaming.updates import Update
 
 _JUMP = 10  # times the recent updates. Warming up the learning rate gives about 3
 _JUMP_OF_FEW_VALUES, _FEW_VALUES = 1000, 16  # whose updates are often near zero by chance
-_RECENT_UPDATES, _LEAST_STILL_UPDATES = 3, 2
+_RECENT_UPDATES = 3  # that an update is compared with
+_LEAST_STILL_UPDATES = 2  # without a change, for a tensor to count as stopped
 _LEAST_JUMP = 1e-3  # of the norm. The first updates of a run are smaller, and rounding makes them erratic
 _TIMES_THE_LARGEST = 3  # of all its updates, which a restart of the learning rate only returns to
 _LEAST_PACE = 3  # times the other tensors'. One whose gradient was near zero may only be catching up
@@ -74,7 +75,7 @@ def signs(
     pace = median(paces or [0])  # how far the model's values have been moving
     for name, update in found.items():
         curve = curves[name]
-        now, previous = curve.at(number), next((point for _, point in curve.before(number)), None)
+        now, previous = curve.at(number), curve.last_before(number)
         if update.nans or update.infinities:
             yield from ((name, sign) for sign in _not_finite(curve.shape, update, previous))
         elif name in usual and now and previous and (jump := _jump(curve, now, previous, usual[name], pace)):

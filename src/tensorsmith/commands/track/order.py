@@ -38,12 +38,15 @@ def saves_of(sources: Sequence[Place], scope: Scope) -> tuple[list[Save], list[s
     places, optional, strays, passed_over = list[Place](), set[Place](), list[Place](), list[Place]()
     for source in sources:
         with Scope() as looking:
-            if series := series_in(given := Input(source, looking)):
+            given = Input(source, looking)
+            if series := series_in(given):
                 places += [*series.members, *series.unnumbered]
                 optional.update(set(series.unnumbered).difference(sources))
                 passed_over += [other for other in series.others if other not in sources]
+            elif is_stray(given):
+                strays.append(source)
             else:
-                (strays if is_stray(given) else places).append(source)
+                places.append(source)
     if not places:  # so it is the optimizers that are meant, say
         places, strays = strays, []
     saves = _ordered(list(dict.fromkeys(places)))

@@ -25,13 +25,8 @@ class RunFinding(NamedTuple):
 
     def cells(self) -> list[str]:
         """Under COLUMNS."""
-        return [
-            self.checkpoint,
-            self.kind,
-            self.tensor or "",
-            str(list(self.index)) if self.index else "",
-            self.message,
-        ]
+        index = str(list(self.index)) if self.index else ""
+        return [self.checkpoint, self.kind, self.tensor or "", index, self.message]
 
 
 class Run:

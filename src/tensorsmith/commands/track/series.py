@@ -80,7 +80,7 @@ def _may_be_a_save(entry: Input) -> bool:
 def _series_at(folder: Input) -> Series | None:
     """The longest, among the folder's own entries. A member may be empty, as after a save that was cut off."""
     groups: dict[str, list[Input]] = {}
-    for entry in filter(_may_be_a_save, (Input(folder.path / name, folder.scope) for name in visible_names(folder))):
+    for entry in filter(_may_be_a_save, _entries(folder)):
         groups.setdefault(_pattern(entry), []).append(entry)
     subfolders = [entry for entries in groups.values() for entry in entries if entry.is_folder]
     groups = {
@@ -88,11 +88,8 @@ def _series_at(folder: Input) -> Series | None:
         for pattern, entries in groups.items()
         if any(not entry.is_folder or _is_one_checkpoint(entry) for entry in entries)
     }
-    lengths = {
-        pattern: len(entries)
-        for pattern, entries in groups.items()
-        if "*" in pattern and not pattern.endswith(_UNFINISHED)
-    }
+    numbered = (pattern for pattern in groups if "*" in pattern and not pattern.endswith(_UNFINISHED))
+    lengths = {pattern: len(groups[pattern]) for pattern in numbered}
     if not lengths:
         return None
     longest = [pattern for pattern, length in lengths.items() if length == max(lengths.values())]
@@ -106,12 +103,20 @@ def _series_at(folder: Input) -> Series | None:
     unnumbered = [entry for entry in rest if "*" not in _pattern(entry) and _kind(entry) == _kind(members[0])]
     others = [entry for entry in rest if entry not in unnumbered]
     others += [entry for entry in subfolders if _pattern(entry) != longest[0] and _has_saves(entry, longest[0])]
-    return Series(*(list(dict.fromkeys(entry.path for entry in each)) for each in (members, unnumbered, others)))
+    return Series(_paths(members), _paths(unnumbered), _paths(others))
+
+
+def _paths(entries: list[Input]) -> list[Place]:
+    return list(dict.fromkeys(entry.path for entry in entries))
+
+
+def _entries(folder: Input) -> list[Input]:
+    return [Input(folder.path / name, folder.scope) for name in visible_names(folder)]
 
 
 def _has_saves(folder: Input, pattern: str) -> bool:
     """As the folder of a resumed run has."""
-    return any(_pattern(Input(folder.path / name, folder.scope)) == pattern for name in visible_names(folder))
+    return any(_pattern(entry) == pattern for entry in _entries(folder))
 
 
 def _kind(entry: Input) -> str:
@@ -122,8 +127,7 @@ def _series_below(top: Input) -> Series | None:
     """The only one at the least depth that has any."""
     folders = [top]
     for _ in range(_DEEPEST_SERIES):
-        entries = (Input(folder.path / name, top.scope) for folder in folders for name in visible_names(folder))
-        folders = [entry for entry in entries if entry.is_folder]
+        folders = [entry for folder in folders for entry in _entries(folder) if entry.is_folder]
         found = {str(folder.path): series for folder in folders if (series := _series_at(folder))}
         if len(found) > 1:
             raise ArgumentError(f"{top.path} holds several runs: {some_of(list(found), 8)}. Name the one to follow.")

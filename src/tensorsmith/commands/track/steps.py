@@ -70,9 +70,12 @@ def _keys_by(values: list[float | None], names: list[str]) -> list[Key | None]:
 def _by_position(names: list[str]) -> Numbering:
     """All the numbers from left to right, as in a date, for the names of the commonest form."""
     forms = [re.sub(_NUMBER, "*", name) for name in names]
-    [(form, count)] = Counter(form for form in forms if "*" in form).most_common(1) or [("", 0)]
-    keys = [_counters(name) if own == form and count > 1 else None for name, own in zip(names, forms, strict=True)]
+    commonest = Counter(form for form in forms if "*" in form).most_common(1)
+    usual = {form for form, count in commonest if count > 1}
+    keys = [_counters(name) if form in usual else None for name, form in zip(names, forms, strict=True)]
     in_order = sorted(filter(None, keys))
     varying = [number for number, column in enumerate(zip(*in_order, strict=False)) if len(set(column)) > 1]
+    # The last number that varies is the step, if it always grows.
     is_step = bool(varying) and all(a[varying[-1]] < b[varying[-1]] for a, b in pairwise(in_order))
-    return Numbering(keys, [_whole(key[varying[-1]]) if key and is_step else None for key in keys], len(varying) > 1)
+    steps = [_whole(key[varying[-1]]) if key and is_step else None for key in keys]
+    return Numbering(keys, steps, is_guess=len(varying) > 1)
