@@ -121,6 +121,9 @@ def with_plain_weights(model: Model, *, in_stated_dtype: bool) -> Model:
 
 
 def _with_layout_warning(model: Model) -> Model:
-    if model.metadata.get("format") != "mlx" or not (names := [name for name in model if ".switch_mlp." in name]):
+    if model.metadata.get("format") != "mlx":
+        return model
+    names = [name for name in model if ".switch_mlp." in name]
+    if not names:
         return model
     return model.with_warning(f"{some_of(names)}: these keep MLX's layout of experts, which only MLX loads.")

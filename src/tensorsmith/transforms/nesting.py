@@ -76,9 +76,8 @@ def with_tree(model: Model, *, keep_nesting: bool, dtype: DType | None) -> Model
 
 
 def _is_counter(name: str, tensor: Tensor) -> bool:
-    return tensor.size == 1 and (
-        bool(re.search(_COUNTER, name)) or (not tensor.ndim and tensor.dtype.name == "float64")
-    )
+    is_float64_scalar = not tensor.ndim and tensor.dtype.name == "float64"
+    return is_float64_scalar or (tensor.size == 1 and bool(re.search(_COUNTER, name)))
 
 
 def _array_names(model: Model) -> set[str]:

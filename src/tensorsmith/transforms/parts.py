@@ -109,7 +109,7 @@ def _is_altered(tensor: Tensor) -> bool:
     return part is not None and part.layout != tensor.layout
 
 
-def _parted(model: Model) -> Iterator[str]:
+def _incomplete(model: Model) -> Iterator[str]:
     for name, tensor in model.items():
         if tensor.source.part and not all(map(model.__contains__, group_of(name, tensor))):
             yield name
@@ -143,10 +143,10 @@ def _refuse_misfits(model: Model, altered: list[str]) -> None:
 
 def whole_weights(model: Model) -> Model:
     """With a warning for each way in which parts no longer make up their weights."""
-    if parted := list(_parted(model)):
-        missing = [name for name in group_of(parted[0], model[parted[0]]) if name not in model]
+    if incomplete := list(_incomplete(model)):
+        missing = [name for name in group_of(incomplete[0], model[incomplete[0]]) if name not in model]
         model = model.with_warning(
-            f"{some_of(parted)}: only some parts of a quantised weight, which means nothing without "
+            f"{some_of(incomplete)}: only some parts of a quantised weight, which means nothing without "
             f"{some_of(missing)}. For a model that loads, keep all the parts and their names, or add --dequantize."
         )
     if altered := [name for name, tensor in model.items() if _is_altered(tensor)]:

@@ -40,22 +40,34 @@ def _outside(root: str, tensors: int, values: int) -> list[str]:
     return [Requested(f"{' and '.join(counts)} outside {root!r}")] if counts else []
 
 
+def _misses(model: Model, include: Sequence[str], exclude: Sequence[str]) -> dict[tuple[str, str], Miss | None]:
+    """For each glob, and for each choice in the braces of those that match."""
+    names = list(model)
+    misses: dict[tuple[str, str], Miss | None] = {}
+
+    def record(kind: str, glob: str, miss: Miss) -> None:
+        misses[kind, glob] = None if any(map(matcher(glob), names)) else miss
+
+    for glob in include:
+        record("include", glob, Miss(True, partial(no_match, names, "--include", glob, model.where)))
+    for glob in exclude:
+        record("exclude", glob, noted(f"nothing for --exclude {glob!r}, which matches no name"))
+    for option, globs in (("include", include), ("exclude", exclude)):
+        for glob in globs:
+            if misses[option, glob] or glob in model:
+                continue
+            for word, narrowed in choices_in(glob):
+                note = f"nothing for {word!r} in --{option} {glob!r}, which matches no name"
+                record(f"{option}'s choice", narrowed, noted(note))
+    return misses
+
+
 def filtered(model: Model, *, include: Sequence[str], exclude: Sequence[str]) -> Model:
     if not include and not exclude:
         return model
-    names, misses = list(model), dict[tuple[str, str], Miss | None]()
-    for glob in include:
-        miss = Miss(True, partial(no_match, names, "--include", glob, model.where))
-        misses["include", glob] = None if any(map(matcher(glob), names)) else miss
-    for glob in exclude:
-        miss = noted(f"nothing for --exclude {glob!r}, which matches no name")
-        misses["exclude", glob] = None if any(map(matcher(glob), names)) else miss
-    for option, globs in (("include", include), ("exclude", exclude)):
-        for glob in (glob for glob in globs if not misses[option, glob] and glob not in model):
-            for word, narrowed in choices_in(glob):
-                miss = noted(f"nothing for {word!r} in --{option} {glob!r}, which matches no name")
-                misses[f"{option}'s choice", narrowed] = None if any(map(matcher(narrowed), names)) else miss
-    is_included, is_excluded = matcher(*include or "*"), matcher(*exclude)
-    kept = [name for name in names if is_included(name) and not is_excluded(name)]
-    notes = [Requested(f"{counted(len(names) - len(kept), 'tensor')} by pattern")] if len(kept) < len(names) else []
-    return model.restructured(((name, model[name]) for name in kept), notes=notes).with_misses(misses)
+    is_included, is_excluded = matcher(*(include or ["*"])), matcher(*exclude)
+    kept = [name for name in model if is_included(name) and not is_excluded(name)]
+    dropped = len(model) - len(kept)
+    notes = [Requested(f"{counted(dropped, 'tensor')} by pattern")] if dropped else []
+    selected = model.restructured(((name, model[name]) for name in kept), notes=notes)
+    return selected.with_misses(_misses(model, include, exclude))

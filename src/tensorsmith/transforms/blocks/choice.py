@@ -45,19 +45,20 @@ class Choice:
                     f"--tensor-type {glob!r} changes nothing, since the first glob that matches a tensor decides. "
                     f"Put it before the wider one."
                 )
-            for name in self._open(matching):
-                asked = DTYPES[type_name]
-                self._override(name, asked, self._required_in_mix(name, asked) if is_in_mix else self._required(name))
+            asked = DTYPES[type_name]
+            for name in self._undecided(matching):
+                required = self._required_in_mix(name, asked) if is_in_mix else self._required(name)
+                self._override(name, asked, required)
             self._overridden.update(matching)
 
     def add_mix(self, mix: Mix, *, has_imatrix: bool) -> None:
         types = types_in_mix(self._model, mix, self._overridden, has_imatrix=has_imatrix)
-        for name in self._open(list(types)):
+        for name in self._undecided(list(types)):
             self.types[name] = self._fitting(name, DTYPES[types[name]])
 
     def add_uniform(self, blocks: DType) -> None:
         """For the matrices whose rows are whole blocks."""
-        names = list(self._open(list(self._model)))
+        names = list(self._undecided(list(self._model)))
         dtypes = {name: self._model[name].dtype for name in names}
         if others := [name for name, dtype in dtypes.items() if dtype.kind == "quantized" and dtype != blocks]:
             raise ArgumentError(
@@ -73,7 +74,7 @@ class Choice:
             elif required is not None and self._dtype is None:  # or else the cast sees to it
                 self._spare(name, required, "the cast of", blocks if fits else dtypes[name])
 
-    def _open(self, names: Sequence[str]) -> Iterator[str]:
+    def _undecided(self, names: Sequence[str]) -> Iterator[str]:
         """Those whose type may still be chosen."""
         for name in names:
             tensor = self._model[name]

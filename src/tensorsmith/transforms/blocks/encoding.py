@@ -24,7 +24,7 @@ from tensorsmith.transforms.cast import rounded_with
 from tensorsmith.transforms.llama_cpp import is_new
 from tensorsmith.transforms.patterns import matcher
 
-_IMATRIX_KEYS = "quantize.imatrix."
+_IMATRIX_PREFIX = "quantize.imatrix."
 
 
 def encoded(
@@ -44,7 +44,8 @@ def encoded(
         from tensorsmith.transforms.blocks.importance import Importance
 
         importance = Importance(imatrix, model, blocks)
-        columns, entries = importance.by_name, importance.metadata
+        columns = importance.by_name
+        entries = {_IMATRIX_PREFIX + key: value for key, value in importance.metadata.items()}
         warnings += importance.warnings
     if mix is not None and mix.name == "q2_k_s":
         _require_importances(blocks, columns, imatrix)
@@ -104,8 +105,8 @@ def _with_entries(model: Model, entries: Mapping[str, Value], dropped_keys: Sequ
     """What the user has set or dropped stays so. An earlier imatrix's keys don't mingle with a new one's."""
     given = {key: value for key, value in model.metadata.items() if is_new(value)}
     metadata = model.metadata
-    if any(key.startswith(_IMATRIX_KEYS) for key in entries):
-        metadata = {key: value for key, value in metadata.items() if not key.startswith(_IMATRIX_KEYS)}
+    if any(key.startswith(_IMATRIX_PREFIX) for key in entries):
+        metadata = {key: value for key, value in metadata.items() if not key.startswith(_IMATRIX_PREFIX)}
     is_dropped = matcher(*dropped_keys)
     added = {key: value for key, value in entries.items() if not is_dropped(key)}
     return model.derive(metadata=metadata | added | given)

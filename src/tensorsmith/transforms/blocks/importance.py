@@ -46,7 +46,7 @@ class Importance:
 
     @property
     def metadata(self) -> dict[str, Value]:
-        """llama-quantize's keys. It records whole paths, which would tell the world of the user's folders."""
+        """llama-quantize's keys, unprefixed. It records whole paths, which would reveal the user's folders."""
         file = self._file
         entries = {"file": Value.of("string", self._place.name)}
         if file.dataset:
@@ -54,7 +54,7 @@ class Importance:
         entries["entries_count"] = Value.of("uint32", len(file.entries))
         if 0 < file.chunk_count < 2**32:
             entries["chunks_count"] = Value.of("uint32", file.chunk_count)
-        return {f"quantize.imatrix.{key}": value for key, value in entries.items()}
+        return entries
 
     def _refuse_other_names(self) -> None:
         if not any(name in self._model for name in self._file.entries):

@@ -97,7 +97,8 @@ class Applying:
 
     def _with_earlier_changes(self, name: str, tensor: Tensor) -> View | None:
         """peft saves the base's embedding and head beside their factors. Such a copy must not undo another adapter."""
-        stored = embeddings.embedding_of(self._base) if name not in self._base and embeddings.is_head(name) else name
+        is_tied_head = name not in self._base and embeddings.is_head(name)
+        stored = embeddings.embedding_of(self._base) if is_tied_head else name
         current, original = self.tensors[name], self._base.get(stored or name)
         if self._model is self._base or original is None or current is original:
             return None

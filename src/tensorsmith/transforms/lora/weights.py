@@ -84,8 +84,9 @@ def with_column_lengths(weight: View, lengths: View, name: str) -> View:
 
 def with_rows_replaced(weight: View, numbers: Sequence[int], rows: View) -> View:
     both = as_tensor(unrounded(joined([weight, rounded(rows, weight.dtype)])))
+    places = {number: len(weight) + at for at, number in enumerate(numbers)}  # of the new rows, in `both`
     ranges, start = [], 0
-    for number, place in sorted({number: len(weight) + at for at, number in enumerate(numbers)}.items()):
+    for number, place in sorted(places.items()):
         ranges += [(start, number), (place, place + 1)]
         start = number + 1
     return both.copy_rows([*ranges, (start, len(weight))])

@@ -41,7 +41,7 @@ def _refuse_untaken(name: str, base: PathLike | None, weights: Sequence[float], 
         "--density": density and "density" not in method.of_each_model,
         "--base": base is not None and method.base == "none",
     }
-    if options := " or ".join(filter(is_untaken.get, is_untaken)):
+    if options := " or ".join(option for option in is_untaken if is_untaken[option]):
         raise ArgumentError(f"the method {name} takes no {options}. Leave that out, or choose another --method.")
 
 

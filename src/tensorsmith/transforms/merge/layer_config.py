@@ -31,16 +31,16 @@ def described(merged: Model, template: Stack, layers: Sequence[Layer]) -> Model:
     """`layers` are those that the merge has, and `template` is what its config describes so far."""
     key = f"{merged.metadata.get(ARCHITECTURE)}.block_count"
     if key in merged.metadata:
-        counting = merged.derive(metadata=merged.metadata | {key: Value.of("uint32", len(layers))})
-        problems = _gguf_problems(counting, template, layers)
+        result = merged.derive(metadata=merged.metadata | {key: Value.of("uint32", len(layers))})
+        problems = _gguf_problems(result, template, layers)
     else:
         kinds = _kinds_of(layers, template)
         edit = partial(_describe, len(template.layers), len(layers), kinds)
-        counting = merged.with_components([merged.components[0].edited(edit)])
-        problems = _problems(counting, template, layers, kinds)
+        result = merged.with_components([merged.components[0].edited(edit)])
+        problems = _problems(result, template, layers, kinds)
     for problem in problems:
-        counting = counting.with_warning(problem)
-    return counting
+        result = result.with_warning(problem)
+    return result
 
 
 # Reading

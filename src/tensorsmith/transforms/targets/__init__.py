@@ -51,9 +51,8 @@ def for_llama_cpp(
         return model
     from tensorsmith.transforms.targets.to_llama_cpp import exported
 
-    return exported(
-        with_config(model, config=config), has_dtype=dtype is not None, is_selected=bool(include or exclude)
-    )
+    model = with_config(model, config=config)
+    return exported(model, has_dtype=dtype is not None, is_selected=bool(include or exclude))
 
 
 def with_output_config(model: Model, *, target: str | None, config: Sequence[tuple[str, str]]) -> Model:

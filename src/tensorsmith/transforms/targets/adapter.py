@@ -42,7 +42,8 @@ def as_gguf_adapter(model: Model) -> Model:
             f"To merge it into a model, give that as the source, and the adapter as --lora."
         )
     modules, replacements = contents_of(model, Settings(config.content, config.file))
-    base = _Base(*architectures.from_config(_base_config(model, config.file.parent).content, has_positions=False))
+    base_config = _base_config(model, config.file.parent)
+    base = _Base(*architectures.from_config(base_config.content, has_positions=False))
     copies = [base.require_copy(each) for each in replacements if base.has(each.address)]
     pairs = [base.pair_for(module) for module in modules if base.has(module.address)]
     idle = [each.key for each in modules if not base.has(each.address)]

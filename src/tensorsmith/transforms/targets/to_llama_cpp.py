@@ -88,11 +88,11 @@ class _Export:
                 f"{some_of(heads)}: this is the head of a classifier, which is not mapped for llama.cpp"
             )
         lacks = f"lacks {some_of(stock.missing)}" if stock.missing else None
-        stock.refuse_leftovers(
-            f"It also {lacks}. Match the names with --root or --rename."
-            if lacks
-            else "The model would compute something else without them. If that is meant, use --exclude."
-        )
+        if lacks:
+            advice = f"It also {lacks}. Match the names with --root or --rename."
+        else:
+            advice = "The model would compute something else without them. If that is meant, use --exclude."
+        stock.refuse_leftovers(advice)
         if not is_selected:
             stock.refuse_gaps()
         if lacks:
@@ -101,20 +101,20 @@ class _Export:
     def _by_path(self) -> dict[str, Tensor]:
         architecture = self._architecture
         found: dict[str, Tensor] = {}
-        unused, unseen = list[str](), list[str]()
+        unused, for_images = list[str](), list[str]()
         for name, tensor in experts.all_apart(self._model):
             path = path_of(name, architecture)
             if layers.is_computed(name) or architecture.is_unused(path):
                 unused.append(name)
             elif architecture.is_for_images(path):
-                unseen.append(name)
+                for_images.append(name)
             elif tie_key(earlier := found.setdefault(path, tensor)) != tie_key(tensor):
                 raise ArgumentError(f"{earlier.name!r} and {name!r} are both the model's {path!r}. Use --root.")
         if unused:
             self._notes.append(f"{some_of(unused)}, which llama.cpp doesn't use")
-        if unseen:
+        if for_images:
             self._warnings.append(
-                f"only the text model is written, without {some_of(unseen, 1)}, so it sees no images."
+                f"only the text model is written, without {some_of(for_images, 1)}, so it sees no images."
             )
         return found
 

@@ -56,7 +56,8 @@ def is_mapped(model: Model) -> bool:
 
 def paired(model: Model, other: Model) -> list[Model]:
     """`model` is an imported one, and gets the other's names. The other's fused experts are taken apart."""
-    config, other = model.components[0].config.content, other.derive(experts.all_apart(other))
+    config = model.components[0].config.content
+    other = other.derive(experts.all_apart(other))
     architecture = architectures.of_model_type(config["model_type"])
     theirs = {path_of(name, architecture): name for name in other}
     embedding = next(f"{each.path}.weight" for each in architecture.modules if f"{each.gguf}.weight" == EMBEDDING)

@@ -8,7 +8,8 @@ from tensorsmith.transforms.merge.methods.base import Method, Terms
 def shares(terms: Terms) -> list[float]:
     """The models' weights, as fractions of their sum."""
     weights = [model.parameters["weight"] for model in terms.models]
-    if abs(total := sum(weights)) <= 1e-12 * max(map(abs, weights)):
+    total = sum(weights)
+    if abs(total) <= 1e-12 * max(map(abs, weights)):
         raise ArgumentError(f"the weights for {terms.name!r} add up to 0, so they can't be normalised: {weights}")
     return [weight / total for weight in weights]
 

@@ -17,7 +17,8 @@ def cosine(product: float, first_squared: float, second_squared: float) -> float
 
 
 def _coefficients(sums: Sequence[float], t: float, straight_above: float) -> tuple[float, float]:
-    if abs(cos := cosine(*sums)) > straight_above:
+    cos = cosine(*sums)
+    if abs(cos) > straight_above:
         return 1 - t, t
     angle = math.acos(cos)
     return math.sin((1 - t) * angle) / math.sin(angle), math.sin(t * angle) / math.sin(angle)
