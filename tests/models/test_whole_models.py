@@ -1,5 +1,6 @@
 """A folder gives its model or a refusal, and one file of several says that it is."""
 
+import shutil
 import warnings
 
 import pytest
@@ -71,6 +72,18 @@ def test_training_state_under_any_name(tmp_path):
         write(tmp_path, ["last.pt"], content)
         with pytest.raises(ts.TensorsmithError, match="only the state of training"):
             ts.open(tmp_path)
+
+
+@pytest.mark.parametrize("kind", ["zip", "tar"])
+@pytest.mark.parametrize("names", [["optimizer.pt"], ["last.pt"], ["optimizer.pt", "scheduler.pt"]])
+def test_an_archive_of_training_state_says_that_it_has_no_model(tmp_path, kind, names):
+    write(tmp_path / "run", names, state := {"state.0.exp_avg": torch.ones(3)})
+    archive = shutil.make_archive(tmp_path / "run", kind, tmp_path / "run")
+    with warnings.catch_warnings(action="ignore"):
+        result = ts.convert(archive, tmp_path / "all.safetensors")
+    assert "holds no model, only the state of training" in result.warnings[0]
+    assert not ts.convert(archive, tmp_path / "one.safetensors", root=names[0]).warnings
+    assert_holds(tmp_path / "one.safetensors", state)
 
 
 def test_accelerates_sharded_state(tmp_path):

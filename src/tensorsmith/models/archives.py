@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable, Iterator, Mapping
 
 from tensorsmith import formats
@@ -10,14 +9,15 @@ from tensorsmith.core.checkpoint import TensorName
 from tensorsmith.errors import UnknownFormatError, some_of
 from tensorsmith.formats import partial
 from tensorsmith.formats.base import Input
-from tensorsmith.formats.names import CONTAINERS, INDEX, WEIGHTS, model_names, visible_names
+from tensorsmith.formats.names import CONTAINERS, INDEX, WEIGHTS, is_training_state, model_names, visible_names
 from tensorsmith.models import pipelines
+from tensorsmith.models.entry_point import holds_only_state
 from tensorsmith.models.model import Model, Requested
 
 _MOST_SNIFFED = 100  # files, where none is named like a checkpoint
 
 
-def _is_named_like_one(name: str) -> bool:
+def _has_checkpoint_name(name: str) -> bool:
     return bool(
         INDEX.search(name)
         or CONTAINERS.search(name)
@@ -30,8 +30,10 @@ def _entries(folder: Input, prefix: str = "") -> Iterator[tuple[str, Input]]:
     """Files, and the folders that hold one model or are one, by their paths."""
     for name in visible_names(folder):
         entry = Input(folder.path / name, folder.scope)
-        is_whole = not entry.is_folder or "data.pkl" in entry.names or _is_one_model(entry)
-        yield from [(prefix + name, entry)] if is_whole else _entries(entry, f"{prefix}{name}/")
+        if not entry.is_folder or "data.pkl" in entry.names or _is_one_model(entry):
+            yield prefix + name, entry
+        else:
+            yield from _entries(entry, f"{prefix}{name}/")
 
 
 def _is_one_model(folder: Input) -> bool:
@@ -43,14 +45,14 @@ def _is_one_model(folder: Input) -> bool:
 def checkpoints_in(top: Input) -> dict[str, Input]:
     """By their paths."""
     entries = dict(_entries(top))
-    named = {path: entry for path, entry in entries.items() if entry.is_folder or _is_named_like_one(entry.path.name)}
+    named = {path: entry for path, entry in entries.items() if entry.is_folder or _has_checkpoint_name(entry.path.name)}
     if named or len(entries) > _MOST_SNIFFED:
         return named
     return {path: entry for path, entry in entries.items() if formats.identify(entry)}
 
 
 def _stem(path: str, entry: Input) -> str:
-    return path if entry.is_folder else re.sub(WEIGHTS, "", re.sub(CONTAINERS, "", re.sub(INDEX, "", path)))
+    return path if entry.is_folder else WEIGHTS.sub("", CONTAINERS.sub("", INDEX.sub("", path)))
 
 
 def _by_name(members: Mapping[str, Input]) -> dict[str, Input]:
@@ -63,10 +65,13 @@ def _picked(members: Mapping[str, Input], root: str | None) -> dict[str, Input]:
     """The one whose name or path `root` starts with, under that. `policy.optimizer` isn't inside `policy`."""
     spellings = {**_by_name(members), **members}
     starts = [name for name in spellings if root and f"{root.rstrip('./')}.".startswith(f"{name}.")]
-    return {name: spellings[name] for name in sorted(starts, key=len)[-1:]}
+    if not starts:
+        return {}
+    longest = max(starts, key=len)
+    return {longest: spellings[longest]}
 
 
-def rivals_of(model: Model, top: Input, root: str | None) -> dict[str, Input]:
+def checkpoints_for_root(model: Model, top: Input, root: str | None) -> dict[str, Input]:
     """The archive's checkpoints, if `root` is one of them and no subtree of the archive's own model."""
     name = (root or "").rstrip("./")
     if not name or any(key.startswith((f"{name}.", f"{name}/")) for key in model):
@@ -79,9 +84,12 @@ def joined(
     top: Input, members: Mapping[str, Input], root: str | None, read: Callable[[Input], Model], variant: str | None
 ) -> Model:
     """Only the one that `root` picks is read, if it picks one."""
-    if len(members) == 1 and not _picked(members, root):
-        return read(*members.values())
-    wanted = _picked(members, root) or _by_name(members)
+    picked = _picked(members, root)
+    if len(members) == 1 and not picked:
+        ((path, entry),) = members.items()
+        model = read(entry)
+        return _with_state_warning(model, top, {path: model})
+    wanted = picked or _by_name(members)
     parts, unknown = {}, []
     for name, entry in wanted.items():
         try:
@@ -96,12 +104,21 @@ def joined(
     model = pipelines.joined(top, parts, variant).derive(notes=notes)
     if any(part.origin.nested for part in parts.values()):
         model.origin = model.origin._replace(nested=lambda: _nested(parts))
+    if not picked:
+        model = _with_state_warning(model, top, parts)
     if root or len(parts) == 1:
         return model
     return model.with_warning(
         f"{top.path} holds several checkpoints, so each name starts with its own: {some_of(list(parts), 8)}. "
         f"To take one as it was saved, choose it with --root."
     )
+
+
+def _with_state_warning(model: Model, top: Input, parts: Mapping[str, Model]) -> Model:
+    """Such a folder is refused. An archive may have been made just to compress the state, so it is read."""
+    if not all(is_training_state(path.rpartition("/")[2]) or holds_only_state(part) for path, part in parts.items()):
+        return model
+    return model.with_warning(f"{top.path} holds no model, only the state of training: {some_of(list(parts), 8)}.")
 
 
 def _nested(parts: Mapping[str, Model]) -> object:
@@ -121,10 +138,10 @@ def _other_notes(paths: list[str]) -> list[str]:
 
 def with_others_noted(model: Model, top: Input) -> Model:
     """A folder's files are in plain sight, and an archive's are not."""
-    origins = [component.origin for component in model.components]
-    used = {path for origin in origins for path in (origin.path, origin.folder, *origin.shards)}
     if model.is_pipeline or model.origin.folder != top.path:
         return model
-    files = (name for name in visible_names(top) if _is_named_like_one(name) and top.path / name not in used)
+    origin = model.components[0].origin
+    used = {origin.path, origin.folder, *origin.shards}
+    files = (name for name in visible_names(top) if _has_checkpoint_name(name) and top.path / name not in used)
     unnoted = [name for name in files if not any(name in note for note in model.origin.notes)]
     return model.derive(notes=_other_notes([name for name in unnoted if not CONTAINERS.search(name)]))

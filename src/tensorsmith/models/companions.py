@@ -45,20 +45,21 @@ _LARGEST_EXTRA = 0.1  # of the model's size. A copy of the model in 4 bits would
 class Companions(NamedTuple):
     """By their paths in the folder."""
 
-    carried: dict[str, Input]
-    left: list[str]
+    carried: dict[str, Input]  # copied to an output
+    left: list[str]  # only mentioned in a note
 
 
 def companions(model: Model, scope: Scope) -> Companions:
     """The files are opened in `scope`."""
-    found = Companions({}, [])
     if model.origin.folder is None:
         return Companions(other_tokenizer(model, scope) if model.made_files else {}, [])
-    top = Input(model.origin.folder, scope)
-    _Sorter(model, found).sort(top, "")
+    found = Companions({}, [])
+    _Collector(model, found).add_folder(Input(model.origin.folder, scope), "")
     merged = set(map(portable, model.merged_files))
     outdated = [path for path, file in found.carried.items() if portable(file.path) in merged]
-    for path in (*outdated, *(tokenizer.SETTINGS if model.tokenizer_folder else ())):
+    if model.tokenizer_folder:
+        outdated += tokenizer.SETTINGS
+    for path in outdated:
         found.carried.pop(path, None)
     found.carried.update(other_tokenizer(model, scope))
     return found
@@ -103,17 +104,16 @@ def _is_named_like_extra_weights(name: str) -> bool:
     return not (partial.as_shard(name) or partial.as_rank(name) or is_training_state(name))
 
 
-class _Sorter:
+class _Collector:
     def __init__(self, model: Model, found: Companions) -> None:
         self._model, self._found = model, found
         origins = [component.origin for component in model.components]
         self._read = {path for origin in origins for path in (origin.path, *origin.shards)}
-        self._outdated = {
-            each.path_of(file) for each in model.components if each.is_decoded for file in QUANTIZATION_FILES
-        }
+        decoded = [component for component in model.components if component.is_decoded]
+        self._outdated = {component.path_of(file) for component in decoded for file in QUANTIZATION_FILES}
         self._components = {f"{component.name}/" for component in model.components}
 
-    def sort(self, folder: Input, prefix: str) -> None:
+    def add_folder(self, folder: Input, prefix: str) -> None:
         """For the model's own folder, or a component's."""
         declared = pipelines.declared_subfolders(folder)
         for name in dict.fromkeys((*visible_names(folder), *declared)):  # a web server lists no subfolders
@@ -121,23 +121,23 @@ class _Sorter:
             if entry.path in self._read:
                 continue
             if f"{path}/" in self._components:
-                self.sort(entry, f"{path}/")
+                self.add_folder(entry, f"{path}/")
             elif not entry.is_folder:
-                self._sort_file(folder, entry, path)
+                self._add_file(folder, entry, path)
             elif name in declared or _is_loaded(entry):
                 self._found.carried.update(_files_under(entry, f"{path}/", depth=1))
             elif not any(each.startswith(f"{name}/") for each in declared):
                 self._found.left.append(path)
 
-    def _sort_file(self, folder: Input, file: Input, path: str) -> None:
+    def _add_file(self, folder: Input, file: Input, path: str) -> None:
         name = file.path.name
         is_large_archive = CONTAINERS.search(name) and file.storage.size > self._model.nbytes
-        if path in self._outdated or is_packed_model(name) or is_compressed_model(name) or is_large_archive:
+        is_unwanted = path in self._outdated or is_packed_model(name) or is_compressed_model(name) or is_large_archive
+        is_weights = WEIGHTS.search(name) or INDEX.search(name)
+        if is_unwanted or (is_weights and not self._are_extra_weights(folder, file)):
             self._found.left.append(path)
-        elif not (WEIGHTS.search(name) or INDEX.search(name)) or self._are_extra_weights(folder, file):
-            self._found.carried[path] = file
         else:
-            self._found.left.append(path)
+            self._found.carried[path] = file
 
     def _are_extra_weights(self, folder: Input, file: Input) -> bool:
         name = file.path.name

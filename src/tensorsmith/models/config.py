@@ -20,6 +20,7 @@ QUANTIZATION_KEYS = ("quantization_config", "compression_config", "quantization"
 SETTINGS_FILES = ("hf_quant_config.json", "quantize_config.json", "quant_config.json")
 # All that describes the quantisation, and so is untrue of a decoded model.
 QUANTIZATION_FILES = (*SETTINGS_FILES, "quantization_config.json", "quanto_qmap.json", "quantization_map.json")
+GENERATION_FILE = "generation_config.json"
 WEIGHTS_KEY = "transformers_weights"  # names the file to load, in place of the usual ones
 LAYER_COUNT_KEYS = (
     "num_hidden_layers", "num_layers", "n_layer", "n_layers", "depth", "encoder_layers", "decoder_layers",
@@ -29,9 +30,11 @@ PER_LAYER_KEYS = ("layer_types", "mlp_layer_types", "layers_block_type", "no_rop
 
 
 def _read(file: Place | None, scope: Scope) -> Section:
+    if file is None:
+        return {}
     with Scope() as spare:  # a model that is loaded into memory outlives its files' scope
-        source = None if file is None else Input(file, scope if scope.is_open else spare)
-        if source is None or not source.exists:
+        source = Input(file, scope if scope.is_open else spare)
+        if not source.exists:
             return {}
         content = source.json()
         if not isinstance(content, dict):

@@ -11,6 +11,7 @@ from tensorsmith.base.layout import Shape
 from tensorsmith.base.units import counted
 from tensorsmith.errors import some_of
 from tensorsmith.models.config import LAYER_COUNT_KEYS, PER_LAYER_KEYS, WEIGHTS_KEY, Config, Section, sections
+from tensorsmith.models.embeddings import TIE_KEY
 from tensorsmith.models.layers import LAYER, is_computed, role_of, stacks_of
 from tensorsmith.models.model import Model
 
@@ -74,27 +75,31 @@ class _Check:
             self._gone_layers.update(f"{old_stack}{number}." for number in before - now)
             is_unchanged = now == before and any(count.new == count.old for count in counts)
             has_gaps = now != set(range(len(now)))
-            if is_unchanged or (not has_gaps and any(count.new == len(now) for count in counts)):
-                continue
-            key, _, stated = counts[0]
-            advice = [f"number them from 0 to {len(now) - 1} with --rename"] if has_gaps else []
-            advice += [f"add --config {self._key_prefix}{key}={len(now)}"] if stated != len(now) else []
-            if isinstance(stated, int) and stated < len(now) and not has_gaps:
-                yield (
-                    f"{stack}* has {counted(len(now), 'layer')}, and the config's {key} is {stated}, so the rest are "
-                    f"written but never used. Leave them out with --exclude, or {advice[0]}."
-                )
-                continue
-            yield (
-                f"{stack}* has {counted(len(now), 'layer')}{', with gaps' if has_gaps else ''}, and the config's {key} "
-                f"is {stated}. A layer that it expects and doesn't find gets random weights. "
-                f"To mend that, {' and '.join(advice)}."
-            )
+            is_recounted = not has_gaps and any(count.new == len(now) for count in counts)
+            if not (is_unchanged or is_recounted):
+                yield self._about_stack(stack, len(now), counts[0], has_gaps=has_gaps)
+
+    def _about_stack(self, stack: str, length: int, count: _Count, *, has_gaps: bool) -> str:
+        key, _, stated = count
+        gaps = ", with gaps" if has_gaps else ""
+        facts = f"{stack}* has {counted(length, 'layer')}{gaps}, and the config's {key} is {stated}"
+        recount = f"add --config {self._key_prefix}{key}={length}"
+        if isinstance(stated, int) and stated < length and not has_gaps:
+            return f"{facts}, so the rest are written but never used. Leave them out with --exclude, or {recount}."
+        advice = [f"number them from 0 to {length - 1} with --rename"] if has_gaps else []
+        if stated != length:
+            advice.append(recount)
+        return (
+            f"{facts}. A layer that it expects and doesn't find gets random weights. "
+            f"To mend that, {' and '.join(advice)}."
+        )
 
     def per_layer_lists(self) -> Iterator[str]:
         for path, section in sections(self._config.content):
             count = section.get("num_hidden_layers")
-            for key in PER_LAYER_KEYS if isinstance(count, int) else ():
+            if not isinstance(count, int):
+                continue
+            for key in PER_LAYER_KEYS:
                 values = section.get(key)
                 if isinstance(values, list) and len(values) != count and self._config.keys_set:
                     setting = f"{self._key_prefix}{path}{key}={json.dumps(values[:count], separators=(',', ':'))}"
@@ -103,11 +108,7 @@ class _Check:
                         f"Give those of the layers that are kept, as in --config '{setting}'."
                     )
 
-    def settings(self) -> Iterator[str]:
-        yield from self._sizes()
-        yield from self._untied_head()
-
-    def _sizes(self) -> Iterator[str]:
+    def sizes(self) -> Iterator[str]:
         """Those that the user has changed in the config, and not in the tensors."""
         now = dict(sections(self._config.content))
         for path, section in sections(self._config.original):
@@ -131,12 +132,11 @@ class _Check:
                 axes = zip(shape, self._model[name].shape, strict=False)
                 yield from ((length, name) for before, length in axes if before == old)
 
-    def _untied_head(self) -> Iterator[str]:
-        key = "tie_word_embeddings"
-        is_untied = self._config.original.get(key, True) and not self._config.content.get(key, True)
+    def untied_head(self) -> Iterator[str]:
+        is_untied = self._config.original.get(TIE_KEY, True) and not self._config.content.get(TIE_KEY, True)
         if is_untied and not any(re.fullmatch(_HEADS, name) for name in (*self._model, *self._described)):
             yield (
-                f"{key} is now false, but the model has no head of its own, so it will get a random one. "
+                f"{TIE_KEY} is now false, but the model has no head of its own, so it will get a random one. "
                 f"Add the head's tensor, or leave that key as it is."
             )
 
@@ -153,29 +153,32 @@ class _Check:
 
     def _is_dispensable(self, name: str) -> bool:
         layer = LAYER.match(name)
-        is_tied_head = re.fullmatch(_HEADS, name) and self._config.content.get("tie_word_embeddings", True)
+        is_tied_head = re.fullmatch(_HEADS, name) and self._config.content.get(TIE_KEY, True)
         is_alias = self._model.metadata.get(name) in self._model
         return bool((layer and layer[0] in self._gone_layers) or is_tied_head or is_alias or is_computed(name))
 
     def _is_found(self, name: str) -> bool:
         """Under its own name, one without a prefix such as `_orig_mod.`, or one that a library tries too."""
+        if name in self._model:
+            return True
         parts = name.split(".")
         shorter = (".".join(parts[start:]) for start in range(1, len(parts) - 1))
         others = (*shorter, *(wrapper + name for wrapper in _WRAPPERS))
-        return name in self._model or any(other in self._model and other not in self._described for other in others)
+        return any(other in self._model and other not in self._described for other in others)
 
     def missing(self) -> Iterator[str]:
         if not self._is_loaded or self._sets_other_than(*_SIZE_KEYS):
             return
-        names = [name for name in self._described if name not in self._model]
-        if names := [name for name in names if not self._is_found(name) and not self._is_dispensable(name)]:
-            # transformers has other names in memory than on disk for some models, and loads either.
-            is_renamed = any(name not in self._described for name in self._model)
-            unless = ", unless the library knows the new names" if is_renamed else ""
-            yield (
-                f"the config still describes {some_of(names)}, which the output lacks. Loading it will fail, or give "
-                f"them random values{unless}. Keep them under their names, or change the config with --config."
-            )
+        names = [name for name in self._described if not self._is_found(name) and not self._is_dispensable(name)]
+        if not names:
+            return
+        # transformers has other names in memory than on disk for some models, and loads either.
+        is_renamed = any(name not in self._described for name in self._model)
+        unless = ", unless the library knows the new names" if is_renamed else ""
+        yield (
+            f"the config still describes {some_of(names)}, which the output lacks. Loading it will fail, or give "
+            f"them random values{unless}. Keep them under their names, or change the config with --config."
+        )
 
     def shapes(self) -> Iterator[str]:
         if not self._is_loaded:
@@ -208,4 +211,6 @@ def disagreements(model: Model, key_prefix: str = "") -> list[str]:
     if not is_its_own or (model.described is None and not config.keys_set) or not config.exists:
         return []
     check = _Check(model, key_prefix)
-    return [*check.layers(), *check.per_layer_lists(), *check.missing(), *check.shapes(), *check.settings()]
+    # `layers` comes before `missing`, which passes over the layers that it found to be gone.
+    checks = (check.layers, check.per_layer_lists, check.missing, check.shapes, check.sizes, check.untied_head)
+    return [warning for each in checks for warning in each()]

@@ -42,7 +42,8 @@ def head_beside_bias(tensors: Mapping[str, Tensor]) -> str | None:
     """A masked-word model stores the bias of its tied head, which tells the head's name."""
     for module in (name.removesuffix(".bias") for name in tensors if name.endswith(".bias")):
         has_decoder = module.endswith("predictions") or f"{module}.dense.weight" in tensors
-        if is_head(head := f"{module}.decoder.weight" if has_decoder else f"{module}.weight"):
+        head = f"{module}.decoder.weight" if has_decoder else f"{module}.weight"
+        if is_head(head):
             return head
     return None
 

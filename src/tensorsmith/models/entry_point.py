@@ -70,7 +70,7 @@ def choose(folder: Input, variant: str | None = None) -> tuple[str, list[str]]:
     candidates = _with_sets(model_names(folder))
     if not candidates and (chosen := _megatron_folder(folder)):
         return chosen
-    _refuse_parts(folder, candidates or visible)
+    _refuse_rank_files(folder, candidates or visible)
     if any(name in usual for name in candidates):
         # An adapter beside a model's variant is not the model.
         models = {file: name for file, name in usual.items() if not name.is_adapter} or usual
@@ -81,26 +81,23 @@ def choose(folder: Input, variant: str | None = None) -> tuple[str, list[str]]:
 
 def _known_by_content(folder: Input, names: list[str]) -> list[str]:
     """The checkpoints among the entries whose names could also be something else's."""
+    return [name for name in names[:_MOST_SNIFFED] if not is_training_state(name) and _is_checkpoint(folder, name)]
 
-    def is_one(entry: Input) -> bool:
-        name = entry.path.name
+
+def _is_checkpoint(folder: Input, name: str) -> bool:
+    with Scope() as scope, suppress(StorageError):
+        entry = Input(folder.path / name, scope)
         if name.endswith(".pt2") or "data.pkl" in entry.names:  # one is refused by name, and one was unzipped
             return True
         return bool(re.fullmatch(_POSSIBLE_MODEL, name) and formats.identify(entry))
-
-    def is_known(name: str) -> bool:
-        with Scope() as scope, suppress(StorageError):
-            return is_one(Input(folder.path / name, scope))
-        return False
-
-    return [name for name in names[:_MOST_SNIFFED] if not is_training_state(name) and is_known(name)]
+    return False
 
 
 def _refuse_half_written(folder: Input, usual: Mapping[str, WeightsName]) -> None:
     """While an output replaces them, the old shards outlast their index, and may no longer fit the config."""
     sets = [name for name in usual if "*" in name]
-    if sets and len(sets) == len(usual) and (drafts := _drafts(folder)):
-        raise folder.error(f"the folder has the shards {some_of(sets)}, but their .index.json file is missing{drafts}")
+    if sets and len(sets) == len(usual) and (advice := _unfinished_write(folder)):
+        raise folder.error(f"the folder has the shards {some_of(sets)}, but their .index.json file is missing{advice}")
 
 
 def _with_sets(names: list[str]) -> list[str]:
@@ -134,7 +131,6 @@ def _only_variant(folder: Input, usual: Mapping[str, WeightsName]) -> str | None
 
 
 def _only_candidate(folder: Input, candidates: list[str]) -> tuple[str, list[str]]:
-    visible = visible_names(folder)
     if len(candidates) > 1 and any("*" in name for name in candidates):
         raise UnknownFormatError(
             f"{folder.path}: the folder holds several checkpoints, and no index for the shards: "
@@ -150,8 +146,9 @@ def _only_candidate(folder: Input, candidates: list[str]) -> tuple[str, list[str
         return candidates[0], [f"{start} {some_of(names)}" for start, names in notes.items() if names]
     if state:
         raise _only_state(folder, state)
+    visible = visible_names(folder)
     found = f", only {some_of(visible, 8)}" if visible else ""
-    raise NoModelError(f"{folder.path}: the folder holds no checkpoint{found}{_drafts(folder)}")
+    raise NoModelError(f"{folder.path}: the folder holds no checkpoint{found}{_unfinished_write(folder)}")
 
 
 def _models_beside(folder: Input, chosen: str, state: list[str]) -> list[str]:
@@ -162,7 +159,7 @@ def _models_beside(folder: Input, chosen: str, state: list[str]) -> list[str]:
     return [name for name in others if entry_points(Input(folder.path / name, folder.scope).names)]
 
 
-def _drafts(folder: Input) -> str:
+def _unfinished_write(folder: Input) -> str:
     """The end of a message about a folder without a whole model, if a write to it is unfinished."""
     drafts = [name for name in folder.names if name.startswith(DRAFT_PREFIX)]
     if not drafts:
@@ -178,12 +175,12 @@ def _only_state(folder: Input, names: list[str]) -> NoModelError:
     )
 
 
-def _refuse_parts(folder: Input, names: list[str]) -> None:
+def _refuse_rank_files(folder: Input, names: list[str]) -> None:
     """Advice to name one of these would lead to a part of the model."""
-    packed = [name for name in names if is_compressed_model(name) and partial.as_rank(name)]
-    if len(packed) > 1:
+    compressed = [name for name in names if is_compressed_model(name) and partial.as_rank(name)]
+    if len(compressed) > 1:
         raise UnknownFormatError(
-            f"{folder.path}: {some_of(packed)} are the parts of a checkpoint that is split among ranks, "
+            f"{folder.path}: {some_of(compressed)} are the parts of a checkpoint that is split among ranks, "
             f"each compressed. Decompress them first."
         )
     names = [name for name in names if (WEIGHTS.search(name) or "." not in name) and not is_training_state(name)]
@@ -223,7 +220,7 @@ def require_whole_model(folder: Input, file: Input, checkpoint: Checkpoint) -> N
             f"{folder.path}: {name} may be only part of a sharded checkpoint, as {sign.cause}. "
             f"If it has the whole model, or to read that part alone, name the file."
         )
-    if not weights_name(name) and _holds_only_state(checkpoint):
+    if not weights_name(name) and holds_only_state(checkpoint):
         raise _only_state(folder, [name])
 
 
@@ -234,11 +231,11 @@ def require_whole_set(folder: Input, name: str, checkpoint: Checkpoint) -> None:
             f"{folder.path}: the shards {name!r} may be only part of a sharded checkpoint, as they are named after one "
             f"rank. If they have the whole model, name each of them as a source."
         )
-    if not weights_name(name) and _holds_only_state(checkpoint):
+    if not weights_name(name) and holds_only_state(checkpoint):
         raise _only_state(folder, [path.name for path in checkpoint.origin.shards])
 
 
-def _holds_only_state(checkpoint: Checkpoint) -> bool:
+def holds_only_state(checkpoint: Checkpoint) -> bool:
     """Scalars don't count, since an optimizer has one for each parameter's step."""
     arrays = [name for name, tensor in checkpoint.items() if tensor.ndim]
     return bool(arrays) and all(map(is_state_tensor, arrays))

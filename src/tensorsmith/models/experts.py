@@ -46,7 +46,8 @@ def _fused_weight(stem: str, matrices: tuple[str, ...], count: int, tensors: Ten
     parts = [[tensors[name] for name in expert] for expert in names]
     if unreadable := [part for expert in parts for part in expert if part.source.problem]:
         return unreadable[0]
-    fused = as_tensor(joined([joined([part.T[None] for part in expert], axis=2) for expert in parts]))
+    experts = [joined([part.T[None] for part in expert], axis=2) for expert in parts]  # each [1, inputs, outputs]
+    fused = as_tensor(joined(experts))
     return Tensor(fused.source, fused.layout, None, (*parts[0][0].history, f"fused from {count} experts"))
 
 
@@ -93,7 +94,8 @@ def split(name: str, tensor: Tensor, model_type: str) -> dict[str, Tensor] | Non
     return apart(name, tensor, has_inputs_first=_has_inputs_first(model_type))
 
 
-def all_apart(tensors: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
+def all_apart(tensors: Tensors) -> Iterator[tuple[str, Tensor]]:
+    """With each tensor of fused experts replaced by the split ones."""
     for name, tensor in tensors.items():
         yield from (apart(name, tensor) or {name: tensor}).items()
 
@@ -106,10 +108,12 @@ def apart(name: str, tensor: Tensor, *, has_inputs_first: bool = False) -> dict[
     stem, matrices = match[1], _MATRICES[match[2]]
     experts = tensor.transpose(0, 2, 1) if has_inputs_first else tensor
     rows, rest = divmod(experts.shape[1], len(matrices))
+    if rest:
+        return None
     history = (*tensor.history, f"split from {name}")
-    views = {
-        f"{stem}{number}.{matrix}.weight": expert[place * rows : (place + 1) * rows]
-        for number, expert in enumerate(experts)
-        for place, matrix in enumerate(matrices)
-    }
-    return None if rest else {key: Tensor(view.source, view.layout, key, history) for key, view in views.items()}
+    weights = {}
+    for number, expert in enumerate(experts):
+        for place, matrix in enumerate(matrices):
+            key, view = f"{stem}{number}.{matrix}.weight", expert[place * rows : (place + 1) * rows]
+            weights[key] = Tensor(view.source, view.layout, key, history)
+    return weights

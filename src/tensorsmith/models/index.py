@@ -10,6 +10,7 @@ import json
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +27,7 @@ from tensorsmith.formats.containers import archive_of
 from tensorsmith.formats.names import INDEX, is_compressed_model, uncompressed
 from tensorsmith.sources.source import Broken
 from tensorsmith.storage import system
-from tensorsmith.storage.places import names_in
+from tensorsmith.storage.places import Place, names_in
 
 _MANY_TENSORS = 20_000
 _SHARD_NUMBERS = re.compile(r"-\d+-of-\d+")
@@ -45,9 +46,10 @@ class Shards:
         self._home = home  # their index or their folder
         self._origins: list[Origin] = []
         self._metadata: dict[str, str] = {}
-        self.unlisted: list[str] = []
-        self.has_all = True
-        self.has_any = self.has_misplaced = False
+        self.unlisted: list[str] = []  # tensors that a shard has and the index doesn't put there
+        self.has_all = True  # every shard could be read
+        self.has_any = False  # some shard exists
+        self.has_misplaced = False  # the index puts a tensor in a shard that lacks it
         self.has_offsets = self.has_inner_pieces = False
 
     def tensors(self, file: str, names: list[str]) -> list[Tensor]:
@@ -103,13 +105,23 @@ class Shards:
             notes=(*(note for origin in origins for note in origin.notes), *notes),
         )
 
+    @property
+    def _folder(self) -> Place:
+        return self._home.path if self._home.is_folder else self._home.path.parent
+
+    @cached_property
+    def _compressed_files(self) -> dict[str, str]:
+        """By their names without the compression. A remote folder isn't listed for this."""
+        if not (isinstance(self._folder, Path) or archive_of(self._folder)):
+            return {}
+        names = Input(self._folder, self._home.scope).names
+        return {uncompressed(name): name for name in reversed(names) if is_compressed_model(name)}
+
     def _refuse_compressed(self, file: str) -> None:
         """Each would keep a decoder's window, and together they would pass the promise on memory."""
-        folder = self._home.path if self._home.is_folder else self._home.path.parent
-        names = Input(folder, self._home.scope).names if isinstance(folder, Path) or archive_of(folder) else []
-        if packed := [name for name in names if is_compressed_model(name) and uncompressed(name) == uncompressed(file)]:
+        if compressed := self._compressed_files.get(uncompressed(file)):
             raise UnknownFormatError(
-                f"{folder}: its shards are each compressed, as {packed[0]} is. Decompress them first."
+                f"{self._folder}: its shards are each compressed, as {compressed} is. Decompress them first."
             )
 
     def _read(self, file: str) -> Checkpoint | str:

@@ -11,7 +11,7 @@ from tensorsmith.base.scope import Scope
 from tensorsmith.core.checkpoint import Checkpoint, Origin, scope_of
 from tensorsmith.core.tensor import Tensor
 from tensorsmith.models.config import Config, Edit, Section
-from tensorsmith.models.weights import WeightsName, weights_name
+from tensorsmith.models.weights import ADAPTER_CONFIG, WeightsName, weights_name
 from tensorsmith.storage.hidden import DRAFT_PREFIX
 from tensorsmith.storage.places import Place
 
@@ -34,7 +34,7 @@ class Component(NamedTuple):
             weights = None
         # A lone file's config says how to decode it, but doesn't go with it to an output.
         folder = origin.folder or (origin.path.parent if origin.path and origin.format != "gguf" else None)
-        file = "adapter_config.json" if weights and weights.is_adapter else "config.json"
+        file = ADAPTER_CONFIG if weights and weights.is_adapter else "config.json"
         return cls(name, origin, weights, Config(folder and folder / file, scope_of(checkpoint)))
 
     @property
@@ -129,9 +129,8 @@ class Model(Checkpoint):
         """For another runtime, which none of its folder's files describe."""
         model, scope = self.derive(), scope_of(self)
         model.origin = self.origin._replace(folder=None)
-        model.components = (
-            Component("", model.origin, None, Config.made(config, scope) if config else Config(None, scope)),
-        )
+        own_config = Config.made(config, scope) if config else Config(None, scope)
+        model.components = (Component("", model.origin, None, own_config),)
         model.described = model.tokenizer_folder = None
         return model
 

@@ -31,12 +31,12 @@ def _mode_in(file: Input) -> int:
         flags = [key.removeprefix(_FLAG) for key, value in settings.items() if key.startswith(_FLAG) and value]
         stated = settings.get("pooling_mode") or flags
         modes = [stated] if isinstance(stated, str) else list(stated)
-    number = next((number for number, names in _MODES.items() if len(modes) == 1 and modes[0] in names), None)
-    if number is None:
+    numbers = [number for number, names in _MODES.items() if len(modes) == 1 and modes[0] in names]
+    if not numbers:
         raise ArgumentError(f"{file.path} pools by {modes}, and llama.cpp only by one of mean, cls and lasttoken")
     if not settings.get("include_prompt", True):
         raise ArgumentError(f"{file.path} has include_prompt=false, and llama.cpp pools the prompt too")
-    return number
+    return numbers[0]
 
 
 def files_for(number: object, width: int) -> dict[str, object]:

@@ -17,15 +17,18 @@ from tensorsmith.models.weights import entry_points
 def read_model(source: Input, variant: str | None = None, root: str | None = None) -> Model:
     """All that it lists, broken entries included. `root` may pick one of an archive's checkpoints."""
     model = _read(source, root, variant=variant)
-    return _checked_for(variant, model, source) if variant else model
+    return _with_variant_checked(model, source, variant) if variant else model
 
 
 def _read(source: Input, root: str | None = None, *, variant: str | None) -> Model:
     source = unwrapped(source)
     if not source.is_folder:
         return Model.of(checkpoints.read(source), variant)
-    if not archive_of(source.path):
-        return _read_folder(source, variant)
+    return _read_archive(source, root, variant) if archive_of(source.path) else _read_folder(source, variant)
+
+
+def _read_archive(source: Input, root: str | None, variant: str | None) -> Model:
+    """As a folder, unless it stands for no one model, or `root` picks another of its checkpoints."""
     from tensorsmith.models import archives
 
     try:
@@ -37,7 +40,7 @@ def _read(source: Input, root: str | None = None, *, variant: str | None) -> Mod
     else:
         if formats.identify(source):
             return model
-        members = archives.rivals_of(model, source, root)
+        members = archives.checkpoints_for_root(model, source, root)
         if not members:
             return archives.with_others_noted(model, source)
     return archives.joined(source, members, root, partial(_read, variant=variant), variant)
@@ -56,7 +59,7 @@ def _read_folder(folder: Input, variant: str | None) -> Model:
     return companions.with_unread_noted(model, folder)
 
 
-def _checked_for(variant: str, model: Model, source: Input) -> Model:
+def _with_variant_checked(model: Model, source: Input, variant: str) -> Model:
     """Some components may lack the variant, and some sources, but not all of them."""
     lacking = [each for each in model.components if each.weights is None or each.weights.variant != variant]
 

@@ -12,6 +12,7 @@ from tensorsmith.formats.names import CONTAINERS, WEIGHTS
 from tensorsmith.storage.places import PathLike, Place, as_place
 
 _HUB_NAME = r"(?P<owner>\w[\w.-]*)/(?P<name>\w[\w.-]*)(@[\w./-]+)?"
+_IN_NO_PATH = r"[\0\ud800-\udc7f\udd00-\udfff]"  # the other surrogates stand for bytes that aren't UTF-8
 _HUB_SITES = ("huggingface.co/", "www.huggingface.co/", "hf.co/")  # as ollama's users write it, without a scheme
 
 
@@ -21,6 +22,8 @@ def is_local(text: str, folder: Path) -> bool:
 
 def place_of(text: str, folder: Path) -> Place:
     """For a name in a recipe or a config: from the current folder, or else from that file's, or else on the Hub."""
+    if re.search(_IN_NO_PATH, text):
+        raise StorageError(f"can't read {text!r}: it has a character that no path can have")
     hub = re.fullmatch(_HUB_NAME, text)
     if hub and not is_local(hub["owner"], folder):
         return as_place(f"hf://{text}")

@@ -51,38 +51,38 @@ def _sets_in(folder: Input) -> list[_Set]:
     return [_Set(*each) for each in shard_sets(visible_names(folder)).items()]
 
 
-def _subject(name: str) -> object:
+def _model_key(name: str) -> object:
     """Equal for the sets and indexes of one model, whatever their format."""
     if usual := weights_name(name):
         return usual.file
     return INDEX.sub("", whole_name(name)).rpartition(".")[0]
 
 
-def _rivals(folder: Input, name: str) -> list[_Set]:
-    return [each for each in _sets_in(folder) if _subject(each.name) == _subject(name)]
+def _sets_of_same_model(folder: Input, name: str) -> list[_Set]:
+    return [each for each in _sets_in(folder) if _model_key(each.name) == _model_key(name)]
 
 
-def _only(folder: Input, sets: list[_Set], of_index: str) -> _Set:
+def _only_whole_set(folder: Input, sets: list[_Set], index_problem: str) -> _Set:
     """An incomplete set beside a complete one may be the newer of the two, so it isn't passed over."""
     whole = [each.name for each in sets if not each.problem()]
     for each in sets:
         if problem := each.problem():
             choice = f", or move that set away to read {some_of(whole)}" if whole else ""
             raise folder.error(
-                f"{problem}, and {of_index}. Fetch the rest{choice}. If the files here are all that there is, "
+                f"{problem}, and {index_problem}. Fetch the rest{choice}. If the files here are all that there is, "
                 f"name each of them as a source."
             )
     if len(sets) > 1:
         raise UnknownFormatError(
-            f"{folder.path}: the folder holds several complete sets of shards, {some_of(whole, 8)}, and {of_index}. "
-            f"Move all but one out of the folder."
+            f"{folder.path}: the folder holds several complete sets of shards, {some_of(whole, 8)}, "
+            f"and {index_problem}. Move all but one out of the folder."
         )
     return sets[0]
 
 
 def read_unindexed(folder: Input, name: str) -> Checkpoint:
     """`name` is that of one of the folder's sets."""
-    chosen = _only(folder, _rivals(folder, name), "the .index.json file is missing")
+    chosen = _only_whole_set(folder, _sets_of_same_model(folder, name), "the .index.json file is missing")
     note = f"the check against an index, as there is none: the shards {chosen.name!r} were found by their names"
     return _read(folder, chosen, {}).derive(notes=[note])
 
@@ -108,10 +108,10 @@ def reconciled(folder: Input, index: Input, listed: Checkpoint, shards: Shards) 
 
 
 def _in_place_of_absent(folder: Input, index: Input, listed: Checkpoint) -> Checkpoint:
-    sets = _rivals(folder, index.path.name)
+    sets = _sets_of_same_model(folder, index.path.name)
     if all(each.problem() for each in sets) or _is_being_written(folder, (path.name for path in listed.origin.shards)):
         return listed
-    chosen = _only(folder, sets, f"{index.path.name} names other files")
+    chosen = _only_whole_set(folder, sets, f"{index.path.name} names other files")
     others = [name for name in folder.names if INDEX.search(name) and name != index.path.name]
     own_index = next((name for name in others if INDEX.sub("", name) == whole_name(chosen.name)), None)
     weight_map = folder.child(own_index).json().get("weight_map", {}) if own_index else {}
@@ -139,12 +139,13 @@ def _read(folder: Input, chosen: _Set, weight_map: Mapping[str, str]) -> Checkpo
     """An index's `weight_map` serves only to pick among the copies of a name."""
     shards = Shards(folder)
     tensors: dict[str, Tensor] = {}
-    homes: dict[str, str] = {}
-    repeated: dict[str, str] = {}  # to another file that has it
+    homes: dict[str, str] = {}  # by name, the file that it is taken from
+    repeated: dict[str, str] = {}  # by name, a later file that has it too
     for file in chosen.files:
         shard = shards.read(file)
         if isinstance(shard, str):
-            raise folder.error(f"{shard.removeprefix(str(folder.path / '_')[:-1])}.")
+            folder_prefix = str(folder.path / "_").removesuffix("_")  # with its separator. The error names it already
+            raise folder.error(f"{shard.removeprefix(folder_prefix)}.")
         for name, tensor in shard.items():
             if name in tensors:
                 repeated[name] = file

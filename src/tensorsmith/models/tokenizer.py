@@ -24,11 +24,12 @@ SETTINGS = (
     "added_tokens.json",
     "chat_template.jinja",
 )
+FILES = (*_ORIGINAL, *SETTINGS)
 _MOST_TOKENS = 1 << 22
 
 
 def files_in(folder: Input) -> dict[str, Input]:
-    return {name: folder.child(name) for name in folder.names if name in (*_ORIGINAL, *SETTINGS)}
+    return {name: folder.child(name) for name in folder.names if name in FILES}
 
 
 def original_files(folder: Input) -> list[str]:
@@ -82,10 +83,12 @@ def differences(file: Input, other: Input) -> list[Difference]:
     ids = {id for id, (a, b) in enumerate(zip(*hashes, strict=False)) if a and b and a != b}
     if not ids:
         return []
-    first, second = (
-        {id: (token, is_added) for id, token, is_added in _tokens(each) if id in ids} for each in (file, other)
-    )
+    first, second = _tokens_with(ids, file), _tokens_with(ids, other)
     return [Difference(id, first[id][0], second[id][0], first[id][1] or second[id][1]) for id in sorted(ids)]
+
+
+def _tokens_with(ids: set[int], file: Input) -> dict[int, tuple[str, bool]]:
+    return {id: (token, is_added) for id, token, is_added in _tokens(file) if id in ids}
 
 
 def _hashes(file: Input) -> array[int]:
