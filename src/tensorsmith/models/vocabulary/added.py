@@ -38,8 +38,10 @@ def gather(saved: Saved, vocabulary: Vocabulary) -> dict[str, int]:
     named = _named(saved, vocabulary)
     stated = {token.content: (id, token) for id, token in _listed(saved, named)}
     moved = []
+    may_replace = saved.source.path.suffix == ".model"
     for stated_id, token in sorted(stated.values()):
-        if _add(token, vocabulary, stated_id if saved.source.path.suffix == ".model" else None) != stated_id:
+        id = _add(token, vocabulary, place=stated_id if may_replace else None)
+        if id != stated_id:
             moved.append(token.content)
     if moved:
         vocabulary.warnings.append(
@@ -86,7 +88,8 @@ def _named(saved: Saved, vocabulary: Vocabulary) -> dict[str, AddedToken]:
     listed = {token.content for _, token in _listed(saved, {})}
     present = (role for role, content in defaults.items() if content in vocabulary.ids or content in listed)
     named = {role: AddedToken(defaults[role], special=True) for role in present}
-    for name in (SETTINGS_FILE,) if _DECODER in saved.settings else (SETTINGS_FILE, _MAP_FILE):
+    file_names = [SETTINGS_FILE] if _DECODER in saved.settings else [SETTINGS_FILE, _MAP_FILE]
+    for name in file_names:
         if name not in saved.files:
             continue
         content = saved.settings if name == SETTINGS_FILE else read_object(saved.files[name])

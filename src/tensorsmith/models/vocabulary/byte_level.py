@@ -15,7 +15,7 @@ from tensorsmith.models.vocabulary.tokens import Pipeline, Vocabulary
 
 MODEL = "gpt2"
 _SPLITTERS = {"GPT2": "gpt-2", "Qwen2": "qwen2"}  # of the classes that need no tokenizer.json
-_BYTES_IN_UTF8 = 243
+_BYTES_IN_UTF8 = 243  # the other byte values occur in no valid text
 _BATCH = 2048
 
 
@@ -43,7 +43,8 @@ def read(saved: Saved, vocabulary: Vocabulary) -> None:
 
 def finish(saved: Saved, vocabulary: Vocabulary) -> None:
     """Nothing is respelled. But merges.txt, unlike JSON, doesn't show by itself that it has been cut short."""
-    merges, made = vocabulary.entries["merges"].length, vocabulary.own_size - 256 - len(vocabulary.added)
+    merges = vocabulary.entries["merges"].length
+    made = vocabulary.own_size - 256 - len(vocabulary.added)  # the tokens that need a merge
     if saved.document is None and merges < 0.9 * made:
         vocabulary.warnings.append(f"merges.txt has only {merges:,} merges for {made:,} tokens. It may be cut short.")
 
@@ -112,12 +113,11 @@ def adds_bos(stored: Stored) -> bool:
 
 def _stored_splitter(stored: Stored) -> Splitter:
     name = stored.text("pre")
+    if name in (None, "default"):
+        raise UnrestorableError("the file names no pre-tokenizer")
     splitter = splitters.named(name)
     if splitter is None:
-        is_unnamed = name in (None, "default")
-        raise UnrestorableError(
-            "the file names no pre-tokenizer" if is_unnamed else f"its splitter {name!r} is unknown"
-        )
+        raise UnrestorableError(f"its splitter {name!r} is unknown")
     return splitter
 
 

@@ -90,7 +90,8 @@ def _untyped_model(model: Section) -> str:
 
 def _with_bert_roles(saved: Saved, named: dict[str, int], frame: Frame, vocabulary: Vocabulary) -> dict[str, int]:
     unknown = saved.outline.get("model", {}).get("unk_token")
-    named = named | {"unk": vocabulary.ids[unknown]} if unknown in vocabulary.ids else named
+    if unknown in vocabulary.ids:
+        named = named | {"unk": vocabulary.ids[unknown]}
     if frame.first is None or frame.last is None or named.get("unk", vocabulary.rows) >= vocabulary.rows:
         raise lacking("WordPiece without [UNK], or without [CLS] and [SEP] around each text")
     return named
@@ -127,12 +128,12 @@ def _make_distinct(vocabulary: Vocabulary) -> None:
     """llama.cpp aborts if two tokens are spelled alike, and to it a NUL ends one. Added tokens keep their spelling."""
     tokens, types = vocabulary.tokens, vocabulary.types
     taken = {tokens[id] for id in vocabulary.added}
-    vacant, lost = [], []
+    vacant = []
     for id, token in enumerate(tokens):
         if not token or "\0" in token or (token in taken and id not in vocabulary.added):
             vacant.append(id)
-            lost += [token] if token else []
         taken.add(token)
+    lost = [tokens[id] for id in vacant if tokens[id]]
     for id in vacant:
         name = padding_name(id)
         while name in taken:

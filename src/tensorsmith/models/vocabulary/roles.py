@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from tensorsmith.errors import some_of
+from tensorsmith.models.config import GENERATION_FILE
 from tensorsmith.models.vocabulary.framing import Frame
 from tensorsmith.models.vocabulary.saved import Saved, expect, read_object, reading
 from tensorsmith.models.vocabulary.stored import Stored
@@ -13,7 +14,6 @@ from tensorsmith.models.vocabulary.tokens import Vocabulary
 # transformers' name, and GGUF's with its misspelling.
 _NAMES = {"bos": "bos", "eos": "eos", "unk": "unknown", "sep": "seperator", "pad": "padding", "mask": "mask"}
 _BERT_TOKENS = {"cls": "[CLS]", "sep": "[SEP]", "unk": "[UNK]", "pad": "[PAD]", "mask": "[MASK]"}
-_GENERATION_FILE = "generation_config.json"
 # llama.cpp stops at these, whatever the file says.
 _ENDS_OF_TURN = ("<|eot_id|>", "<|im_end|>", "<|end|>", "<end_of_turn>")
 _KNOWN_ENDS = (
@@ -51,18 +51,20 @@ def ids_for_generation(saved: Saved, named: Mapping[str, int], frame: Frame, voc
 
 def _in_vocabulary(stated: object, vocabulary: Vocabulary) -> list[int]:
     """A config's default may be the id of another model's token."""
-    ids = stated if isinstance(stated, list) else [stated]
-    return list(dict.fromkeys(id for id in ids if type(id) is int and 0 <= id < vocabulary.rows))
+    return list(dict.fromkeys(id for id in _as_list(stated) if type(id) is int and 0 <= id < vocabulary.rows))
+
+
+def _as_list(stated: object) -> list[object]:
+    return stated if isinstance(stated, list) else [stated]
 
 
 def _stated_ends(saved: Saved) -> list[object]:
-    stated = saved.config.get("eos_token_id")
-    if _GENERATION_FILE in saved.model_folder.names:
-        file = saved.model_folder.child(_GENERATION_FILE)
+    if GENERATION_FILE in saved.model_folder.names:
+        file = saved.model_folder.child(GENERATION_FILE)
         if (own := read_object(file).get("eos_token_id")) is not None:
             with reading(file):
-                return [expect(id, int, "eos_token_id") for id in (own if isinstance(own, list) else [own])]
-    return stated if isinstance(stated, list) else [stated]
+                return [expect(id, int, "eos_token_id") for id in _as_list(own)]
+    return _as_list(saved.config.get("eos_token_id"))
 
 
 def _further_ends(ends: list[int], vocabulary: Vocabulary) -> dict[str, int]:
@@ -86,5 +88,7 @@ def restored(stored: Stored, tokens: list[str], *, is_bert: bool) -> dict[str, i
         return ids
     ids.pop("eos", None)
     first = ids.pop("bos", stored.id("cls"))
+    if first is not None:
+        ids["cls"] = first
     usual = {role: tokens.index(token) for role, token in _BERT_TOKENS.items() if token in tokens}
-    return usual | ids | ({} if first is None else {"cls": first})
+    return usual | ids

@@ -37,7 +37,9 @@ _LONGEST_PIECE = 512  # that SentencePiece's trainer allows. Trying each cut of 
 _PREPEND = {"type": "Prepend", "prepend": SPACE}
 _ESCAPE = {"type": "Replace", "pattern": {"String": " "}, "content": SPACE}
 _DOUBLE_FIRST_SPACE = {"type": "Replace", "pattern": {"Regex": rf"\A{SPACE}"}, "content": 2 * SPACE}
-# Where a space is put before text. llama.cpp has this way and "never". Metaspace has "never" and the two below.
+_TIKTOKEN_START = b"IQ== 0"  # "!" in base64, with its rank
+# A prepend scheme says where a space is put before text. llama.cpp has "legacy", which is before every stretch of it,
+# and "never". Metaspace has "never" and the two whose differences from "legacy" follow.
 _LEGACY = "legacy"
 _DIFFERENCES = {
     "always": "even if it starts with one",
@@ -64,7 +66,7 @@ def read(saved: Saved, vocabulary: Vocabulary) -> None:
 
 
 def _read_model(saved: Saved, vocabulary: Vocabulary) -> tuple[str, array[float]]:
-    if saved.source.head.startswith(b"IQ== 0"):
+    if saved.source.head.startswith(_TIKTOKEN_START):
         raise ArgumentError(
             f"{saved.source.path} is tiktoken's, and doesn't say how text is split. Add tokenizer.json."
         )
@@ -83,9 +85,10 @@ def _read_model(saved: Saved, vocabulary: Vocabulary) -> tuple[str, array[float]
         if kind in (UNKNOWN, CONTROL, USER_DEFINED):
             vocabulary.added[id] = AddedToken(model.pieces[id], special=kind != USER_DEFINED)
     scores = model.scores + array("f", [_UNMERGED]) * (vocabulary.rows - len(model.scores))
-    adds_space = model.adds_space and saved.family != "Gemma"
-    is_legacy = saved.setting("legacy", bool) is not False
-    return ((_LEGACY if is_legacy else "first") if adds_space else "never"), scores[: vocabulary.rows]
+    scheme = "first" if saved.setting("legacy", bool) is False else _LEGACY
+    if not model.adds_space or saved.family == "Gemma":
+        scheme = "never"
+    return scheme, scores[: vocabulary.rows]
 
 
 def _read_document(document: TokenizerJson, vocabulary: Vocabulary) -> array[float]:
@@ -100,8 +103,9 @@ def _read_document(document: TokenizerJson, vocabulary: Vocabulary) -> array[flo
             rank += 1
             if id < vocabulary.rows and scores[id] == _UNMERGED:
                 scores[id] = -rank
-    if vocabulary.ids.get(model.get("unk_token"), vocabulary.rows) < vocabulary.rows:
-        vocabulary.types[vocabulary.ids[model["unk_token"]]] = UNKNOWN
+    unknown = vocabulary.ids.get(model.get("unk_token"), vocabulary.rows)
+    if unknown < vocabulary.rows:
+        vocabulary.types[unknown] = UNKNOWN
     return scores
 
 
@@ -219,7 +223,7 @@ def pipeline(stored: Stored, tokens: list[str]) -> Pipeline:
     if adds_space:
         decoders.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
         normalizer = {"type": "Sequence", "normalizers": [_PREPEND, _ESCAPE]}
-    if adds_space and scheme in tuple(_DIFFERENCES):
+    if adds_space and scheme in tuple(_DIFFERENCES):  # it is any JSON, and may not be hashable
         normalizer = None
         pre_tokenizer = {"type": "Metaspace", "replacement": SPACE, "prepend_scheme": scheme, "split": False}
     unknown = stored.id("unknown")
@@ -245,8 +249,10 @@ def _merges(stored: Stored, tokens: list[str]) -> Iterator[tuple[str, str]]:
         tied = list(group)
         pairs = (pair for id in tied for pair in _halves(tokens[id], known))
         # Among equal scores, a token grows from the left. Where most are equal, only the ids tell the order.
-        is_small_tie = 1 < len(tied) <= _LARGEST_TIE
-        yield from sorted(pairs, key=lambda pair: (-len(pair[0]), -len(pair[1]))) if is_small_tie else pairs
+        if 1 < len(tied) <= _LARGEST_TIE:
+            yield from sorted(pairs, key=lambda pair: (-len(pair[0]), -len(pair[1])))
+        else:
+            yield from pairs
 
 
 def _halves(token: str, known: Container[str]) -> list[tuple[str, str]]:

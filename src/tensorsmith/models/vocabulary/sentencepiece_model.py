@@ -12,7 +12,11 @@ from tensorsmith.models.tokenizer_json import read_bytes
 from tensorsmith.models.vocabulary.tokens import BYTE, NORMAL
 from tensorsmith.storage.base import InMemory
 
-_PIECES, _TRAINER, _NORMALIZER = 1, 2, 3
+# The numbers of the fields, by message.
+_PIECES, _TRAINER, _NORMALIZER = 1, 2, 3  # ModelProto
+_TEXT, _SCORE, _TYPE = 1, 2, 3  # SentencePiece
+_MODEL_TYPE, _WHITESPACE_AS_SUFFIX = 3, 24  # TrainerSpec
+_NAME, _CHARSMAP, _DUMMY_PREFIX, _REMOVE_EXTRA_WHITESPACES, _ESCAPE_WHITESPACES = 1, 2, 3, 4, 5  # NormalizerSpec
 _TEXT_TAG, _SCORE_TAG, _TYPE_TAG = 0x0A, 0x15, 0x18
 _ALGORITHMS = {1: "Unigram", 2: "BPE", 3: "word", 4: "character"}
 _FLOAT = struct.Struct("<f")
@@ -28,14 +32,14 @@ class SentencePieceModel:
         trainer, normalizer = specs.get(_TRAINER), specs.get(_NORMALIZER)
         if not self.pieces or trainer is None or normalizer is None or not set(self.types) <= {*range(1, BYTE + 1)}:
             raise ValueError("it is not a whole SentencePiece model")
-        self.algorithm = _ALGORITHMS.get(_number(trainer, 3, default=1), "unknown")
-        self.puts_spaces_last = bool(_number(trainer, 24, default=0))
-        has_rules = 2 in normalizer and normalizer[2].stop > normalizer[2].start
-        name = self._wire.text(normalizer[1]) if 1 in normalizer else "user_defined"
+        self.algorithm = _ALGORITHMS.get(_number(trainer, _MODEL_TYPE, default=1), "unknown")
+        self.puts_spaces_last = bool(_number(trainer, _WHITESPACE_AS_SUFFIX, default=0))
+        has_rules = _CHARSMAP in normalizer and normalizer[_CHARSMAP].stop > normalizer[_CHARSMAP].start
+        name = self._wire.text(normalizer[_NAME]) if _NAME in normalizer else "user_defined"
         self.normalizer = name if has_rules else None
-        self.adds_space = bool(_number(normalizer, 3, default=1))
-        self.removes_extra_spaces = bool(_number(normalizer, 4, default=1))
-        self.escapes_spaces = bool(_number(normalizer, 5, default=1))
+        self.adds_space = bool(_number(normalizer, _DUMMY_PREFIX, default=1))
+        self.removes_extra_spaces = bool(_number(normalizer, _REMOVE_EXTRA_WHITESPACES, default=1))
+        self.escapes_spaces = bool(_number(normalizer, _ESCAPE_WHITESPACES, default=1))
 
     def _read_fields(self) -> dict[int, dict[int, Field]]:
         """Takes the pieces, and gives the other messages."""
@@ -55,9 +59,9 @@ class SentencePieceModel:
         return {field.number: field for field in self._wire.fields(message)}
 
     def _read_piece(self, fields: dict[int, Field]) -> None:
-        self.pieces.append(self._data[fields[1].start : fields[1].stop].decode())
-        self.scores.append(_FLOAT.unpack_from(self._data, fields[2].start)[0] if 2 in fields else 0.0)
-        self.types.append(_number(fields, 3, default=NORMAL))
+        self.pieces.append(self._data[fields[_TEXT].start : fields[_TEXT].stop].decode())
+        self.scores.append(_FLOAT.unpack_from(self._data, fields[_SCORE].start)[0] if _SCORE in fields else 0.0)
+        self.types.append(_number(fields, _TYPE, default=NORMAL))
 
     def _read_plain_pieces(self, position: int) -> int:
         """Those of under 128 bytes, with a text, a score and perhaps a type. Wire would take ten times as long."""

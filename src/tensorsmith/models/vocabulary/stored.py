@@ -8,7 +8,7 @@ from array import array
 from collections.abc import Iterator, Mapping
 from functools import cached_property
 from itertools import islice
-from typing import Any
+from typing import Any, TypeGuard
 
 from tensorsmith.base import limits
 from tensorsmith.formats.gguf.entries import typed
@@ -44,7 +44,8 @@ class Stored:
         value = self.metadata.get(PREFIX + name)
         if value is None or (not _is_typed(value) and re.fullmatch(_ABRIDGED, value)):
             raise UnrestorableError(f"the file lacks {PREFIX}{name}")
-        if not (value.type_name == type_name if isinstance(value, Value) and _is_typed(value) else value[:1] == "["):
+        has_type = value.type_name == type_name if _is_typed(value) else value.startswith("[")
+        if not has_type:
             raise UnrestorableError(f"{PREFIX}{name} is not of the type {type_name}")
         tokens = self.metadata[f"{PREFIX}tokens"]
         if for_each_token and isinstance(value, Value) and isinstance(tokens, Value) and value.length < tokens.length:
@@ -69,7 +70,8 @@ class Stored:
         return (types + array("i", [NORMAL]) * len(self.tokens))[: len(self.tokens)]
 
 
-def _is_typed(value: str) -> bool:
+def _is_typed(value: str) -> TypeGuard[Value]:
+    """An array that has been through another format is JSON text instead."""
     return isinstance(value, Value) and value.kind != STRING
 
 
