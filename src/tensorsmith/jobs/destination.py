@@ -40,28 +40,32 @@ class Destination(NamedTuple):
             raise ArgumentError("the destination is empty. Give a file name, or a folder with a final '/'.")
         if byte_order not in ("little", "big"):
             raise ArgumentError(f"the byte order is 'little' or 'big', not {byte_order!r}")
-        format = None if format_name is None else formats.writer_named(format_name)
-        if not (str(given).endswith(("/", os.sep)) or Input(path, Scope()).is_folder):
+        asked = None if format_name is None else formats.writer_named(format_name)
+        is_folder = str(given).endswith(("/", os.sep)) or Input(path, Scope()).is_folder
+        if not is_folder:
+            format = asked or formats.writer_for_extension(path.suffix)
             if max_shard_size is None:
-                if format := format or formats.writer_for_extension(path.suffix):
-                    return cls(path, format, None, big_endian)
-                slash = (
-                    "End it" if isinstance(given, str) else "Give it as text, since a Path drops a slash, and end it"
-                )
-                raise ArgumentError(
-                    f"the name {path} shows no format that can be written. {slash} with '/' for a model folder, "
-                    f"or use --format or an extension: {formats.writer_choices()}."
-                )
-            named = formats.writer_for_extension(path.suffix)
-            if (splitting := format or named) and splitting.name == "gguf":
-                return cls(path, splitting, _shard_size(max_shard_size), big_endian)
-            if named:
+                if format is None:
+                    raise _unknown_format(given, path)
+                return cls(path, format, None, big_endian)
+            if format and format.name == "gguf":
+                return cls(path, format, _shard_size(max_shard_size), big_endian)
+            if formats.writer_for_extension(path.suffix):
                 raise ArgumentError(f"shards go in a folder, but {path} is one file. End the destination with '/'.")
-        format = format or formats.writer_named("safetensors")
+        # A name without a format's extension is a folder's too, if it is to have shards.
+        format = asked or formats.writer_named("safetensors")
         if "shards" not in format.abilities or big_endian:
             advice = ". For GGUF, split or not, name a file, such as model.gguf." if format.name == "gguf" else ""
             raise ArgumentError(f"a model folder is written as little-endian safetensors only{advice}")
         return cls(path, format, _DEFAULT_SHARD_BYTES if max_shard_size is None else _shard_size(max_shard_size))
+
+
+def _unknown_format(given: PathLike, path: Place) -> ArgumentError:
+    end_it = "End it" if isinstance(given, str) else "Give it as text, since a Path drops a slash, and end it"
+    return ArgumentError(
+        f"the name {path} shows no format that can be written. {end_it} with '/' for a model folder, "
+        f"or use --format or an extension: {formats.writer_choices()}."
+    )
 
 
 def _shard_size(given: int | str) -> int:

@@ -14,7 +14,6 @@ from tensorsmith.jobs.spec import JobSpec
 from tensorsmith.models.model import Model
 from tensorsmith.models.reading import read_model
 from tensorsmith.transforms import targets
-from tensorsmith.transforms.decode import with_plain_weights
 from tensorsmith.transforms.parts import mark_parts, with_parts_marked
 from tensorsmith.transforms.patterns import Misses
 from tensorsmith.transforms.union import union
@@ -44,11 +43,10 @@ def opened_together(specs: Sequence[JobSpec], scope: Scope) -> list[Model]:
 
 
 def _with_common_target(specs: Sequence[JobSpec], a: Model, b: Model) -> Sequence[JobSpec]:
-    """Who asks for the weights of a model and of its GGUF, and gives no rule to pair them, means them to be paired."""
-    has_no_rule = all(
-        spec.option("dequantize") and not (spec.option("target") or spec.option("rename")) for spec in specs
-    )
-    if has_no_rule and targets.are_for_different_runtimes(a, b):
+    """A model and its GGUF file are paired by transformers' names, if the user has given no other way to pair them."""
+    wants_weights = all(spec.option("dequantize") for spec in specs)
+    has_rule = any(spec.option("target") or spec.option("rename") for spec in specs)
+    if wants_weights and not has_rule and targets.are_for_different_runtimes(a, b):
         return [spec.with_options(target=targets.TRANSFORMERS) for spec in specs]
     return specs
 
@@ -64,11 +62,10 @@ def _read(spec: JobSpec, scope: Scope) -> list[Model]:
 
 def _prepared(model: Model, number: int, spec: JobSpec) -> Model:
     """The source with this number, after the steps that it takes alone."""
-    if spec.recipe is not None:
-        model = targets.for_transformers(model, target=spec.option("target"))
-        model = with_plain_weights(model, in_stated_dtype=not spec.option("dtype"))
-        spec = spec.with_options(lora=tuple(place for source, place in spec.recipe.adapters if source == number))
-    return steps.apply(steps.SOURCE_STEPS, model, spec)
+    if spec.recipe is None:
+        return steps.apply(steps.SOURCE_STEPS, model, spec)
+    adapters = tuple(place for source, place in spec.recipe.adapters if source == number)
+    return steps.apply(steps.MERGE_SOURCE_STEPS, model, spec.with_options(lora=adapters))
 
 
 def _combined(spec: JobSpec, models: list[Model]) -> Model:

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 Sources: TypeAlias = "PathLike | Sequence[PathLike]"
 
 _DECIDING = declared(Reading, Changing, Encoding)
-# Unless they are given, these are no part of a digest, so that a run of that release can be resumed.
+# Unless they are given, these are no part of a digest, so that a job begun by a version without them can be finished.
 _SINCE_THE_FIRST_RELEASE = ("lora", "lora_scale", "target", "imatrix", "tensor_type", "keep_nesting")
 
 

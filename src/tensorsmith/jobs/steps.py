@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
+from tensorsmith.dtype import DType
 from tensorsmith.jobs.spec import JobSpec
 from tensorsmith.models.model import Model
 from tensorsmith.transforms import (
@@ -27,6 +28,11 @@ from tensorsmith.transforms import (
 
 Step: TypeAlias = Callable[..., Model]
 
+
+def _decoded_for_merging(model: Model, *, dtype: DType | None) -> Model:
+    return decode.with_plain_weights(model, in_stated_dtype=not dtype)
+
+
 # For each source by itself.
 SOURCE_STEPS: Sequence[Step] = (
     targets.for_transformers,
@@ -37,6 +43,10 @@ SOURCE_STEPS: Sequence[Step] = (
     nesting.with_tree,
     select.filtered,
     rename.renamed,
+)
+# In their place for the sources of a merge, whose quantised weights are decoded without being asked.
+MERGE_SOURCE_STEPS: Sequence[Step] = tuple(
+    _decoded_for_merging if step is decode.dequantized else step for step in SOURCE_STEPS
 )
 # For the union of the sources.
 MODEL_STEPS: Sequence[Step] = (permute.permuted, targets.for_llama_cpp)

@@ -66,8 +66,9 @@ def numbers(given: Numbers) -> tuple[float, ...]:
         return ()
     if not isinstance(given, str) and isinstance(given, Iterable):
         return tuple(number for each in given for number in numbers(each))
+    items = re.split(r"[,\s]+", given.strip("[](), ")) if isinstance(given, str) else [given]
     try:
-        parsed = tuple(map(float, re.split(r"[,\s]+", given.strip("[](), ")) if isinstance(given, str) else [given]))
+        parsed = tuple(map(float, items))
     except (TypeError, ValueError):
         parsed = (math.nan,)
     if not all(map(math.isfinite, parsed)):
@@ -77,8 +78,10 @@ def numbers(given: Numbers) -> tuple[float, ...]:
 
 def _rules(rules: Renames) -> tuple[tuple[str, str], ...]:
     """Text is split at its last equals sign, since a look-ahead has one of its own."""
+    if isinstance(rules, str):
+        rules = [rules]
     parsed = []
-    for rule in [rules] if isinstance(rules, str) else rules.items() if isinstance(rules, Mapping) else rules:
+    for rule in rules.items() if isinstance(rules, Mapping) else rules:
         if isinstance(rule, str):
             if "=" not in rule[1:]:
                 raise ArgumentError(f"a rule has the form PATTERN=VALUE, and {rule!r} doesn't")
@@ -159,12 +162,16 @@ def _json_or_text(text: str) -> object:
     try:
         return json.loads(text)
     except ValueError as error:
-        if text.lstrip().startswith(("{", "[")) and not text.lstrip().startswith(("{%", "{{", "{#")):  # no template
+        word = text.strip()
+        is_template = word.startswith(("{%", "{{", "{#"))
+        if word.startswith(("{", "[")) and not is_template:
             raise ArgumentError(
                 f"--config was given {text!r:.80}, which is not JSON: {error}. Put double quotes around its strings, "
                 f"and single quotes around the whole argument."
             ) from None
-        return _PYTHON_WORDS.get(text.strip().lower(), text) if text.strip() != "none" else text
+        if word == "none":  # a common setting in its own right, unlike Python's None
+            return text
+        return _PYTHON_WORDS.get(word.lower(), text)
 
 
 FLAG = Kind(False, "flag", freeze=bool)
