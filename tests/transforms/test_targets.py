@@ -312,6 +312,18 @@ def test_a_setting_that_transformers_ignores_too_is_accepted():
     assert error_in_llama_cpp(model) < 1e-4
 
 
+def test_gemma_3_caps_its_logits_only_if_it_sees_no_images():
+    model = saved("gemma3-pattern", "text", final_logit_softcapping=1.0)
+    assert not export("text").warnings
+    assert error_in_llama_cpp(model) < 3e-3
+    text_config = MODELS["gemma3-vision"][1]["text_config"] | {"final_logit_softcapping": 1.0}
+    model = saved("gemma3-vision", "model", text_config=text_config)
+    assert "add --config text_config.final_logit_softcapping=null" in " ".join(export().warnings)
+    assert error_in_llama_cpp(model) > 0.1
+    assert "softcapping" not in " ".join(export(config={"text_config.final_logit_softcapping": None}).warnings)
+    assert error_in_llama_cpp(model) < 3e-3
+
+
 def test_a_long_window_cuts_the_context():
     saved("mistral", "model", max_position_embeddings=32768)
     with pytest.warns(UserWarning, match="context is cut from 32,768 tokens to the window's 4,096"):
@@ -372,6 +384,36 @@ def test_the_way_back_leaves_no_settings_of_an_earlier_tokenizer():
     ts.convert("out.gguf", "model/", target="transformers", force=True)
     tokenizer = transformers.AutoTokenizer.from_pretrained("model")
     assert (tokenizer.chat_template, tokenizer.eos_token) == (None, "</s>")
+
+
+def test_the_way_back_leaves_no_vocabulary_or_end_token_of_an_earlier_model():
+    saved("llama", "model")
+    export()
+    edit("model/generation_config.json", eos_token_id=77)
+    Path("model/tokenizer.model").write_bytes(b"another vocabulary")
+    Path("model/README.md").write_text("mine")
+    result = ts.convert("out.gguf", "model/", target="transformers", force=True)
+    assert loaded("model").generation_config.eos_token_id == 1
+    assert {"generation_config.json", "tokenizer.model"} <= set(result.replaced)
+    assert not Path("model/tokenizer.model").exists()
+    assert Path("model/README.md").exists()
+
+
+def test_the_way_back_keeps_a_vocabulary_that_it_has_none_for():
+    saved("llama", "model")
+    export(drop_metadata="tokenizer.*")
+    Path("model/tokenizer.model").write_bytes(b"the only vocabulary")
+    with pytest.warns(UserWarning, match="there is no tokenizer in the output"):
+        ts.convert("out.gguf", "model/", target="transformers", force=True)
+    assert Path("model/tokenizer.model").exists()
+
+
+def test_the_way_back_warns_of_an_adapter_in_the_folder():
+    saved("llama", "model")
+    export()
+    Path("model/adapter_config.json").write_text("{}")
+    with pytest.warns(UserWarning, match="already has an adapter"):
+        ts.convert("out.gguf", "model/", target="transformers", force=True)
 
 
 # Adapters

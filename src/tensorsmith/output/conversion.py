@@ -60,7 +60,9 @@ def write(model: Model, spec: JobSpec, run: Mapping[str, Any]) -> Conversion:
         resume = bool(run.get("resume"))
         sharing = Sharing(spec, file_versions(model), run.get("scheduler"), resume, run.get("threads"))
     keep_nesting = spec.option("keep_nesting")
-    model = for_output(nesting.with_union_noted(model, len(spec.sources)) if keep_nesting else model, spec)
+    if keep_nesting:
+        model = nesting.with_union_noted(model, len(spec.sources))
+    model = for_output(model, spec)
     if sharing and spec.option("imatrix"):  # which has been opened only now
         sharing = sharing._replace(versions=file_versions(model))
     with Scope() as scope:
@@ -74,14 +76,14 @@ def write(model: Model, spec: JobSpec, run: Mapping[str, Any]) -> Conversion:
         if not run.get("dry_run"):
             errors = _carry_out(plan, model, spec, sharing, executor, scope, verify=bool(run.get("verify")))
     return Conversion(
-        {plan.publication.folder / name: file.size for name, file in plan.files.items()},
-        tuple(model),
-        (*model.origin.notes, *plan.notes),
-        tuple(map(PlannedTensor.of, model.values())) if run.get("dry_run") else (),
-        cautions,
-        tuple(plan.copied),
-        tuple(sorted(plan.publication.replaced)),
-        errors,
+        files={plan.publication.folder / name: file.size for name, file in plan.files.items()},
+        tensors=tuple(model),
+        left_out=(*model.origin.notes, *plan.notes),
+        plan=tuple(map(PlannedTensor.of, model.values())) if run.get("dry_run") else (),
+        warnings=cautions,
+        copied=tuple(plan.copied),
+        replaced=tuple(sorted(plan.publication.replaced)),
+        relative_errors=errors,
     )
 
 

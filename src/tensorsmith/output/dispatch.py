@@ -43,7 +43,8 @@ class _Shard(NamedTuple):
 
 
 def _write_shard(models: list[Model], shard: _Shard) -> Errors:
-    (model,), (subfolder, _, _) = models, shard.name.rpartition("/")
+    (model,) = models
+    subfolder = shard.name.rpartition("/")[0]
     part = model.part(subfolder) if subfolder else model
     payloads = [(offset, part[name]) for offset, name in shard.offsets]
     return write_file(shard.draft, shard.name, shard.file._replace(payloads=payloads), Executor(shard.threads))

@@ -17,7 +17,7 @@ from tensorsmith.formats import safetensors
 from tensorsmith.formats.base import FilePlan, Input, bytes_of
 from tensorsmith.models import tokenizer
 from tensorsmith.models.companions import companions, other_tokenizer
-from tensorsmith.models.config import WEIGHTS_KEY, Config, Section
+from tensorsmith.models.config import GENERATION_FILE, WEIGHTS_KEY, Config, Section
 from tensorsmith.models.model import Component, Model
 from tensorsmith.models.pipelines import PIPELINE_INDEXES
 from tensorsmith.models.weights import WeightsName
@@ -30,11 +30,11 @@ _PIECES_AT_ONCE = 10_000
 
 @dataclass
 class FolderPlan:
-    """Its fields are those of a Plan."""
+    """What goes into a Plan, and into its Publication."""
 
     files: dict[str, FilePlan] = field(default_factory=dict)
     parts: dict[str, Model] = field(default_factory=dict)
-    family: list[str] = field(default_factory=list)  # patterns of earlier weights, which would shadow the new ones
+    family: list[str] = field(default_factory=list)  # patterns of earlier files that must not stay beside the new
     notes: list[str] = field(default_factory=list)
     copied: list[str] = field(default_factory=list)
 
@@ -83,8 +83,11 @@ def _copy(plan: FolderPlan, files: Mapping[str, Input]) -> None:
 
 
 def _add_made_files(plan: FolderPlan, model: Model) -> None:
-    if "tokenizer.json" in model.made_files:  # an earlier tokenizer's template or added tokens would apply to it
-        plan.family += map(re.escape, tokenizer.SETTINGS)
+    """Those from a GGUF file's metadata. An earlier model's files would override them, so they go."""
+    if model.components[0].config.is_made:
+        plan.family.append(re.escape(GENERATION_FILE))
+    if "tokenizer.json" in model.made_files:
+        plan.family += map(re.escape, tokenizer.FILES)
     for path, make in model.made_files.items():
         if model.tokenizer_folder is None or path not in tokenizer.SETTINGS:
             content = make()
@@ -129,9 +132,9 @@ def _add_config(plan: FolderPlan, component: Component, *, is_in_diffusers: bool
 def _names_of(component: Component) -> WeightsName:
     """Weights that the config named are the default ones, whatever their file was called."""
     names, config = component.weights or WeightsName(), component.config
-    if names != WeightsName() and component.origin.path and config.mentions(WEIGHTS_KEY):
-        return WeightsName() if config.content[WEIGHTS_KEY] == component.origin.path.name else names
-    return names
+    if names == WeightsName() or not component.origin.path or not config.mentions(WEIGHTS_KEY):
+        return names
+    return WeightsName() if config.content[WEIGHTS_KEY] == component.origin.path.name else names
 
 
 def _library_without_shards(component: Component) -> str | None:
@@ -143,7 +146,7 @@ def _library_without_shards(component: Component) -> str | None:
 
 def _groups(model: Model) -> Iterator[tuple[list[str], int]]:
     """Each plain tensor, or all the parts of a quantised weight, with their size."""
-    ahead: set[str] = set()  # that have been given before their turn
+    ahead: set[str] = set()  # parts that have been given already, with an earlier one of their weight
     for name, tensor in model.items():
         if name in ahead:
             ahead.remove(name)
@@ -166,9 +169,8 @@ def _add_weights(plan: FolderPlan, component: Component, part: Model, max_shard_
     shards = _shards(part, max_shard_size)
     library = _library_without_shards(component) if len(shards) > 1 else None
     if library:
-        plan.notes.append(
-            f"the sharding of {component.name or 'the adapter'}, since {library} loads only a single file"
-        )
+        what = component.name or "the adapter"
+        plan.notes.append(f"the sharding of {what}, since {library} loads only a single file")
     if library or len(shards) == 1:
         entry = component.path_of(names.file)
         plan.files[entry] = safetensors.plan(part)

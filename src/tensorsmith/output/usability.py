@@ -23,7 +23,8 @@ def warnings_for(model: Model, destination: Destination, *, is_quantized: bool, 
     """Those that its transforms gave, and those that depend on where it goes."""
     found = _about_folder(model, destination) if destination.is_folder else _about_file(model, destination)
     flattened = () if is_nested else _about_nesting(model, destination)
-    return tuple(dict.fromkeys((*model.warnings, *found, *flattened, *_about_codes(model, destination, is_quantized))))
+    quantized = _about_quantization(model, destination) if is_quantized else ()
+    return tuple(dict.fromkeys((*model.warnings, *found, *flattened, *quantized)))
 
 
 def _about_nesting(model: Model, destination: Destination) -> Iterator[str]:
@@ -39,8 +40,8 @@ def _about_nesting(model: Model, destination: Destination) -> Iterator[str]:
         )
 
 
-def _about_codes(model: Model, destination: Destination, is_quantized: bool) -> Iterator[str]:
-    if not is_quantized or destination.format.name != "safetensors":
+def _about_quantization(model: Model, destination: Destination) -> Iterator[str]:
+    if destination.format.name != "safetensors":
         return
     if not destination.is_folder:
         yield "loaders need a config to read quantised weights, and one file has none. End the destination with '/'."
@@ -83,8 +84,10 @@ def _about_file(model: Model, destination: Destination) -> Iterator[str]:
 
 def _joins_an_adapter(model: Model, folder: Place) -> bool:
     """Whether the local folder has one that the source's doesn't replace."""
-    if model.origin.folder is None or not isinstance(folder, Path) or not os.path.exists(folder / ADAPTER_CONFIG):
+    if not isinstance(folder, Path) or not os.path.exists(folder / ADAPTER_CONFIG):
         return False
+    if model.origin.folder is None:  # bare weights may be that adapter's own
+        return model.components[0].config.is_made
     return bool(model.merged_files) or not Input(model.origin.folder / ADAPTER_CONFIG, Scope()).exists
 
 

@@ -41,7 +41,10 @@ def checking_across_files(
 def write_file(draft: Draft, name: str, file: FilePlan, executor: Executor) -> Errors:
     """The file joins the draft only if the checksums of what was read are right."""
     with draft.create(name, file.size) as write_at, checking_sums(users_of(_named(file)), executor.threads):
-        (_fill_in_order if draft.is_sequential else fill)(file, write_at, executor)
+        if draft.is_sequential:
+            _fill_in_order(file, write_at, executor)
+        else:
+            fill(file, write_at, executor)
     errors = ((tensor.name, tensor.source.relative_error) for _, tensor in file.payloads)
     return {str(name): error for name, error in errors if error is not None}
 
@@ -103,7 +106,7 @@ def _write_payloads(
                 write_at(offset, data)
             return [(zlib_ng.crc32(content), len(content)) for content in contents] if with_crcs else []
 
-    merge = _joined if with_crcs else None
+    merge = _combined_sum if with_crcs else None
     sums = executor.run(Singly(tensors), write_chunk, merge, on_one_thread=on_one_thread, batch_work=write_batch)
     return [found[0] if found else 0 for found in sums] if with_crcs else []
 
@@ -123,7 +126,7 @@ def _joint_outputs(tensors: Sequence[Tensor]) -> dict[int, list[int]]:
     return joint
 
 
-def _joined(first: _Sum, second: _Sum) -> _Sum:
+def _combined_sum(first: _Sum, second: _Sum) -> _Sum:
     return zlib_ng.crc32_combine(first[0], *second), first[1] + second[1]
 
 

@@ -21,14 +21,14 @@ class Heads(NamedTuple):
     has_groups: bool = True
 
     def to_gguf(self, model: Translation) -> None:
-        entries, config = model.entries, model.config
+        entries = model.entries
         width, heads = entries[keys.WIDTH], entries[keys.HEADS]
-        size = model.stated("head_dim") if config.get("head_dim") else width // heads
+        size = model.stated_or("head_dim", width // heads)
         if not size or (size * heads != width and not self.has_any_size):
             raise different("head_dim", size, f"needs this architecture's {heads} heads to add up to its width")
         entries[keys.HEAD_SIZE] = entries[_VALUE_SIZE] = size
         if self.has_groups:
-            entries[keys.KV_HEADS] = model.stated("num_key_value_heads") if config.get("num_key_value_heads") else heads
+            entries[keys.KV_HEADS] = model.stated_or("num_key_value_heads", heads)
             if heads % entries[keys.KV_HEADS]:
                 raise different("num_key_value_heads", entries[keys.KV_HEADS], f"needs that to divide {heads} heads")
 
@@ -53,7 +53,8 @@ class QueryScale(NamedTuple):
         return int(model.entry(keys.WIDTH) // model.entry(keys.HEADS) if is_27b else model.entry(keys.HEAD_SIZE))
 
     def to_gguf(self, model: Translation) -> None:
-        if (scalar := model.stated("query_pre_attn_scalar", float)) != (own := self._of_runtime(model)):
+        scalar, own = model.stated("query_pre_attn_scalar", float), self._of_runtime(model)
+        if scalar != own:
             raise different("query_pre_attn_scalar", scalar, f"uses {own} for a model of these sizes")
 
     def from_gguf(self, model: Translation) -> None:
@@ -79,7 +80,8 @@ class NoWindow(NamedTuple):
 
     def to_gguf(self, model: Translation) -> None:
         context = model.entries[keys.CONTEXT]
-        if not self._slides(model) or (window := model.stated("sliding_window")) >= context:
+        window = model.stated("sliding_window") if self._slides(model) else context
+        if window >= context:
             return
         without = f"--config {model.section}sliding_window=null"
         if window < _SHORTEST_CONTEXT:
@@ -107,8 +109,8 @@ class AlternatingWindow(NamedTuple):
 
     def to_gguf(self, model: Translation) -> None:
         layers, config = model.entries[keys.LAYERS], model.config
-        stated = next((key for key in ("sliding_window_pattern", "_sliding_window_pattern") if config.get(key)), None)
-        kinds = config.get("layer_types") or _layer_types(layers, model.stated(stated) if stated else self.period)
+        period_key = "sliding_window_pattern" if config.get("sliding_window_pattern") else "_sliding_window_pattern"
+        kinds = config.get("layer_types") or _layer_types(layers, model.stated_or(period_key, self.period))
         first_full = kinds.index(_FULL) + 1 if isinstance(kinds, list) and _FULL in kinds else 0
         period = next((each for each in (self.period, first_full) if kinds == _layer_types(layers, each)), None)
         if period is None:
@@ -123,7 +125,10 @@ class AlternatingWindow(NamedTuple):
             model.entries[_PERIOD] = period
 
     def from_gguf(self, model: Translation) -> None:
-        window, period = model.entries.get(_WINDOW, self.window), model.entries.get(_PERIOD)
-        period = 1 if not window else 0 if period == 0 else model.entry(_PERIOD, default=self.period)
-        model.config["sliding_window"] = model.entry(_WINDOW, default=window) if window else model.entry(keys.CONTEXT)
+        if model.entries.get(_WINDOW, self.window):
+            period = 0 if model.entries.get(_PERIOD) == 0 else model.entry(_PERIOD, default=self.period)
+            window = model.entry(_WINDOW, default=self.window)
+        else:  # every layer sees everything
+            period, window = 1, model.entry(keys.CONTEXT)
+        model.config["sliding_window"] = window
         model.config["layer_types"] = _layer_types(model.entry(keys.LAYERS), period)

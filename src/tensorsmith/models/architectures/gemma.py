@@ -6,7 +6,7 @@ from tensorsmith.models.architectures.layouts import PLUS_ONE
 from tensorsmith.models.architectures.llama import ATTENTION, DECODER, MLP
 from tensorsmith.models.architectures.qwen import HEAD_NORMS
 from tensorsmith.models.architectures.rope import LocalRope, Rope
-from tensorsmith.models.architectures.settings import Fixed, IfSet, Number, Setting
+from tensorsmith.models.architectures.settings import Fixed, IfSet, Number, Setting, Translation
 
 _MODULES = [
     Module("embed_tokens", "token_embd"),
@@ -40,6 +40,21 @@ _DEFAULTS = {
     "tie_word_embeddings": True,
 }
 
+
+class _FinalCapWithImages:
+    """Of Gemma 3's classes in transformers, only the one for text alone caps its logits."""
+
+    def to_gguf(self, model: Translation) -> None:
+        if model.section and _FINAL_CAP.entry in model.entries:
+            model.warnings.append(
+                f"llama.cpp applies the config's {_FINAL_CAP.key}, which transformers ignores in a Gemma 3 that sees "
+                f"images. For the logits that transformers gives, add --config {model.section}{_FINAL_CAP.key}=null."
+            )
+
+    def from_gguf(self, model: Translation) -> None:
+        """The way back gives the class for text alone."""
+
+
 GEMMA2 = Architecture(
     "gemma2",
     "gemma2",
@@ -69,6 +84,7 @@ GEMMA3 = Architecture(
         AlternatingWindow(period=6),
         Fixed("attn_logit_softcapping", (None,)),
         IfSet(_FINAL_CAP),
+        _FinalCapWithImages(),
     ],
     defaults=_DEFAULTS
     | {"vocab_size": 262208, "max_position_embeddings": 131072, "rope_theta": 1e6, "rope_local_base_freq": 1e4},

@@ -9,9 +9,7 @@ from tensorsmith.models.architectures.settings import Causal, Fixed, Number, Tra
 
 class _Inner:
     def to_gguf(self, model: Translation) -> None:
-        model.entries[keys.INNER] = (
-            model.stated("n_inner") if model.config.get("n_inner") else 4 * model.stated("n_embd")
-        )
+        model.entries[keys.INNER] = model.stated_or("n_inner", 4 * model.stated("n_embd"))
 
     def from_gguf(self, model: Translation) -> None:
         model.config["n_inner"] = model.entry(keys.INNER)

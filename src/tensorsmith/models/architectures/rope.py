@@ -71,15 +71,21 @@ def _yarn(model: Translation, rope: _Parameters) -> None:
         magnitude = _yarn_magnitude(factor, rope.number("mscale"))
         magnitude /= _yarn_magnitude(factor, rope.number("mscale_all_dim"))
     model.entries |= {_KIND: "yarn", _FACTOR: factor, _ORIGINAL_CONTEXT: original}
-    if (magnitude := rope.number("attention_factor", magnitude)) != usual_magnitude:
+    magnitude = rope.number("attention_factor", magnitude)
+    if magnitude != usual_magnitude:
         model.entries[_MAGNITUDE] = magnitude / usual_magnitude
 
 
 def _llama3_divisors(model: Translation, factor: float, original: int, low: float, high: float) -> list[float]:
     """Of each frequency: 1 if it turns `high` times in the original context, and `factor` if only `low` times."""
     size, base = model.entries[_SIZE], model.entries[_BASE]
-    turns = (original / (2 * math.pi * base ** (at / size)) for at in range(0, size, 2))
-    shares = (1 if each > high else 0 if each <= low else (each - low) / (high - low) for each in turns)
+
+    def unscaled_share(turns: float) -> float:
+        if turns > high:
+            return 1
+        return 0 if turns <= low else (turns - low) / (high - low)
+
+    shares = (unscaled_share(original / (2 * math.pi * base ** (at / size))) for at in range(0, size, 2))
     return [1 / ((1 - share) / factor + share) for share in shares]
 
 
@@ -156,7 +162,9 @@ def _scaling_of(model: Translation) -> Section | None:
     if kind == "yarn":
         original = model.entry(_ORIGINAL_CONTEXT, default=entries[keys.CONTEXT])
         scaling = {"rope_type": "yarn", "factor": factor, _ORIGINAL_KEY: original}
-        return scaling if magnitude == 1 else scaling | {"attention_factor": magnitude * _yarn_magnitude(factor)}
+        if magnitude != 1:
+            scaling["attention_factor"] = magnitude * _yarn_magnitude(factor)
+        return scaling
     if magnitude != 1:
         raise ArgumentError(f"transformers has the metadata {_MAGNITUDE} only with YaRN or LongRoPE")
     return None if factor == 1 else {"rope_type": "linear", "factor": factor}

@@ -39,6 +39,10 @@ class Translation:
     def stated(self, key: str, kind: type[int] | type[float] = int) -> Any:
         return positive(self.config.get(key), f"the config's {key}", kind)
 
+    def stated_or(self, key: str, default: int) -> int:
+        """The default also stands in for null and 0."""
+        return int(self.stated(key)) if self.config.get(key) else default
+
     def entry(self, key: str, kind: type[int] | type[float] = int, default: float | None = None) -> Any:
         """The default is the runtime's, and becomes the entry."""
         return positive(self.entries.setdefault(key, default), f"the metadata {key}", kind)

@@ -39,9 +39,9 @@ class Slot(NamedTuple):
 
     @property
     def shape_in_transformers(self) -> Shape:
-        return (
-            self.shape[1:] if self.is_stack else self.shape[::-1] if self.module.relayout is TRANSPOSED else self.shape
-        )
+        if self.is_stack:
+            return self.shape[1:]
+        return self.shape[::-1] if self.module.relayout is TRANSPOSED else self.shape
 
 
 def slots_of(architecture: Architecture, model: Translation) -> list[Slot]:
@@ -55,7 +55,8 @@ def slots_of(architecture: Architecture, model: Translation) -> list[Slot]:
             name = module.gguf if layer is None else f"blk.{layer}.{module.gguf}"
             path, shape = module.path.replace("{layer}", str(layer)), shape_of(module, lengths)
             slots.append(Slot(f"{name}.weight", shape, module, f"{path}.weight"))
-            if model.config.get(module.bias) if isinstance(module.bias, str) else module.bias:
+            has_bias = model.config.get(module.bias) if isinstance(module.bias, str) else module.bias
+            if has_bias:
                 slots.append(Slot(f"{name}.bias", shape[:1], module, f"{path}.bias"))
     return slots
 
