@@ -178,7 +178,7 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _outer_pairs(content: Any) -> int:
-    """How many an object and the objects directly inside it have."""
+    """The number of pairs in a JSON object and in the objects directly inside it."""
     if not isinstance(content, dict):
         return 0
     return len(content) + sum([len(value) for value in content.values() if type(value) is dict])
@@ -216,6 +216,11 @@ def json_text(value: object) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
+def as_count(value: Any) -> int:
+    """An offset or a size that a file gives, checked as the length of an axis is."""
+    return as_shape((value,))[0]
+
+
 def stored_tensor(
     storage: Storage,
     offset: int,
@@ -248,11 +253,12 @@ def require_dtypes(checkpoint: Checkpoint, format: str, dtypes: Iterable[str]) -
     known = set(dtypes)
     if lacking := [name for name, tensor in checkpoint.items() if tensor.dtype.name not in known]:
         kinds = " or ".join(sorted({checkpoint[name].dtype.name for name in lacking}))
-        remedies = {"float": ", or cast them with --dtype", "quantized": ", or decode them with --dequantize"}
-        remedy = remedies.get(checkpoint[lacking[0]].dtype.kind, "")
-        advice = f"Leave such tensors out with --exclude{remedy}"
-        if checkpoint[lacking[0]].source.part:
+        first = checkpoint[lacking[0]]
+        if first.source.part:
             advice = "Decode the quantised weights with --dequantize"
+        else:
+            remedies = {"float": ", or cast them with --dtype", "quantized": ", or decode them with --dequantize"}
+            advice = f"Leave such tensors out with --exclude{remedies.get(first.dtype.kind, '')}"
         raise ArgumentError(f"{format} has no {kinds}, the dtype of {some_of(lacking)}. {advice}.")
 
 

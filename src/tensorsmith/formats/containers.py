@@ -12,7 +12,17 @@ from tensorsmith import formats
 from tensorsmith.base import limits
 from tensorsmith.errors import StorageError
 from tensorsmith.formats.base import Input, parsing
-from tensorsmith.formats.names import TORCH_TAR, WEIGHTS, has_weights, is_packed_model, model_names, visible_names
+from tensorsmith.formats.names import (
+    PACKAGE_FOLDER,
+    PT2_MARKER,
+    TORCH_PICKLE,
+    TORCH_TAR,
+    WEIGHTS,
+    has_weights,
+    is_packed_model,
+    model_names,
+    visible_names,
+)
 from tensorsmith.storage.places import Place
 from tensorsmith.storage.tar import Tar, is_tar
 
@@ -21,12 +31,11 @@ if TYPE_CHECKING:
     from tensorsmith.storage.members import Packed, Tree
 
 _LEVELS_OF_A_CONTAINER = 20  # each byte is read through all those around it
-_TORCH_PICKLE = "data.pkl"
 _MODEL_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".gguf")
 
 
 def archive_of(path: Place | None) -> Tree | None:
-    """That which it is a member of."""
+    """The archive that the path is inside, if it is inside one."""
     return getattr(path, "tree", None)  # as a MemberPath has, which most jobs needn't import
 
 
@@ -61,13 +70,13 @@ class _Layers:
                 return source
             source = content
         if is_tar(source.head):
-            tar = Tar(source.storage, self._shared().steps)
+            tar = Tar(source.storage, self._shared_allowance().steps)
             return source if tar.names >= set(TORCH_TAR) else self._as_folder(tar)
         if source.archive is not None and _holds_checkpoints(source):
             return self._as_folder(source.archive)
         return source
 
-    def _shared(self) -> Allowance:
+    def _shared_allowance(self) -> Allowance:
         from tensorsmith.storage.allowance import Allowance
 
         self._allowance = self._allowance or Allowance(self._source.storage)
@@ -85,13 +94,14 @@ class _Layers:
         if compression is None:
             return None
         self._descend()
-        return source.with_content(source.scope.attach(Decompressed(source.storage, compression, self._shared())))
+        content = Decompressed(source.storage, compression, self._shared_allowance())
+        return source.with_content(source.scope.attach(content))
 
     def _as_folder(self, archive: Packed) -> Input:
         from tensorsmith.storage.members import MemberPath, Tree
 
         self._descend()
-        return Input(MemberPath(Tree(archive, self._shared(), self._depth)), self._source.scope)
+        return Input(MemberPath(Tree(archive, self._shared_allowance(), self._depth)), self._source.scope)
 
 
 def _holds_checkpoints(file: Input) -> bool:
@@ -109,7 +119,8 @@ def _holds_checkpoints(file: Input) -> bool:
 def _located(source: Input) -> Input:
     """Where there is no such file, `models.tar/a/model.pt` is that member, and `model.ckpt-1` a TensorFlow prefix."""
     try:
-        source.is_folder or source.storage  # noqa: B018
+        if not source.is_folder:
+            _ = source.storage  # which opens it
     except StorageError:
         found = _member_at(source) or _file_with_prefix(source)
         if found is None:
@@ -137,11 +148,11 @@ def _member_at(source: Input) -> Input | None:
 
 def _wrapped_by(source: Input) -> Input | None:
     """The checkpoint that a folder is only around, or that a file is only the index of."""
-    if "archive_format" in source.names or ".data" in source.names:
+    if PT2_MARKER in source.names or PACKAGE_FOLDER in source.names:
         from tensorsmith.formats.unknown import refuse_foreign_folder
 
         refuse_foreign_folder(source)
-    if source.path.name == _TORCH_PICKLE or _TORCH_PICKLE in source.names:
+    if source.path.name == TORCH_PICKLE or TORCH_PICKLE in source.names:
         from tensorsmith.formats.pytorch.unzipped import as_zip
 
         return as_zip(source)
@@ -149,12 +160,19 @@ def _wrapped_by(source: Input) -> Input | None:
         from tensorsmith.formats.hub_cache import snapshot_in
 
         return snapshot_in(source)
-    visible = visible_names(source)
-    if any(map(WEIGHTS.search, visible)) or not visible or formats.identify(source):
+    return _only_content(source)
+
+
+def _only_content(folder: Input) -> Input | None:
+    """In a folder without weights of its own: its one subfolder, or its one archive that is named as a model's."""
+    visible = visible_names(folder)
+    if any(map(WEIGHTS.search, visible)) or not visible or formats.identify(folder):
         return None
-    entries = [Input(source.path / name, source.scope) for name in visible]
-    if len(entries) == 1 and (_TORCH_PICKLE in entries[0].names or (archive_of(source.path) and entries[0].is_folder)):
-        return entries[0]
+    entries = [Input(folder.path / name, folder.scope) for name in visible]
+    if len(entries) == 1:
+        (only,) = entries
+        if TORCH_PICKLE in only.names or (archive_of(folder.path) and only.is_folder):
+            return only
     packed = [entry for entry in entries if is_packed_model(entry.path.name)]
-    is_alone = len(packed) == 1 and not model_names(source) and not any(map(has_weights, entries))
+    is_alone = len(packed) == 1 and not model_names(folder) and not any(map(has_weights, entries))
     return packed[0] if is_alone else None

@@ -92,7 +92,8 @@ class _Reader:
         return count
 
     def entries(self) -> range:
-        limits.ENTRIES.check(count := self.count(), self.source.path)
+        count = self.count()
+        limits.ENTRIES.check(count, self.source.path)
         return range(count)
 
     def text(self) -> str:
@@ -157,11 +158,11 @@ def read(source: Input) -> Checkpoint:
 
 
 def _notes(records: dict[str, _Record]) -> list[str]:
-    losers: dict[str, list[str]] = {}
+    names_by_loss: dict[str, list[str]] = {}
     for name, record in records.items():
         for what in record.lost:
-            losers.setdefault(what, []).append(name)
-    return [f"{what} of {some_of(names)}" for what, names in losers.items()]
+            names_by_loss.setdefault(what, []).append(name)
+    return [f"{what} of {some_of(names)}" for what, names in names_by_loss.items()]
 
 
 def _named(records: list[_Record]) -> dict[str, _Record]:
@@ -179,7 +180,8 @@ def _named(records: list[_Record]) -> dict[str, _Record]:
 
 def _read_list(source: Input) -> Checkpoint:
     reader, records = _Reader(source, 0), []
-    for position in range(1) if source.head.startswith(_RECORD) else reader.entries():
+    is_bare_record = source.head.startswith(_RECORD)
+    for position in range(1) if is_bare_record else reader.entries():
         reader.subject = f"array {position}"
         records.append(reader.record(reader.version()))
     if reader.peek(len(_RECORD)) == _RECORD:
@@ -232,12 +234,14 @@ def _parameters(reader: _Reader) -> Iterator[tuple[str, _Record]]:
             loose += 1
             limits.ENTRIES.check(loose, reader.source.path)
             continue
-        following = reader.peek(16, ahead=2 + int.from_bytes(reader.peek(2)))
+        name_bytes = int.from_bytes(reader.peek(2))
+        following = reader.peek(16, ahead=2 + name_bytes)
         if following.startswith((_RECORD, *_UNVERSIONED)):
             name = f"{number}.{reader.text()}"
             reader.subject = f"parameter {number}"
             yield name, reader.record(reader.version() if following.startswith(_RECORD) else 0)
-            limits.ENTRIES.check(number := number + 1, reader.source.path)
+            number += 1
+            limits.ENTRIES.check(number, reader.source.path)
 
 
 def _counted(data: bytes) -> bytes:
@@ -279,7 +283,8 @@ def plan(checkpoint: Checkpoint) -> FilePlan:
         )
     literals, payloads, size = [(0, struct.pack(">i", len(checkpoint)))], [], 4
     for position, (name, tensor) in enumerate(checkpoint.items()):
-        literals.append((size, header := _record_header(name, position, tensor)))
+        header = _record_header(name, position, tensor)
+        literals.append((size, header))
         payloads.append((size + len(header), tensor))
         size += len(header) + tensor.nbytes
     return FilePlan(size, literals, payloads, metadata_left_out(checkpoint, "ndlist"))

@@ -6,13 +6,17 @@ import re
 
 from tensorsmith.formats.base import Input
 
+_COMPRESSIONS = "gz|zst|xz|bz2|lz4|lzma|z"
 WEIGHTS = re.compile(
     r"\.(safetensors|sft|bin|pt|pth|th|ckpt|pkl|h5|hdf5|keras|msgpack|onnx|onnx_data|gguf|ot|tflite|np[yz]|distcp)$",
     re.IGNORECASE,
 )
-CONTAINERS = re.compile(r"(\.tar)?\.(tar|tgz|zip|nemo|mar|gz|zst|xz|bz2|lz4|lzma|z)$", re.IGNORECASE)
+CONTAINERS = re.compile(rf"(\.tar)?\.(tar|tgz|zip|nemo|mar|{_COMPRESSIONS})$", re.IGNORECASE)
 INDEX = re.compile(r"\.index(\.\w+)?\.json$", re.IGNORECASE)
 TORCH_TAR = ("storages", "tensors", "pickle")  # the members of a tar that is PyTorch's first format
+TORCH_PICKLE = "data.pkl"  # in the zip of `torch.save`
+# At the top of what torch.export and torch.package write, neither of which is read.
+PT2_MARKER, PACKAGE_FOLDER = "archive_format", ".data"
 # How the notes on other checkpoints in the folder begin.
 TRAINING_STATE_NOTE, OTHER_MODELS_NOTE = "the training state in", "the other models in"
 
@@ -20,7 +24,7 @@ TRAINING_STATE_NOTE, OTHER_MODELS_NOTE = "the training state in", "the other mod
 _LATER_GGUF_PART = r"-(?!00001)\d{5}-of-\d{5}\.gguf$"  # the first part finds these
 # Where accelerate, verl, Megatron and others put the model, with small files of their own state beside it.
 _MODEL_FOLDER = r"pytorch_model(_fsdp_\d+|_\d+)?|actor|critic|mp_rank_[\d_]+|model"
-_COMPRESSED = r"\.(gz|zst|xz|bz2|lz4|lzma|z)$"
+_COMPRESSED = rf"\.({_COMPRESSIONS})$"
 _PACKED_MODEL = r"(?i).*\.nemo|.*(model|weights|checkpoint|ckpt).*\.(tar|tgz|zip|tar\.\w+)"
 _PIECES_FOLDER = "sharded"  # what torch consolidates the files beside it from
 _STATE_WORDS = (

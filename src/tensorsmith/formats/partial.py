@@ -32,8 +32,8 @@ _PARALLEL_SIZES = (
 META_FILE = r"consolidated\.(\d{1,6})\.(pth?)"
 _META_QUERY = "layers.0.attention.wq.weight"
 # torch.distributed.checkpoint puts these in a safetensors header. They describe that one file.
-_OFFSETS_KEY = "DCP_SHARDING_INFO"
-_DCP_KEYS = (_OFFSETS_KEY, "DCP_VERSION")
+OFFSETS_KEY = "DCP_SHARDING_INFO"
+_DCP_KEYS = (OFFSETS_KEY, "DCP_VERSION")
 
 
 class Numbered(NamedTuple):
@@ -83,14 +83,14 @@ def is_rank_folder(name: str) -> bool:
 
 
 def has_offsets(checkpoint: Checkpoint) -> bool:
-    return _OFFSETS_KEY in checkpoint.metadata
+    return OFFSETS_KEY in checkpoint.metadata
 
 
 def saved_offsets(file: Input, checkpoint: Checkpoint) -> dict[str, Shape]:
     """Where each piece starts in its whole tensor, if the header says."""
     if not has_offsets(checkpoint):
         return {}
-    entries: dict[str, Any] = parse_json(checkpoint.metadata[_OFFSETS_KEY], file.path)
+    entries: dict[str, Any] = parse_json(checkpoint.metadata[OFFSETS_KEY], file.path)
     return {name: as_shape(entry["saved_offsets"]) for name, entry in entries.items()}
 
 
@@ -105,6 +105,10 @@ def _without_offsets(checkpoint: Checkpoint) -> Checkpoint:
     return checkpoint.derive(metadata={key: text for key, text in checkpoint.metadata.items() if key not in _DCP_KEYS})
 
 
+def _name_sign(name: str) -> Sign:
+    return Sign(f"{name!r} is the name of one rank's part", is_proof=False)
+
+
 def _megatron_sign(name: str, checkpoint: Checkpoint) -> Sign | None:
     sizes = {key: checkpoint.metadata[key] for key in _PARALLEL_SIZES if checkpoint.metadata.get(key, "").isdigit()}
     for key, size in sizes.items():
@@ -112,7 +116,7 @@ def _megatron_sign(name: str, checkpoint: Checkpoint) -> Sign | None:
             return Sign(f"it was saved with {key} = {size}", is_proof=True)
     if sizes and not re.search("[1-9]", name):
         return None
-    return Sign(f"{name!r} is the name of one rank's part", is_proof=False)
+    return _name_sign(name)
 
 
 def _meta_sign(file: Input, checkpoint: Checkpoint) -> Sign | None:
@@ -145,7 +149,7 @@ def rank_sign(file: Input, checkpoint: Checkpoint) -> Sign | None:
         return _meta_sign(file, checkpoint)
     if rank.number and any("lora" in tensor.lower() for tensor in checkpoint):
         return None
-    return Sign(f"{name!r} is the name of one rank's part", is_proof=False)
+    return _name_sign(name)
 
 
 def _note(file: Input, checkpoint: Checkpoint) -> str | None:

@@ -25,6 +25,7 @@ from tensorsmith.formats.base import (
     FilePlan,
     Input,
     Payloads,
+    as_count,
     json_text,
     read_json,
     require_dtypes,
@@ -68,7 +69,7 @@ def read(source: Input) -> Checkpoint:
     tensors = _tensors(source.storage, 8 + length, header)
     ranges = [entry["data_offsets"] for entry in header.values()]
     begins, ends = sorted(map(itemgetter(0), ranges)), sorted(map(itemgetter(1), ranges))
-    if any(map(lt, begins[1:], ends)):
+    if any(map(lt, begins[1:], ends)):  # one begins before another has ended
         _break_overlapping(tensors, header)
     unused = source.storage.size - 8 - length - (sum(ends) - sum(begins))
     notes = (f"{format_size(unused)} of {source.path.name} that belongs to no tensor",) if unused > 0 else ()
@@ -95,7 +96,7 @@ def _tensors(storage: Storage, data_start: int, header: dict[str, Any]) -> dict[
 
 
 def _tensor(storage: Storage, data_start: int, entry: dict[str, Any]) -> Tensor:
-    begin, end = as_shape(entry["data_offsets"][:1]) + as_shape(entry["data_offsets"][1:])
+    begin, end = map(as_count, entry["data_offsets"])
     if entry["dtype"] not in _DTYPE_NAMES:
         unknown = Absent(opaque(str(entry["dtype"])), f"its dtype {entry['dtype']!r} is unknown")
         return Tensor(unknown, Layout.row_major(as_shape(entry["shape"])))

@@ -4,6 +4,7 @@ import re
 
 from tensorsmith.errors import UnknownFormatError, some_of
 from tensorsmith.formats.base import Input
+from tensorsmith.formats.names import PACKAGE_FOLDER, PT2_MARKER
 
 _UNPACK = "Unpack it first"
 _FROM_THE_SOURCE = "Use the checkpoint that it was made from"
@@ -21,12 +22,12 @@ _FOREIGN_FILES = {
 }
 # By a member under the top folder.
 _FOREIGN_ZIPS = {
-    "archive_format": (
+    PT2_MARKER: (
         "a PT2 archive, from torch.export or AOTInductor",
         "If you trust an exported program, save its weights with "
         "torch.save(torch.export.load(FILE).state_dict, 'weights.pt')",
     ),
-    ".data/extern_modules": (
+    f"{PACKAGE_FOLDER}/extern_modules": (
         "a torch.package archive",
         "If you trust it, load the model with torch.package.PackageImporter(FILE).load_pickle(PACKAGE, RESOURCE), "
         "and save its state_dict() with torch.save",
@@ -56,8 +57,10 @@ def refuse_foreign_folder(folder: Input) -> None:
 
 
 def _foreign_file(source: Input) -> str | None:
-    kinds = (kind for magic, kind in _FOREIGN_FILES.items() if re.match(magic, source.head, re.DOTALL))
-    return next((_foreign(*kind) for kind in kinds), None)
+    for magic, (kind, advice) in _FOREIGN_FILES.items():
+        if re.match(magic, source.head, re.DOTALL):
+            return _foreign(kind, advice)
+    return None
 
 
 def _text(source: Input) -> str:
