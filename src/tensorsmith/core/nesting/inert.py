@@ -78,7 +78,8 @@ def _state_of(module: Inert, prefix: str) -> Iterator[tuple[str, Any]]:
         if tensor is not None and name not in unsaved:
             yield f"{prefix}{name}", tensor
     for name, child in modules.items():
-        yield from _state_of(child, f"{prefix}{name}.") if isinstance(child, Inert) else ()
+        if isinstance(child, Inert):
+            yield from _state_of(child, f"{prefix}{name}.")
 
 
 class _Brief(Repr):

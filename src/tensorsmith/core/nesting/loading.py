@@ -91,7 +91,8 @@ class Loader(Copier):
         return to_numpy(View(Memory(Buffer(CPU, block, len(block)), dtype), layout), copy=True)
 
     def _tensor(self, leaf: Leaf) -> Any:
-        torch, (number, layout) = self._torch, self._views[leaf.names[0]]
+        torch = self._torch
+        number, layout = self._views[leaf.names[0]]
         dtype = self._contents[number].dtype
         if dtype.block_size > 1:  # torch counts float4 in pairs
             layout = Layout.row_major((*layout.shape[:-1], layout.shape[-1] // dtype.block_size))

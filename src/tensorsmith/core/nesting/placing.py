@@ -20,14 +20,16 @@ _SEPARATORS = re.compile(r"[./]")  # HDF5 names are paths
 def _labelled(value: Any) -> Iterator[tuple[str, Any]]:
     if isinstance(value, dict):
         for key, child in value.items():
-            if all(type(part) in PLAIN for part in (key if type(key) is tuple else [key])):
+            parts = key if type(key) is tuple else (key,)
+            if all(type(part) in PLAIN for part in parts):
                 yield str(key), child
     elif isinstance(value, list | tuple | deque):
         yield from ((str(position), child) for position, child in enumerate(value))
     elif isinstance(value, Inert):
         tables = map(vars(value).get, MODULE_TABLES)
         for part in (value._arguments, value._items, value._entries, vars(value), *tables):
-            yield from _labelled(part) if not isinstance(part, Inert) else ()
+            if not isinstance(part, Inert):
+                yield from _labelled(part)
 
 
 class Paths:

@@ -148,7 +148,8 @@ def _as_key(key: Any, position: int) -> Any:
         return key
     parts = [key]
     for part in parts:  # hashing a tuple goes through a shared part each time
-        parts += part[: _LONGEST_KEY + 1] if type(part) is tuple else ()
+        if type(part) is tuple:
+            parts += part[: _LONGEST_KEY + 1]
         if len(parts) > _LONGEST_KEY:
             raise ArgumentError(f"a dict's key or a set's member has more than {_LONGEST_KEY:,} parts")
     is_usable = key is not DROPPED and all(type(part).__hash__ is not None for part in parts)

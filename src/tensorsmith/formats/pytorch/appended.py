@@ -41,6 +41,7 @@ PICKLE_START = re.compile(
 )
 _NEXT_IN_PROTOCOL_0 = re.compile(rb"(\([dl]p|g)\d+\n")  # from a Pickler whose memo is in use already
 _ZIP_START = b"PK\3\4"
+_STRAY = "of the file that is not part of the saved object"
 _SIGNATURE_BYTES = 256
 _STEPS_OF_AN_OBJECT = 100
 
@@ -69,7 +70,7 @@ class Objects:
         else:
             self._main = load_stream(source.storage, steps, self._memo)
             self._found.append(self._main)
-            self._add_appended(source.storage, source.storage.size - self._main.other_bytes)
+            self._add_appended(source.storage, source.storage.size - self._main.trailing_bytes)
 
     @property
     def saved(self) -> list[Saved]:
@@ -98,7 +99,7 @@ class Objects:
                         self._add_zips(_archive(rest))
                         return
                     if not (PICKLE_START.match(head) or _NEXT_IN_PROTOCOL_0.match(head)):
-                        self.notes += stray_bytes(file, offset, "of the file that is not part of the saved object")
+                        self.notes += stray_bytes(file, offset, _STRAY)
                         return
                     saved = self._next_stream(rest)
             except limits.LimitError:
@@ -109,7 +110,7 @@ class Objects:
                 self._found.append(Tensor(Broken(opaque("unknown"), problem), Layout((), ())))
                 return
             self._found.append(saved)
-            offset = file.size - saved.other_bytes
+            offset = file.size - saved.trailing_bytes
 
     def _next_stream(self, rest: Storage) -> Saved:
         """A Pickler that dumps twice refers back to what it wrote before. Only such a reference shows that it did."""
@@ -149,7 +150,7 @@ class Objects:
             raise
         except FormatError:
             pass
-        self.notes += stray_bytes(before, 0, "of the file that is not part of the saved object")
+        self.notes += stray_bytes(before, 0, _STRAY)
         return None
 
 

@@ -25,16 +25,17 @@ def _integers(tensor: Tensor) -> Any:
 def sparse(layout: str, indexes: list[Tensor], values: Tensor, shape: Shape, path: str) -> Tensor:
     """COO has one tensor of indexes, a row for each sparse axis. CSR and CSC have offsets and then indexes."""
     is_coo = layout == "sparse_coo"
-    if not (indexes[0].shape[0] if is_coo else layout in ("sparse_csr", "sparse_csc") and indexes[0].ndim == 1):
+    if is_coo:
+        sparse_axes = indexes[0].shape[0]
+    else:
+        sparse_axes = 2 if layout in ("sparse_csr", "sparse_csc") and indexes[0].ndim == 1 else 0
+    if not sparse_axes:
         return undecoded(f"scalar, batched or blocked {layout}", values.dtype, shape)
-    leading, compressed_axis = indexes[0].shape[0] if is_coo else 2, int(layout == "sparse_csc")
+    compressed_axis = int(layout == "sparse_csc")
     count = indexes[-1].shape[-1]
-    expected = [(leading, count)] if is_coo else [(shape[compressed_axis] + 1,), (count,)]
-    if (
-        [each.shape for each in indexes] != expected
-        or values.shape != (count, *shape[leading:])
-        or leading > len(shape)
-    ):
+    expected = [(sparse_axes, count)] if is_coo else [(shape[compressed_axis] + 1,), (count,)]
+    indexes_fit = [each.shape for each in indexes] == expected and sparse_axes <= len(shape)
+    if not indexes_fit or values.shape != (count, *shape[sparse_axes:]):
         raise ValueError(f"a {layout} tensor whose parts don't match its shape")
 
     def coordinates(start: int, stop: int) -> list[Any]:
@@ -46,7 +47,8 @@ def sparse(layout: str, indexes: list[Tensor], values: Tensor, shape: Shape, pat
         if offsets[0] != 0 or offsets[-1] != count:
             raise FormatError(f"{path}: the offsets of a {layout} tensor don't run from 0 to {count:,}")
         lines = offsets.searchsorted(numpy.arange(start, stop, dtype=offsets.dtype), "right") - 1
-        return [lines, _integers(indexes[1][start:stop])][:: -1 if compressed_axis else 1]
+        within_lines = _integers(indexes[1][start:stop])
+        return [within_lines, lines] if compressed_axis else [lines, within_lines]
 
     return as_tensor(Scattered(shape, values, indexes, coordinates, path).view())
 

@@ -43,8 +43,8 @@ _USUAL_MEMBERS = (
 class Saved(NamedTuple):
     pickle: Pickle
     storages: list[TorchStorage]
-    other_bytes: int  # in the file but not of this object, as when several were saved one after another
     constants: tuple[Any, ...] = ()  # of TorchScript's code, which has the weights there if it was frozen or traced
+    trailing_bytes: int = 0  # after a stream, as when several objects were saved one after another
 
 
 def pickle_member(archive: Archive) -> str | None:
@@ -83,9 +83,9 @@ def load_zip(archive: Archive, steps: limits.Budget | None = None) -> Saved:
         raise FormatError(f"{archive.storage.path}: the byte order {order!r} is unknown")
     pickle, storages = _load_member(archive, f"{folder}data", steps, big_endian=order == b"big")
     if f"{folder}constants.pkl" not in archive.names:
-        return Saved(pickle, storages, archive.start)
+        return Saved(pickle, storages)
     constants, more = _load_member(archive, f"{folder}constants", steps, big_endian=order == b"big")
-    return Saved(pickle, storages + more, archive.start, constants.root)
+    return Saved(pickle, storages + more, constants.root)
 
 
 def _load_member(
@@ -117,8 +117,9 @@ def load_stream(
     steps = steps or limits.Budget(limits.STEPS, file.path)
     first = unpickle(file, 0, steps, memo=memo, shortcuts=shortcuts)
     if not (isinstance(first.root, int) and first.root == _LEGACY_MAGIC):
-        return Saved(first, [], file.size - first.end)
-    system_info = unpickle(file, unpickle(file, first.end, steps).end, steps)
+        return Saved(first, [], trailing_bytes=file.size - first.end)
+    version = unpickle(file, first.end, steps)
+    system_info = unpickle(file, version.end, steps)
     table = StorageTable(file.path)
     pickle = unpickle(file, system_info.end, steps, table.resolve, shortcuts=tensor_shortcuts(table))
     keys = unpickle(file, pickle.end, steps)
@@ -130,4 +131,4 @@ def load_stream(
         start = min(offset + 8, file.size)
         storage.data = file.window(start, min(storage.nbytes, file.size - start))
         offset += 8 + storage.nbytes
-    return Saved(pickle, list(table.by_key.values()), max(0, file.size - offset))
+    return Saved(pickle, list(table.by_key.values()), trailing_bytes=max(0, file.size - offset))

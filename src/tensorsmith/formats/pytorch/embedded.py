@@ -114,7 +114,9 @@ class Embedder:
                 limits.NESTING.check(_LEVELS_OF_A_FILE * (files_around + 1), self._rebuilder.path)
                 if format.name in _NUMPY_FORMATS:
                     return self._arrays(reader, source, binary)
-                return self._pickles(source, binary) if format.name == "pytorch" else self._other(source, binary)
+                if format.name == "pytorch":
+                    return self._pickles(source, binary)
+                return self._other(source, binary)
         return None
 
     def _arrays(self, reader: ModuleType, source: Input, binary: Binary) -> Embedded:

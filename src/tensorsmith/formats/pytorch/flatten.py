@@ -17,15 +17,13 @@ from tensorsmith.base.scope import Scope
 from tensorsmith.base.units import counted
 from tensorsmith.core.tensor import Tensor
 from tensorsmith.formats.pytorch.embedded import Binary, Embedded, Embedder
-from tensorsmith.formats.pytorch.graph import STEPS_OF_A_PLAIN_VALUE, Edge, Graph, Node, fields
+from tensorsmith.formats.pytorch.graph import STEPS_OF_A_PLAIN_VALUE, Edge, Graph, Node
 from tensorsmith.formats.pytorch.metadata import PLAIN, Metadata
 from tensorsmith.formats.pytorch.rebuild import Rebuilder
 from tensorsmith.formats.pytorch.records import Record
 from tensorsmith.formats.unlisted import Unlisted, binary_values
 from tensorsmith.sources.view import tie_key
 from tensorsmith.storage.base import Storage
-
-__all__ = ["Flattened", "Sighting", "fields", "flatten", "sightings"]
 
 _MOST_REPEATS = 16  # of a shared container that holds only metadata
 _LONGEST_DIGEST = 64  # bytes
@@ -90,7 +88,22 @@ class _Walk:
         readable = {f"(key {number})": each for number, each in enumerate(unnamed) if not each.source.problem}
         return [Unlisted.of(f"{counted(len(unnamed), 'tensor')} with no name, in the keys of a dict", readable)]
 
+    def _enter(self, node: Node, name: str, *, is_too_deep: bool) -> bool:
+        """False if it is left out, which only a container without tensors may be."""
+        if not node.holds_tensors and (node.visits >= _MOST_REPEATS or is_too_deep):
+            if node.children:
+                self._metadata.too_large.append(name)
+            return False
+        if is_too_deep:
+            raise limits.NESTING.refusal(self._rebuilder.path)
+        if isinstance(node.value, Embedded) and node.value.is_partial:
+            self._add_undecoded(name, node.value.binary)
+        node.on_path = True
+        node.visits += 1
+        return True
+
     def run(self, root: Any) -> Flattened:
+        """Depth first. `path` has each node with its remaining edges, its name, and whether a detour led to it."""
         top = self._graph.explore(root)
         self._graph.classify()
         entries, steps = self._graph.budgets()
@@ -103,7 +116,9 @@ class _Walk:
                     steps.spend(STEPS_OF_A_PLAIN_VALUE)
                 else:
                     entries.spend()
-                name = prefix if label is None else label if prefix is None else f"{prefix}.{label}"
+                name = prefix
+                if label is not None:
+                    name = label if prefix is None else f"{prefix}.{label}"
                 name_bytes.spend(len(name or ""))
                 if isinstance(child, Tensor):
                     self._names.append("tensor" if name is None else name)
@@ -118,16 +133,9 @@ class _Walk:
                     is_detour = child.leads_to_cycle and child.depth <= node.depth and not is_submodule
                     if is_detour and (has_detoured or not child.holds_tensors):
                         continue
-                    if not child.holds_tensors and (child.visits >= _MOST_REPEATS or len(path) > deepest):
-                        self._metadata.too_large += [name or "value"] if child.children else []
-                        continue
-                    if len(path) > deepest:
-                        raise limits.NESTING.refusal(self._rebuilder.path)
-                    if isinstance(child.value, Embedded) and child.value.is_partial:
-                        self._add_undecoded(name or "value", child.value.binary)
-                    child.on_path, child.visits = True, child.visits + 1
-                    path.append((child, child.edges(), name, has_detoured or is_detour))
-                    break
+                    if self._enter(child, name or "value", is_too_deep=len(path) > deepest):
+                        path.append((child, child.edges(), name, has_detoured or is_detour))
+                        break
             else:
                 path.pop()[0].on_path = False
         on_values = (*self._metadata.notes, *binary_values(self._undecoded))

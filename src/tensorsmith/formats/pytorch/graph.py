@@ -78,9 +78,8 @@ def _state_children(state: Any) -> Iterator[tuple[Any, Any, bool]]:
         if state is not None:
             yield None, state, False
         return
-    tables = [
-        table for table in _MODULE_TABLES if "_modules" in attributes and fields(attributes.get(table)) is not None
-    ]
+    is_module = "_modules" in attributes
+    tables = [table for table in _MODULE_TABLES if is_module and fields(attributes.get(table)) is not None]
     for table in tables:
         for key, value in (fields(attributes[table]) or {}).items():
             if value is not None:
@@ -104,21 +103,25 @@ def _children(value: Any) -> Iterator[tuple[Any, Any, bool]]:
     elif isinstance(value, list | tuple):
         yield from ((index, child, False) for index, child in enumerate(value))
     else:
-        yield from _children(value.entries or {})
-        yield from _children(value.items or ())
-        if value.name == "copyreg._reconstructor":  # (class, base class, the base's value)
-            yield None, value.arguments[2] or (), False
-        elif value.items or value.entries or value.state is not None:
-            yield from ((f"args.{index}", child, False) for index, child in enumerate(value.arguments))
-        else:
-            yield from _children(value.arguments)
-        yield from _children(value.keywords or {})
-        if isinstance(value.function, Record):
-            yield "function", value.function, False
-        for key, child, is_submodule in _state_children(value.state):
-            # A state dict's `_metadata` has the version numbers of its modules' code.
-            if key != "_metadata" or value.name != "collections.OrderedDict":
-                yield key, child, is_submodule
+        yield from _record_children(value)
+
+
+def _record_children(record: Record) -> Iterator[tuple[Any, Any, bool]]:
+    yield from _children(record.entries or {})
+    yield from _children(record.items or ())
+    if record.name == "copyreg._reconstructor":  # (class, base class, the base's value)
+        yield None, record.arguments[2] or (), False
+    elif record.items or record.entries or record.state is not None:
+        yield from ((f"args.{index}", child, False) for index, child in enumerate(record.arguments))
+    else:
+        yield from _children(record.arguments)
+    yield from _children(record.keywords or {})
+    if isinstance(record.function, Record):
+        yield "function", record.function, False
+    for key, child, is_submodule in _state_children(record.state):
+        # A state dict's `_metadata` has the version numbers of its modules' code.
+        if key != "_metadata" or record.name != "collections.OrderedDict":
+            yield key, child, is_submodule
 
 
 class Graph:

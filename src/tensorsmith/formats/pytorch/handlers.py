@@ -62,7 +62,8 @@ def _with_state(inner: Any, state: Any) -> Any:
 def _parameter(rebuilder: Rebuilder, record: Record) -> Any:
     """(tensor, requires_grad, hooks[, state])"""
     inner = rebuilder.meaning(record.arguments[0])
-    return _with_state(inner, record.arguments[3]) if len(record.arguments) > 3 and isinstance(inner, Tensor) else inner
+    has_state = len(record.arguments) > 3
+    return _with_state(inner, record.arguments[3]) if has_state and isinstance(inner, Tensor) else inner
 
 
 def _variable(rebuilder: Rebuilder, record: Record) -> Any:
@@ -102,7 +103,8 @@ def _meta_tensor(rebuilder: Rebuilder, record: Record) -> Tensor:
     return Tensor(absent, Layout.row_major(as_shape(rebuilder.integers(shape))))
 
 
-def _wrapper(rebuilder: Rebuilder, record: Record) -> Annotated:
+def _wrapper_subclass(rebuilder: Rebuilder, record: Record) -> Annotated:
+    """It has no data of its own, only the attributes that `_subclass` adds."""
     return Annotated(None, None)
 
 
@@ -131,7 +133,8 @@ def _quantized(rebuilder: Rebuilder, record: Record) -> Tensor:
         return compact.undecoded("packed quantised", DTYPES["float32"], as_shape(rebuilder.integers(shape)))
 
     def factors(value: Any) -> Tensor:
-        if isinstance(value := rebuilder.meaning(value), Tensor):
+        value = rebuilder.meaning(value)
+        if isinstance(value, Tensor):
             return value
         numbers = value if isinstance(value, list | tuple) else [value]
         rebuilder.steps.spend(len(numbers))
@@ -197,7 +200,7 @@ _HANDLERS: dict[str, Handler] = {
     "torch._utils._rebuild_parameter": _parameter,
     "torch._utils._rebuild_parameter_with_state": _parameter,
     "torch._utils._rebuild_meta_tensor_no_storage": _meta_tensor,
-    "torch._utils._rebuild_wrapper_subclass": _wrapper,
+    "torch._utils._rebuild_wrapper_subclass": _wrapper_subclass,
     "torch._utils._rebuild_device_tensor_from_numpy": _moved_from_host,
     "torch._utils._rebuild_device_tensor_from_cpu_tensor": _moved_from_host,
     "torch._utils._rebuild_xla_tensor": _moved_from_host,
@@ -208,10 +211,10 @@ _HANDLERS: dict[str, Handler] = {
     "torch.distributed._shard.sharded_tensor.api.ShardedTensor": _sharded_tensor,
     "torch.nn.parameter.Parameter": _variable,
     "torch.autograd.variable.Variable": _variable,
-    "torch.storage._load_from_bytes": lambda self, record: self.meaning(self.storage(record)),
+    "torch.storage._load_from_bytes": lambda rebuilder, record: rebuilder.meaning(rebuilder.storage(record)),
     "torch.nn.parameter.UninitializedParameter": _uninitialized,
     "torch.nn.parameter.UninitializedBuffer": _uninitialized,
-    "torch.fx.graph_module.reduce_graph_module": lambda self, record: Annotated(None, record.arguments[0]),
+    "torch.fx.graph_module.reduce_graph_module": lambda _, record: Annotated(None, record.arguments[0]),
     "flax.core.frozen_dict.FrozenDict": _frozen_dict,
     "numpy.ma.core._mareconstruct": _masked_array,
     "numpy.frombuffer": arrays.flat_buffer,
@@ -224,6 +227,8 @@ _HANDLERS: dict[str, Handler] = {
     "builtins.frozenset": _first_argument,
     "builtins.bytes": _bytes,
     "builtins.bytearray": _bytes,
+    "builtins.tuple": paddle.named_tensor,
+    "builtins.eval": paddle.dense_tensor,
     "_codecs.encode": _bytes,
 }
 for _function in ("restore_type_tag", "build_intlist", "build_doublelist", "build_boollist", "build_tensorlist"):
@@ -238,8 +243,6 @@ for _module in ("numpy.core", "numpy._core"):
     _HANDLERS[f"{_module}.multiarray.scalar"] = arrays.scalar
 for _class in ("PosixPath", "WindowsPath", "PurePosixPath", "PureWindowsPath"):
     _HANDLERS[f"pathlib.{_class}"] = _HANDLERS[f"pathlib._local.{_class}"] = _joined("/")
-
-_HANDLERS["builtins.tuple"], _HANDLERS["builtins.eval"] = paddle.named_tensor, paddle.dense_tensor
 for _function in ("array._reconstruct_array", "device_array.reconstruct_device_array"):
     _HANDLERS[f"jax._src.{_function}"] = arrays.reduced_array
 _HANDLERS["dill._dill._create_array"] = _HANDLERS["dill.dill._create_array"] = arrays.dill_array
@@ -250,6 +253,7 @@ _IN_ANY_MODULE = {
     "ZNDArrayWrapper": arrays.in_side_file,
 }
 
+# We read these, but they count as foreign, since loading them in the usual way runs other code.
 _RUN_OTHER_CODE = ("torch.fx.", "torch.distributed.", "jax.", "flax.", "dill.", "builtins.eval")
 _FAMILIAR = {name for name in _HANDLERS if not name.startswith(_RUN_OTHER_CODE)} | {
     "collections.OrderedDict",

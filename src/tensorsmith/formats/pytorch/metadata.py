@@ -31,15 +31,19 @@ class Metadata:
 
     def _least_length(self, value: Any, levels: int) -> int | None:
         """Of its JSON. None unless plain values are all that it has within this many levels of containers."""
+        if isinstance(value, str):
+            return 1 + len(value)
         if isinstance(value, PLAIN):
-            return 1 + len(value) if isinstance(value, str) else 1 + (type(value) is int and value.bit_length() // 4)
+            return 1 + value.bit_length() // 4 if type(value) is int else 1
         if not levels or type(value) not in (dict, list, tuple, Members, FrozenMembers):
             return None
         if levels == 1 and len(value) > _LONGEST_SPELLED_OUT_LIST:
             return None
         if id(value) not in self._lengths:
-            self._lengths[id(value)], total = None, 2
-            for part in (*value, *value.values()) if type(value) is dict else value:
+            self._lengths[id(value)] = None  # unless all its parts pass
+            parts = (*value, *value.values()) if type(value) is dict else value
+            total = 2  # the brackets
+            for part in parts:
                 if (length := self._least_length(part, levels - 1)) is None:
                     return None
                 total += length

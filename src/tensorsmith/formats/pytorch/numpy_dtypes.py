@@ -25,7 +25,8 @@ def numpy_dtype(record: Record) -> tuple[DType, bool]:
     dtype = DTYPES.get(code.removeprefix("ml_dtypes."))
     if dtype is None or dtype.block_size > 1:  # ml_dtypes doesn't pack
         dtype = from_typestr(code)
-    return dtype, code.startswith(">") if record.state is None else record.state[1] == ">"
+    byte_order = code[:1] if record.state is None else record.state[1]
+    return dtype, byte_order == ">"
 
 
 def holds_objects(record: Record) -> bool:

@@ -8,7 +8,7 @@ from tensorsmith.base.layout import Layout, as_shape
 from tensorsmith.core.tensor import Tensor
 from tensorsmith.dtype import DType
 from tensorsmith.formats.pytorch.rebuild import Rebuilder
-from tensorsmith.formats.pytorch.storages import torch_dtype
+from tensorsmith.formats.pytorch.storages import dtype_in_properties, torch_dtype
 from tensorsmith.sources.source import Absent
 
 
@@ -47,8 +47,7 @@ def dtensor(rebuilder: Rebuilder, arguments: tuple[Any, ...], state: Any) -> Ten
 def sharded_tensor(rebuilder: Rebuilder, state: Any) -> Tensor:
     """The state starts with (this rank's shards, the whole tensor's metadata, the ranks and sizes of its group)."""
     shards, metadata, group = state[:3]
-    properties = metadata.state["tensor_properties"].state
-    dtype = torch_dtype(properties["dtype"] if isinstance(properties, dict) else properties[0])
+    dtype = dtype_in_properties(metadata.state["tensor_properties"])
     process = Process(*as_shape((group.state["global_rank"], group.state["global_world_size"])))
     problem = (
         f"it is an FSDP1 ShardedTensor, of which this file has only rank {process.rank}'s piece. Open the folder that "

@@ -110,13 +110,15 @@ class Rebuilder:
 
     def _layout(self, shape: Any, strides: Any, offset: int) -> tuple[Layout, range]:
         """With its span. Most of a model's tensors have one of a few layouts, which they then share."""
-        key = self.integers(shape), None if strides is None else self.integers(strides), offset
+        shape = self.integers(shape)
+        strides = None if strides is None else self.integers(strides)
+        key = shape, strides, offset
         if key not in self._layouts:
-            layout = Layout.row_major(as_shape(key[0]), offset)
-            if key[1] is not None:
-                if len(key[1]) != len(key[0]):
+            layout = Layout.row_major(as_shape(shape), offset)
+            if strides is not None:
+                if len(strides) != len(shape):
                     raise ValueError("a tensor whose shape and strides differ in length")
-                layout = layout._replace(strides=key[1])
+                layout = layout._replace(strides=strides)
             self._layouts[key] = layout, layout.span
         return self._layouts[key]
 
@@ -131,9 +133,8 @@ class Rebuilder:
         length = storage.size * storage.dtype.block_bytes // dtype.block_bytes
         layout, span = self._layout(shape, strides, start + operator.index(offset))
         problem = storage.whole.problem
-        if span and not (
-            start <= span.start and span.stop <= min(start + length, storage.whole.nbytes // dtype.block_bytes)
-        ):
+        stop = min(start + length, storage.whole.nbytes // dtype.block_bytes)
+        if span and (span.start < start or span.stop > stop):
             problem = f"it reaches outside its storage, to element {span.stop - start:,} of {length:,}"
         source: Source = Broken(dtype, problem) if problem else storage.whole.source(dtype)
         return as_tensor(unpaired(source, layout))

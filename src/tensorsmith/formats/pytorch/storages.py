@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from tensorsmith.base.layout import as_shape
 from tensorsmith.dtype import DTYPES, DType, opaque
 from tensorsmith.errors import FormatError
+from tensorsmith.formats.base import as_count
 from tensorsmith.formats.pytorch.records import Global, Record
 from tensorsmith.sources.stored import Stored
 from tensorsmith.storage.base import Storage
@@ -45,6 +45,12 @@ def torch_dtype(name: Any) -> DType:
         raise TypeError("a dtype that is not a name")
     name = name.removeprefix("torch.")
     return DTYPES.get(name.replace("float4_e2m1fn_x2", "float4_e2m1fn")) or opaque(name)
+
+
+def dtype_in_properties(properties: Record) -> DType:
+    """Of torch.distributed's TensorProperties, whose state is a dict or a tuple, depending on the release."""
+    state = properties.state
+    return torch_dtype(state["dtype"] if isinstance(state, dict) else state[0])
 
 
 def storage_dtype(storage_class: str, path: str) -> DType:
@@ -122,5 +128,5 @@ class StorageTable:
         storage = self.storage(str(key), class_name, size)
         offset = 0
         if view and view[0] is not None:
-            (offset,), (size,) = as_shape(view[0][1:2]), as_shape(view[0][2:])
+            offset, size = map(as_count, view[0][1:])  # after the view's own key
         return StorageView(storage, dtype, offset, size)

@@ -11,7 +11,7 @@ import struct
 from typing import Any
 
 from tensorsmith.base import limits
-from tensorsmith.base.layout import as_shape
+from tensorsmith.formats.base import as_count
 from tensorsmith.formats.names import TORCH_TAR
 from tensorsmith.formats.pytorch.containers import Saved
 from tensorsmith.formats.pytorch.records import Global, Record
@@ -29,9 +29,10 @@ def _storages(member: Storage, steps: limits.Budget) -> dict[int, StorageView]:
         size = int.from_bytes(member.read(position, 8), "little")
         storage = TorchStorage(str(key), class_name, storage_dtype(class_name, member.path), size)
         storage.data = member.window(position + 8, storage.nbytes)
-        found[key], position = StorageView(storage, storage.dtype, 0, storage.size), position + 8 + storage.nbytes
+        found[key] = StorageView(storage, storage.dtype, 0, storage.size)
+        position += 8 + storage.nbytes
     for key, root, offset, size in unpickle(member, position, steps).root:
-        found[key] = StorageView(found[root].whole, found[root].dtype, *as_shape([offset]), *as_shape([size]))
+        found[key] = StorageView(found[root].whole, found[root].dtype, as_count(offset), as_count(size))
     return found
 
 
@@ -52,4 +53,5 @@ def load_tar(file: Storage) -> Saved:
     def resolve(identifier: Any) -> Any:
         return identifier[0] if isinstance(identifier, tuple) else objects[int(identifier)]  # a class and its source
 
-    return Saved(unpickle(pickle_member, 0, steps, resolve), list({view.whole: None for view in storages.values()}), 0)
+    distinct = dict.fromkeys(view.whole for view in storages.values())
+    return Saved(unpickle(pickle_member, 0, steps, resolve), list(distinct))

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import KeysView
 
 from tensorsmith.formats.base import Input
+from tensorsmith.formats.names import TORCH_PICKLE
 from tensorsmith.storage.archive import Archive
 from tensorsmith.storage.base import Storage
 
-_PICKLE = "data.pkl"
-_RECORDS = (_PICKLE, "constants.pkl", "byteorder")
+_RECORDS = (TORCH_PICKLE, "constants.pkl", "byteorder")
 _STORAGE_FOLDERS = ("data", "constants")
 _OWN_FILES = {"version", "byteorder", ".data", ".format_version"}  # which only torch would put beside a data.pkl
 
@@ -22,7 +22,7 @@ class _Unzipped(Archive):
         for name in _STORAGE_FOLDERS:
             storages = Input(folder.path / name, folder.scope)
             self._files |= {f"{name}/{key}": Input(storages.path / key, folder.scope) for key in storages.names}
-        self.storage, self.shadowed, self.start = self._files[_PICKLE].storage, [], 0
+        self.storage, self.shadowed, self.start = self._files[TORCH_PICKLE].storage, [], 0
 
     @property
     def names(self) -> KeysView[str]:
@@ -38,7 +38,7 @@ class _Unzipped(Archive):
 
 def _is_unzipped(folder: Input) -> bool:
     """Other programs call a plain pickle `data.pkl` too, and keep it beside a `data/` of their own."""
-    if _PICKLE not in folder.names:
+    if TORCH_PICKLE not in folder.names:
         return False
     keys = folder.child("data").names
     return bool(_OWN_FILES.intersection(folder.names)) or (bool(keys) and all(map(str.isdigit, keys)))

@@ -22,9 +22,10 @@ from tensorsmith.formats.base import Input, bytes_of, parsing
 from tensorsmith.formats.pytorch import is_dcp_file, portable
 from tensorsmith.formats.pytorch.containers import load_stream, load_zip, pickle_member
 from tensorsmith.formats.pytorch.embedded import Embedder
-from tensorsmith.formats.pytorch.flatten import fields, flatten
+from tensorsmith.formats.pytorch.flatten import flatten
+from tensorsmith.formats.pytorch.graph import fields
 from tensorsmith.formats.pytorch.handlers import rebuilder_for
-from tensorsmith.formats.pytorch.storages import torch_dtype
+from tensorsmith.formats.pytorch.storages import dtype_in_properties
 from tensorsmith.formats.sharded import dcp_index, megatron
 from tensorsmith.formats.sharded.chunks import Chunk, DataFile, Item
 from tensorsmith.formats.sharded.cover import assembled, broken, dtype_problem, refused
@@ -72,13 +73,21 @@ def read(source: Input) -> Checkpoint:
             reader.add(folder.child(name))
     if megatron.has_common_file(folder):
         reader.add_common_file()
-    why_short = missing_ranks(missing) if missing else "a piece is missing from the metadata"
-    if not missing and _RANK_INDEX.fullmatch(indexes[0]):
+    if missing:
+        why_short = missing_ranks(missing)
+    elif _RANK_INDEX.fullmatch(indexes[0]):
         why_short = f"rank {len(indexes)} or a later one seems to be missing"
+    else:
+        why_short = "a piece is missing from the metadata"
     loaded = _Values(reader.items)
     values = flatten(loaded.values, rebuilder_for(str(folder.path)))
+    tensors = [(name, _tensor(entry, why_short)) for name, entry in reader.entries.items()]
+    tensors += values.named_tensors()
+    notes = [*values.notes, *loaded.notes]
+    if missing:
+        notes.append(f"whatever only a missing rank has: {why_short}")
     return source.checkpoint(
-        [*((name, _tensor(entry, why_short)) for name, entry in reader.entries.items()), *values.named_tensors()],
+        tensors,
         portable(values.metadata),
         "dcp",
         framework="pt",
@@ -87,7 +96,7 @@ def read(source: Input) -> Checkpoint:
         metadata_in_tree=True,
         foreign_classes=tuple(sorted({*reader.loader.foreign_classes, *loaded.loader.foreign_classes})),
         nested=partial(_nested, folder, reader.paths, reader.items),
-        notes=(*values.notes, *loaded.notes, *([f"whatever only a missing rank has: {why_short}"] if missing else [])),
+        notes=tuple(notes),
         notes_on_values=values.notes_on_values,
     )
 
@@ -118,7 +127,8 @@ def _indexes(source: Input, folder: Input) -> tuple[list[str], dict[int, str]]:
             "the folder is a distributed checkpoint, but its .metadata is missing. Either the save didn't finish, "
             "or that hidden file wasn't copied."
         )
-    last = max([*found, *(int(match[1]) for name in folder.names if (match := _DATA.fullmatch(name)))])
+    ranks_with_data = [int(match[1]) for match in map(_DATA.fullmatch, folder.names) if match]
+    last = max([*found, *ranks_with_data])
     missing = {rank: f"__{rank}.metadata" for rank in range(last + 1) if rank not in found}
     return [found[rank] for rank in sorted(found)], missing
 
@@ -197,8 +207,7 @@ class _Reader:
     def _add_tensor(
         self, name: str, described: dict[str, Any], places: dict[Shape | None, Any], steps: limits.Budget
     ) -> None:
-        properties = described["properties"].state
-        dtype = torch_dtype(properties["dtype"] if isinstance(properties, dict) else properties[0])
+        dtype = dtype_in_properties(described["properties"])
         shape = dcp_index.shape_of(described["size"])
         entry = self.entries.setdefault(name, _Entry(dtype, shape))
         if (entry.dtype, entry.shape) != (dtype, shape):

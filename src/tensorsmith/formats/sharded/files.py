@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from tensorsmith.errors import UnknownFormatError, some_of
 from tensorsmith.formats.base import Input
 from tensorsmith.formats.pytorch.containers import load_stream, load_zip
-from tensorsmith.formats.pytorch.flatten import fields
+from tensorsmith.formats.pytorch.graph import fields
 from tensorsmith.formats.pytorch.handlers import is_foreign
 from tensorsmith.formats.pytorch.records import Record
 from tensorsmith.formats.pytorch.unpickle import Pickle
+from tensorsmith.sources.source import Source
+from tensorsmith.sources.stored import stored_under
+from tensorsmith.storage.checked import Checked, checked_under
 from tensorsmith.storage.places import Place
+
+_MOST_LISTED = 8  # ranks in a message
 
 
 class Loader:
@@ -26,7 +31,8 @@ class Loader:
         return pickle.root
 
     def load(self, file: Input) -> Any:
-        return self.root((load_stream(file.storage) if file.archive is None else load_zip(file.archive)).pickle)
+        saved = load_stream(file.storage) if file.archive is None else load_zip(file.archive)
+        return self.root(saved.pickle)
 
     @property
     def foreign_classes(self) -> tuple[str, ...]:
@@ -49,12 +55,19 @@ def class_name(record: Record) -> str:
     return str(named).rpartition(".")[2]
 
 
+def zip_member_of(source: Source) -> Checked | None:
+    """That which holds a tensor's data. Its checksum tells copies apart without reading them."""
+    return next((checked_under(stored.storage) for stored in stored_under(source)), None)
+
+
 def missing_ranks(files: Mapping[int, str]) -> str:
     """The cause, given the name of each missing rank's file."""
     ranks, names = list(files), some_of(list(files.values()))
     if len(ranks) == 1:
         return f"rank {ranks[0]} is missing (the file {names})"
-    listed = ", ".join(map(str, ranks[:8])) + (f" and {len(ranks) - 8:,} more" if len(ranks) > 8 else "")
+    listed = ", ".join(map(str, ranks[:_MOST_LISTED]))
+    if len(ranks) > _MOST_LISTED:
+        listed += f" and {len(ranks) - _MOST_LISTED:,} more"
     return f"ranks {listed} are missing (the files {names})"
 
 
@@ -65,5 +78,5 @@ def unsupported(folder: Input, cause: str) -> UnknownFormatError:
 
 def model_folder(folder: Input) -> Place | None:
     """Where the config and the tokenizer are, if they were saved too."""
-    places: Iterable[Input] = (folder.child("huggingface"), folder)
+    places = (folder.child("huggingface"), folder)
     return next((place.path for place in places if "config.json" in place.names), None)

@@ -16,7 +16,7 @@ from tensorsmith.base.layout import Shape
 from tensorsmith.core.tensor import Tensor
 from tensorsmith.dtype import DType
 from tensorsmith.formats.base import Input
-from tensorsmith.formats.pytorch.flatten import fields
+from tensorsmith.formats.pytorch.graph import fields
 from tensorsmith.formats.sharded.cover import assembled, broken
 from tensorsmith.formats.sharded.dcp_index import shape_of
 from tensorsmith.formats.sharded.files import attributes, unsupported
