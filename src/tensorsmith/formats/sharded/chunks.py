@@ -13,6 +13,7 @@ from tensorsmith.dtype import DType
 from tensorsmith.errors import FormatError
 from tensorsmith.formats import safetensors
 from tensorsmith.formats.base import Input, parse_json, parsing
+from tensorsmith.formats.partial import OFFSETS_KEY
 from tensorsmith.formats.pytorch.containers import load_zip
 from tensorsmith.formats.pytorch.handlers import rebuilder_for
 from tensorsmith.sources.rearranged import Rearranged
@@ -37,7 +38,7 @@ class DataFile:
             if not safetensors.sniff(blob):
                 raise blob.error(f"the file is damaged: there is no zip or safetensors data at byte {offset:,}")
             content = safetensors.read(blob)
-            self._blobs[offset] = content, parse_json(content.metadata["DCP_SHARDING_INFO"], blob.path)
+            self._blobs[offset] = content, parse_json(content.metadata[OFFSETS_KEY], blob.path)
         content, corners = self._blobs[offset]
         if name not in content or tuple(corners[name]["saved_offsets"]) != corner:
             raise self._file.error("the file lacks that piece. It may be from a different save")

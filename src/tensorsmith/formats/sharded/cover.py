@@ -35,6 +35,12 @@ def dtype_problem(dtype: DType) -> str | None:
     return None
 
 
+def _is_inside(shape: Shape, corner: Shape, extent: Shape) -> bool:
+    if not len(corner) == len(extent) == len(shape):
+        return False
+    return all(start + length <= whole for start, length, whole in zip(corner, extent, shape, strict=True))
+
+
 def _is_exact(shape: Shape, boxes: _Boxes) -> bool:
     """Differencing a box along every axis leaves +1 or -1 at its corners, and can be undone by summing.
 
@@ -55,9 +61,7 @@ def _is_exact(shape: Shape, boxes: _Boxes) -> bool:
 @lru_cache(maxsize=32)  # a model has few shapes, and tensors of one shape are cut alike
 def _cover_problem(shape: Shape, boxes: _Boxes, why_short: str) -> str | None:
     for corner, extent in boxes:
-        if not len(corner) == len(extent) == len(shape) or any(
-            start + length > whole for start, length, whole in zip(corner, extent, shape, strict=True)
-        ):
+        if not _is_inside(shape, corner, extent):
             return f"its piece of shape {extent} at {corner} lies outside its shape {shape}"
         if sum(length < whole for length, whole in zip(extent, shape, strict=True)) > _MOST_CUT_AXES:
             return f"it is cut along more than {_MOST_CUT_AXES} axes"

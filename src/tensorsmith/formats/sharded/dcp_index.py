@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from tensorsmith.base.layout import Shape, as_shape
 from tensorsmith.errors import ArgumentError
+from tensorsmith.formats.base import as_count
 from tensorsmith.formats.pytorch import shortcuts
 from tensorsmith.formats.pytorch.records import Blob, Global
 from tensorsmith.formats.pytorch.shortcuts import MismatchError, Shortcut, Skipped, integer_of, integers_of, text_of
@@ -60,8 +61,7 @@ def place_of(entry: Any) -> Place:
     if type(entry) is Place:
         return entry
     described = attributes(entry)
-    (offset,), (length,) = as_shape((described["offset"],)), as_shape((described["length"],))
-    return Place(_text(described["relative_path"]), offset, length)
+    return Place(_text(described["relative_path"]), as_count(described["offset"]), as_count(described["length"]))
 
 
 def entries_by_name(storage_data: Any) -> dict[str, dict[Shape | None, Any]]:
@@ -161,7 +161,9 @@ class _BoxShortcut:
                 steps += _STEPS_OF_A_NEW_VALUE
             box, puts = self._known[match[0]]
             stack.append(box)
-            at, index, steps = match.end(), index + puts, steps + _STEPS_OF_A_BOX
+            at = match.end()
+            index += puts
+            steps += _STEPS_OF_A_BOX
         return Skipped(at, steps, index)
 
     def _decoded(self, match: re.Match[bytes], memo: dict[int, Any]) -> tuple[Box, int]:
@@ -197,7 +199,9 @@ class _PlaceShortcut:
             if new_name:
                 memo[index + _PUTS_OF_AN_OBJECT] = name
                 index += 1
-            at, index, steps = match.end(), index + 2 * _PUTS_OF_AN_OBJECT + puts, steps + _STEPS_OF_A_PLACE
+            at = match.end()
+            index += 2 * _PUTS_OF_AN_OBJECT + puts
+            steps += _STEPS_OF_A_PLACE
         steps += _STEPS_OF_A_NEW_VALUE * (len(self._names) + len(self._corners) - cached)
         return Skipped(at, steps, index)
 

@@ -24,7 +24,8 @@ def tree_from(paths: Mapping[str, Sequence[str | int]], values: Packed, steps: l
         for key, next_key in pairwise(path):
             if _slot(container, key, steps) is _GAP:
                 container[key] = [] if isinstance(next_key, int) else {}
-                dicts += [] if isinstance(next_key, int) else [container[key]]
+                if isinstance(container[key], dict):
+                    dicts.append(container[key])
             container = container[key]
         _slot(container, path[-1], steps)
         container[path[-1]] = values.tree.get(name, TensorName(name))

@@ -19,11 +19,9 @@ from tensorsmith.formats.base import Input, parsing
 from tensorsmith.formats.names import INDEX, OTHER_MODELS_NOTE, model_names
 from tensorsmith.formats.partial import META_FILE
 from tensorsmith.formats.sharded.cover import assembled, broken, refused
-from tensorsmith.formats.sharded.files import missing_ranks, unsupported
+from tensorsmith.formats.sharded.files import missing_ranks, unsupported, zip_member_of
 from tensorsmith.formats.sharded.meta_params import EMBEDDING, PARAMS, QUERY, RELEASE_ADVICE, Params, contradiction
 from tensorsmith.sources.mosaic import Piece
-from tensorsmith.sources.stored import stored_under
-from tensorsmith.storage.checked import checked_under
 
 _LIBRARY_FILE = r"(pytorch_|diffusion_pytorch_|adapter_)?model[-.].*(safetensors|bin)"  # the folder stands for that
 _CHECKSUMS = "checklist.chk"  # of the ranks' files, so it goes into no output
@@ -117,9 +115,9 @@ def _differ(copies: Sequence[Tensor]) -> bool:
     """Going by the zip's checksums, so that nothing is read. That of a storage with other tensors says nothing."""
     checksums = set()
     for copy in copies:
-        checked = next((checked_under(stored.storage) for stored in stored_under(copy.source)), None)
-        if checked and checked.size == copy.nbytes and copy.is_contiguous:
-            checksums.add(checked.crc)
+        member = zip_member_of(copy.source)
+        if member and member.size == copy.nbytes and copy.is_contiguous:
+            checksums.add(member.crc)
     return len(checksums) > 1
 
 
@@ -144,7 +142,8 @@ class _Joiner:
         if dtype.kind != "float" or dtype.itemsize < 2:
             raise unsupported(self._folder, f"{name!r} is quantised to {dtype}, which isn't joined. {RELEASE_ADVICE}")
         if shape == extent and len(shape) < 2:
-            self.varying += [name] if _differ(pieces) else []
+            if _differ(pieces):
+                self.varying.append(name)
             return pieces[0]
         return self._joined(name, shape, pieces)
 

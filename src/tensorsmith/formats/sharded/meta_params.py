@@ -38,7 +38,8 @@ def contradiction(folder: Input, cause: str) -> FormatError:
 def _refuse_other_kinds(folder: Input, settings: dict[str, Any]) -> None:
     signs = {f"{key} in {PARAMS}": kind for key, kind in _OTHER_KINDS.items() if settings.get(key) not in (None, -1)}
     signs |= {name: "a quantised model" for name in folder.names if name.startswith("fp8_scales_")}
-    for sign, kind in signs.items():
+    if signs:
+        sign, kind = next(iter(signs.items()))
         raise unsupported(
             folder, f"this is {kind}, as {sign} shows, and tensorsmith can't join its ranks' files. {RELEASE_ADVICE}"
         )

@@ -45,11 +45,12 @@ def _mismatch(held: int, needed: int) -> ArgumentError:
 
 def _lengths(parts: Sequence[Part], total: int) -> list[int] | None:
     """A missing rank's length follows from the even split, if the others bear that split out."""
-    if len(known := [part.size for part in parts if isinstance(part, Tensor)]) == len(parts):
+    known = [part.size for part in parts if isinstance(part, Tensor)]
+    if len(known) == len(parts):
         if not total <= sum(known) < total + 2 * len(parts):
             raise _mismatch(sum(known), total)
         return known
-    share = 2 * -(-total // (2 * len(parts)))
+    share = 2 * -(-total // (2 * len(parts)))  # ZeRO pads the buffer to a multiple of twice the ranks
     lengths = [max(0, min(share, total - rank * share)) for rank in range(len(parts))]
     fits = all(isinstance(part, str) or part.size in (share, n) for part, n in zip(parts, lengths, strict=True))
     return lengths if fits else None

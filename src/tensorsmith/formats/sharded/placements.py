@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Iterator
 from itertools import accumulate, product
 from math import prod
 from typing import Any, NamedTuple, TypeAlias
@@ -14,6 +15,7 @@ from tensorsmith.sources.mosaic import Piece
 from tensorsmith.sources.source import Absent, Broken
 
 _Runs: TypeAlias = list[range]  # the indices along one axis that a rank holds, in its order
+_STEPS_OF_A_SPLIT, _STEPS_OF_A_BOX = 5, 10
 
 
 def _split(runs: _Runs, ways: int, index: int) -> _Runs:
@@ -32,7 +34,7 @@ def _length(sizes: Any) -> int:
 
 
 def _position(mesh: dict[str, Any], rank: int, rebuilder: Rebuilder) -> tuple[Shape, Shape | None]:
-    """The mesh's shape, and this rank's coordinates if it is on the mesh."""
+    """The mesh's shape, and this rank's coordinates if it is on the mesh. Releases of torch differ on both."""
     if "_layout" not in mesh:
         ranks = rebuilder.tensor(mesh["mesh"])
         shape = ranks.shape
@@ -54,7 +56,8 @@ def _refusal(spec: dict[str, Any]) -> str | None:
             return "its placement is Partial: the ranks hold values that are not yet reduced. Redistribute it first"
         if kind not in ("Replicate", "Shard", "_StridedShard"):
             return f"its placement {kind} is unknown. Save it with torch.distributed.checkpoint"
-    if any(list(axes := entry.arguments[1]) != sorted(axes) for entry in spec.get("shard_order") or ()):
+    orders = (entry.arguments[1] for entry in spec.get("shard_order") or ())
+    if any(list(axes) != sorted(axes) for axes in orders):
         return "its shard order is not that of the mesh. Save it with torch.distributed.checkpoint"
     return None
 
@@ -73,24 +76,35 @@ def placed(whole: Tensor, state: Any, rank: int, rebuilder: Rebuilder) -> Placed
     lengths, coordinates = _position(attributes(spec["mesh"]), rank, rebuilder)
     if coordinates is None:
         return Placed(None, [])
-    held = [[range(length)] for length in whole.shape]
-    for placement, ways, index in zip(spec["placements"], lengths, coordinates, strict=True):
-        if class_name(placement) != "Replicate":
-            options = attributes(placement)
-            axis, parts = as_axis(options["dim"], whole.ndim), options.get("split_factor", 1)
-            rebuilder.steps.spend(5 * max(parts, 0) * len(held[axis]))
-            held[axis] = [run for part in range(parts) for run in _split(_split(held[axis], parts, part), ways, index)]
-
-    local, expected = rebuilder.tensor(state["_local_tensor"]), tuple(sum(map(len, runs)) for runs in held)
+    held = _held_runs(whole.shape, zip(spec["placements"], lengths, coordinates, strict=True), rebuilder)
+    local = rebuilder.tensor(state["_local_tensor"])
+    expected = tuple(sum(map(len, runs)) for runs in held)
     if local.size == prod(expected) == 0:  # FSDP2 may flatten a piece that is empty
         return Placed(None, [])
     if local.shape != expected:
-        return Broken(
-            whole.dtype, f"rank {rank} has a piece of shape {local.shape}, but its placements give {expected}"
-        )
-    rebuilder.steps.spend(10 * prod(map(len, held)))
-    pieces = []
-    for box in product(*(zip(runs, accumulate(map(len, runs), initial=0), strict=False) for runs in held)):
+        problem = f"rank {rank} has a piece of shape {local.shape}, but its placements give {expected}"
+        return Broken(whole.dtype, problem)
+    rebuilder.steps.spend(_STEPS_OF_A_BOX * prod(map(len, held)))
+    return Placed(coordinates, list(_boxes(local, held)))
+
+
+def _held_runs(shape: Shape, mesh_axes: Iterable[tuple[Any, int, int]], rebuilder: Rebuilder) -> list[_Runs]:
+    """For each axis of the tensor. An axis of the mesh is a placement, a length, and the rank's index on it."""
+    held = [[range(length)] for length in shape]
+    for placement, ways, index in mesh_axes:
+        if class_name(placement) == "Replicate":
+            continue
+        options = attributes(placement)
+        axis, factor = as_axis(options["dim"], len(shape)), options.get("split_factor", 1)
+        rebuilder.steps.spend(_STEPS_OF_A_SPLIT * max(factor, 0) * max(len(held[axis]), 1))
+        parts = (_split(held[axis], factor, part) for part in range(factor))
+        held[axis] = [run for part in parts for run in _split(part, ways, index)]
+    return held
+
+
+def _boxes(local: Tensor, held: list[_Runs]) -> Iterator[Piece]:
+    """A rank's tensor has its runs end to end along each axis."""
+    runs_with_starts = [zip(runs, accumulate(map(len, runs), initial=0), strict=False) for runs in held]
+    for box in product(*runs_with_starts):
         view = local.layout.box([start for _, start in box], [len(run) for run, _ in box])
-        pieces.append(Piece(tuple(run.start for run, _ in box), Tensor(local.source, view)))
-    return Placed(coordinates, pieces)
+        yield Piece(tuple(run.start for run, _ in box), Tensor(local.source, view))

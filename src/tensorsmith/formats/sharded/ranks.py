@@ -24,13 +24,11 @@ from tensorsmith.formats.pytorch.rank_pieces import Process, RankPiece
 from tensorsmith.formats.pytorch.rebuild import Rebuilder
 from tensorsmith.formats.sharded import rank_files, sharded_tensor
 from tensorsmith.formats.sharded.cover import assembled, broken, dtype_problem, refused
-from tensorsmith.formats.sharded.files import Loader, missing_ranks, model_folder, unsupported
+from tensorsmith.formats.sharded.files import Loader, missing_ranks, model_folder, unsupported, zip_member_of
 from tensorsmith.formats.sharded.placements import Placed, placed
 from tensorsmith.sources.mosaic import Piece
 from tensorsmith.sources.source import Absent, Broken
-from tensorsmith.sources.stored import stored_under
 from tensorsmith.sources.view import View, tie_key
-from tensorsmith.storage.checked import checked_under
 
 _OTHER_STATE = re.compile(r"(optim|extra_state)_world_size_\d+_rank_\d+\.pt")
 _ON_SEVERAL_MESHES = (
@@ -57,8 +55,20 @@ class _Entry:
     first: Tensor  # without data, if it is split
     pieces: dict[tuple[Shape, Shape], Piece] | None = None  # None for a plain tensor
     failure: Absent | None = None
-    marks: dict[Shape | None, Hashable] = field(default_factory=dict)  # of the pieces at each place
+    fingerprints: dict[Shape | None, Hashable] = field(default_factory=dict)  # of the pieces at each place
     varies: bool = False  # whether a plain tensor differs between ranks
+
+    def add_pieces(self, found: list[Placed], rank: int) -> None:
+        assert self.pieces is not None
+        for place, pieces in found:
+            # Two ranks at one place are in different groups, and nothing that they record says that they are replicas.
+            fingerprints = tuple(_fingerprint(piece.tensor) or rank for piece in pieces)
+            if self.fingerprints.setdefault(place, fingerprints) != fingerprints:
+                self.failure = Absent(self.first.dtype, _ON_SEVERAL_MESHES)
+            for piece in pieces:
+                if damage := piece.tensor.source.problem:
+                    self.failure = Broken(self.first.dtype, f"on rank {rank}, {damage}")
+                self.pieces.setdefault((piece.corner, piece.tensor.shape), piece)
 
 
 def sniff(source: Input) -> bool:
@@ -133,22 +143,14 @@ def _add(entries: dict[str, _Entry], name: str, tensor: Tensor, rank: int, rebui
     if (first.dtype, first.shape, entry.pieces is not None) != (tensor.dtype, tensor.shape, is_split):
         problem = f"rank {rank} has it as another kind of tensor ({tensor.dtype} {tensor.shape}) than earlier ranks do"
         entry.failure = entry.failure or Broken(first.dtype, problem)
-    elif isinstance(source, RankPiece) and entry.pieces is not None and not entry.failure:
+    elif isinstance(source, RankPiece) and not entry.failure:
         found = _placed(name, tensor, source, rank, rebuilder)
         if isinstance(found, Absent):
             entry.failure = found
-            return
-        for place, pieces in found:
-            # Two ranks at one place are in different groups, and nothing that they record says that they are replicas.
-            marks = tuple(_mark(piece.tensor) or rank for piece in pieces)
-            if entry.marks.setdefault(place, marks) != marks:
-                entry.failure = Absent(tensor.dtype, _ON_SEVERAL_MESHES)
-            for piece in pieces:
-                if damage := piece.tensor.source.problem:
-                    entry.failure = Broken(tensor.dtype, f"on rank {rank}, {damage}")
-                entry.pieces.setdefault((piece.corner, piece.tensor.shape), piece)
+        else:
+            entry.add_pieces(found, rank)
     elif not is_split:
-        entry.varies |= _mark(tensor) != _mark(first)
+        entry.varies |= _fingerprint(tensor) != _fingerprint(first)
 
 
 def _placed(name: str, whole: Tensor, source: RankPiece, rank: int, rebuilder: Rebuilder) -> list[Placed] | Absent:
@@ -163,10 +165,10 @@ def _placed(name: str, whole: Tensor, source: RankPiece, rank: int, rebuilder: R
     return shards if isinstance(shards, Absent) else [Placed(shard.corner, [shard]) for shard in shards]
 
 
-def _mark(tensor: View) -> Hashable:
+def _fingerprint(tensor: View) -> Hashable:
     """Equal for copies, going by the zip's checksums so that nothing is read. None without one."""
-    checked = next((checked_under(stored.storage) for stored in stored_under(tensor.source)), None)
-    return checked and (checked.crc, tensor.layout)
+    member = zip_member_of(tensor.source)
+    return member and (member.crc, tensor.layout)
 
 
 def _merged(entries: dict[str, _Entry], missing: dict[int, str]) -> Iterator[tuple[str, Tensor]]:

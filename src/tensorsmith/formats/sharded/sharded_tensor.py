@@ -29,7 +29,8 @@ def local_shards(whole: RankPiece, rank: int, rebuilder: Rebuilder) -> list[Piec
             problem = f"rank {rank} has a shard of shape {tensor.shape}, but records {extent} at {corner}"
             return Broken(whole.dtype, problem)
         if not isinstance(tensor.source, RankPiece):
-            pieces += [Piece(corner, tensor)] if tensor.size else []
+            if tensor.size:
+                pieces.append(Piece(corner, tensor))
             continue
         if tensor.source.is_dtensor:
             return Absent(whole.dtype, "its shards are DTensors. Save it as a full state dict")

@@ -48,26 +48,26 @@ class _Masters:
         self.buffers: dict[int, list[Tensor]] = {}
         kinds = set()
         for rank, match in sorted(matches.items()):
-            with parsing(path := step.path / match[0]):
-                state = attributes(attributes(loader.load(step.child(match[0])))["optimizer_state_dict"])
-                self.is_stage_3 = _STAGE_3_KEY in state
-                rebuilder = rebuilder_for(str(path))
-                self.buffers[rank] = list(
-                    map(rebuilder.tensor, state[_STAGE_3_KEY if self.is_stage_3 else _EARLIER_KEY])
-                )
-                counts = set(as_shape(state["partition_count"]))
-                if len(counts) > 1:
-                    raise unsupported(
-                        step, "its groups are split among different numbers of ranks, as in expert parallelism"
-                    )
-                (self.world,) = counts
-                self.gaps: list[list[int]] | None = state.get("param_alignment_paddings")
-                kinds.add((self.is_stage_3, self.world, len(self.buffers[rank])))
+            self._read_rank(step, rank, step.child(match[0]), loader)
+            kinds.add((self.is_stage_3, self.world, len(self.buffers[rank])))
         if len(kinds) > 1 or max(matches) >= self.world:
             raise step.error("the optimizer files disagree on the stage or the ranks. They may be of different saves.")
         limits.ENTRIES.check(self.world, step.path)
         self.groups = kinds.pop()[2]
         self._file = f"{match[1]}{{}}{match[3]}"
+
+    def _read_rank(self, step: Input, rank: int, file: Input, loader: Loader) -> None:
+        with parsing(file.path):
+            state = attributes(attributes(loader.load(file))["optimizer_state_dict"])
+            self.is_stage_3 = _STAGE_3_KEY in state
+            buffers = state[_STAGE_3_KEY if self.is_stage_3 else _EARLIER_KEY]
+            self.buffers[rank] = list(map(rebuilder_for(str(file.path)).tensor, buffers))
+            counts = set(as_shape(state["partition_count"]))
+            if len(counts) > 1:
+                cause = "its groups are split among different numbers of ranks, as in expert parallelism"
+                raise unsupported(step, cause)
+            (self.world,) = counts
+            self.gaps: list[list[int]] | None = state.get("param_alignment_paddings")
 
     def parts(self, group: int) -> list[Part]:
         return [
@@ -115,7 +115,8 @@ def read(source: Input) -> Checkpoint:
 
 def _state_dict_name(name: str, module: Mapping[str, Tensor]) -> str:
     """torch's wrapper for activation checkpointing is in a parameter's name, but not in the state dict's."""
-    return bare if name not in module and (bare := name.replace("_checkpoint_wrapped_module.", "")) in module else name
+    bare = name.replace("_checkpoint_wrapped_module.", "")
+    return bare if name not in module and bare in module else name
 
 
 def _shapes(listed: Any, rebuilder: Rebuilder) -> dict[str, Shape]:
@@ -169,7 +170,8 @@ def _named(
     for name, tensor in module.items():
         if is_stage_3 and tensor.shape == (0,) and name not in buffers:
             tensor = broken(tensor.dtype, (0,), "the model file has only a placeholder for it, and no rank its values")
-        tensors[name] = parameters[owners[key]] if (key := tie_key(tensor)) in owners else tensor
+        key = tie_key(tensor)
+        tensors[name] = parameters[owners[key]] if key in owners else tensor
     tensors |= parameters
     for alias, owner in aliases.items():
         if alias not in parameters:

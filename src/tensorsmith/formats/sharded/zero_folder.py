@@ -6,6 +6,7 @@ import json
 import re
 
 from tensorsmith.formats.base import Input
+from tensorsmith.formats.names import visible_names
 from tensorsmith.formats.sharded.files import unsupported
 
 OPTIMIZER_FILE = re.compile(r"((?:bf16_)?zero_pp_rank_)(\d+)(_mp_rank_00_optim_states\.pt)")
@@ -23,7 +24,8 @@ _LONGEST_TAG = 1024
 
 
 def _is_step(folder: Input) -> bool:
-    return any(map(_STEP_FILE.fullmatch, folder.names)) or sum(map(bool, map(_MODEL_FILE.fullmatch, folder.names))) > 1
+    model_files = list(filter(_MODEL_FILE.fullmatch, folder.names))
+    return len(model_files) > 1 or any(map(_STEP_FILE.fullmatch, folder.names))
 
 
 def is_checkpoint(folder: Input) -> bool:
@@ -33,10 +35,10 @@ def is_checkpoint(folder: Input) -> bool:
         return True
     if LATEST not in folder.names or folder.child(LATEST).is_folder:
         return False
-    inside = (Input(folder.path / name, folder.scope) for name in folder.names if not name.startswith("."))
-    return folder.names == [LATEST] or any(
-        each.path.name.startswith("global_step") or _is_step(each) for each in inside if each.is_folder
-    )
+    if folder.names == [LATEST]:
+        return True
+    inside = (Input(folder.path / name, folder.scope) for name in visible_names(folder))
+    return any(each.path.name.startswith("global_step") or _is_step(each) for each in inside if each.is_folder)
 
 
 def step_folder(folder: Input) -> Input:
