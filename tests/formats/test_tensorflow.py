@@ -275,3 +275,13 @@ def test_the_pattern_that_an_old_sharded_saver_returns_names_its_checkpoint(tmp_
         tf.write_old_checkpoint(tmp_path / f"model.ckpt-5-{number:05}-of-{len(WEIGHTS):05}", {name: array})
     assert_holds(tmp_path / f"model.ckpt-5-?????-of-{len(WEIGHTS):05}", WEIGHTS)
     assert file_for_prefix(tmp_path / "model.ckpt-5-?????-of-00099") is None
+
+
+def test_a_constant_may_be_in_many_fields_but_each_counts_against_the_limit(tmp_path, monkeypatch):
+    values, path = np.arange(-500, 500, dtype="i4"), tmp_path / "graph.pb"
+    fields = b"".join(tf.listed_values(value) for value in values.reshape(-1, 1))
+    path.write_bytes(tf.constant("c", tf.CODES["int32"], values.shape, fields))
+    assert_holds(path, {"c": values})
+    monkeypatch.setenv("TENSORSMITH_MAX_STEPS", "20000")
+    with pytest.raises(FormatError, match="TENSORSMITH_MAX_STEPS"):
+        ts.open(path)

@@ -57,7 +57,8 @@ def sniff(source: Input) -> bool:
             if _MODEL_WIRES.get(field.number) != field.wire:
                 return False
             if field.number == _GRAPH:
-                first = wire.field(position := field.start)
+                position = field.start
+                first = wire.field(position)
                 return first.number in _GRAPH_FIELDS and first.wire == BYTES and first.stop <= field.stop
         except FormatError:
             return is_likely and size - position < 8
@@ -88,8 +89,10 @@ def read(source: Input) -> Checkpoint:
                 walk.graph(graph, (f"training_{number}/{role}",))
     for function in functions:
         nodes, *naming = wire.grouped(function, 7, 10, 1, 13)  # then its domain, name and overload
+        parts = [wire.text(*part) for part in naming]
+        function_name = ".".join(filter(None, parts))
         for node in nodes:
-            walk.node(node, (".".join(filter(None, (wire.text(*part) for part in naming))),))
+            walk.node(node, (function_name,))
 
     uses = Counter(name for _, name, _ in walk.found)
     tensors = [("/".join((*scope, name)) if uses[name] > 1 else name, tensor) for scope, name, tensor in walk.found]
@@ -103,7 +106,7 @@ def read(source: Input) -> Checkpoint:
 class _Walk:
     def __init__(self, source: Input, wire: Wire) -> None:
         self.found: list[tuple[tuple[str, ...], str, Tensor]] = []  # (scope, name, tensor)
-        self.passed: dict[str, None] = {}  # operators
+        self.passed: dict[str, None] = {}  # the operators whose attributes are passed over, in order
         self.unlisted: dict[str, Tensor] = {}  # the attributes of those
         self._storage = source.storage
         self._path, self._wire, self._tensors = source.path, wire, Tensors(source, wire)
@@ -154,8 +157,8 @@ class _Walk:
         outputs, operators, attributes, domains = wire.grouped(node, 2, 4, 5, 7)
         if not attributes:
             return
-        output, operator = next(filter(None, map(wire.text, outputs)), ""), wire.text(*operators)
-        domain = wire.text(*domains)
+        output = next(filter(None, map(wire.text, outputs)), "")
+        operator, domain = wire.text(*operators), wire.text(*domains)
         is_constant = operator == "Constant" and domain in _STANDARD_DOMAINS
         for attribute in attributes:
             names, dense, graph, graphs, sparse, references = wire.grouped(attribute, 1, 5, 6, 11, 22, 21)

@@ -11,21 +11,17 @@ from tensorsmith.core.tensor import Tensor
 from tensorsmith.dtype import DTYPES, DType, opaque
 from tensorsmith.errors import FormatError, StorageError
 from tensorsmith.formats.base import Input, stored_tensor
-from tensorsmith.formats.protobuf import (
-    BYTES,
-    FIXED32,
-    FIXED64,
-    VARINT,
-    WIDTHS,
-    Field,
-    Numbers,
+from tensorsmith.formats.protobuf import BYTES, FIXED32, FIXED64, VARINT, Field, Wire
+from tensorsmith.formats.protobuf_values import (
     Repeated,
     Run,
-    Wire,
     add_run,
+    of_unknown_type,
+    of_wrong_size,
+    raw_tensor,
+    repeated_tensor,
 )
 from tensorsmith.sources.source import Absent, Broken
-from tensorsmith.sources.stored import Stored
 from tensorsmith.storage.base import Storage
 
 # The fields of TensorProto.
@@ -47,16 +43,9 @@ _DTYPE_NAMES = {
 
 
 def pairs(wire: Wire, entries: Iterable[Field]) -> dict[str, str]:
-    return {wire.text(*key): wire.text(*value) for key, value in (wire.grouped(entry, 1, 2) for entry in entries)}
-
-
-def _not_numeric(kind: str, layout: Layout) -> Tensor:
-    return Tensor(Absent(opaque(kind), f"its type is {kind}, for which tensorsmith has no dtype"), layout)
-
-
-def _misfit(dtype: DType, layout: Layout, given: int) -> Tensor:
-    problem = f"its shape and dtype need {dtype.nbytes(layout.size):,} bytes, but the file gives it {given:,}"
-    return Tensor(Broken(dtype, problem), layout)
+    """From StringStringEntryProtos."""
+    grouped = (wire.grouped(entry, 1, 2) for entry in entries)
+    return {wire.text(*key): wire.text(*value) for key, value in grouped}
 
 
 class Tensors:
@@ -76,14 +65,15 @@ class Tensors:
         for field in self._wire.fields(message):
             if field.number in _WIRES and field.wire in (BYTES, _WIRES[field.number]):
                 self._wire.steps.spend()
-                add_run(runs[field.number], field)
+                add_run(runs[field.number], field, self._wire.steps)
             elif field.number in (_DIMS, _DATA_TYPE, _SEGMENT, _NAME, _RAW, _EXTERNAL, _LOCATION):
                 self._wire.steps.spend(3)
                 fields[field.number].append(field)
         name, layout = name or self._wire.text(*fields[_NAME]), self._layout(fields[_DIMS])
         code, is_external = (fields[number][-1].value if fields[number] else 0 for number in (_DATA_TYPE, _LOCATION))
-        if (kind := _DTYPE_NAMES.get(code, f"onnx_type_{code}")) not in DTYPES:
-            return name, _not_numeric(kind, layout)
+        kind = _DTYPE_NAMES.get(code, f"onnx_type_{code}")
+        if kind not in DTYPES:
+            return name, of_unknown_type(opaque(kind), layout)
         dtype = DTYPES[kind]
         if fields[_SEGMENT]:
             return name, Tensor(Absent(dtype, "it is one segment of a tensor, and those aren't joined"), layout)
@@ -92,9 +82,10 @@ class Tensors:
         if is_external:
             return name, self._external(pairs(self._wire, fields[_EXTERNAL]), dtype, layout)
         if fields[_RAW]:
-            return name, self._in_place(fields[_RAW][-1].start, fields[_RAW][-1].stop, dtype, layout)
+            raw = fields[_RAW][-1]
+            return name, raw_tensor(self._source.storage, raw.start, raw.stop, dtype, layout)
         number = _FIELD_OF.get(kind, _INT32S)
-        return name, self._numbers(name, runs[number], _WIRES[number], dtype, layout)
+        return name, repeated_tensor(self._source.storage, name, runs[number], _WIRES[number], dtype, layout)
 
     def sparse(self, message: Field, name: str = "") -> tuple[str, Tensor]:
         values, dims = self._wire.grouped(message, 1, 3)
@@ -106,33 +97,18 @@ class Tensors:
         """For a constant whose values are the attribute's own field `number`."""
         fields = (field for field in self._wire.fields(attribute) if field.number == number)
         if kind not in DTYPES:
-            return name, _not_numeric(kind, Layout.row_major(() if is_scalar else (sum(1 for _ in fields),)))
+            length = () if is_scalar else (sum(1 for _ in fields),)
+            return name, of_unknown_type(opaque(kind), Layout.row_major(length))
         runs, wire = list[Run](), _WIRES[_FIELD_OF[kind]]
         for field in fields:
-            add_run(runs, field)
+            add_run(runs, field, self._wire.steps)
         shape = () if is_scalar else (Repeated(self._source.storage, runs, wire).count(),)
-        return name, self._numbers(name, runs, wire, DTYPES[kind], Layout.row_major(shape))
-
-    def _in_place(self, start: int, stop: int, dtype: DType, layout: Layout) -> Tensor:
-        if stop - start != dtype.nbytes(layout.size):
-            return _misfit(dtype, layout, stop - start)
-        return stored_tensor(self._source.storage, start, dtype, layout.shape)
-
-    def _numbers(self, name: str, runs: list[Run], wire: int, dtype: DType, layout: Layout) -> Tensor:
-        if not runs:
-            return self._in_place(0, 0, dtype, layout)
-        if wire in WIDTHS and len(runs) == 1 and runs[0].packed:
-            return self._in_place(runs[0].start, runs[0].stop, dtype, layout)
-        given = sum(stop - start for start, stop, _ in runs)
-        if not 0 < layout.size // dtype.block_size <= given:  # a number takes a byte at least
-            return _misfit(dtype, layout, given)
-        numbers = Numbers(name, Repeated(self._source.storage, runs, wire), dtype, layout.size)
-        return Tensor(Stored(numbers, dtype), layout)
+        return name, repeated_tensor(self._source.storage, name, runs, wire, DTYPES[kind], Layout.row_major(shape))
 
     def _external(self, where: dict[str, str], dtype: DType, layout: Layout) -> Tensor:
         location, offset = where.get("location", ""), int(where.get("offset") or 0)
         if where.get("length") and int(where["length"]) != dtype.nbytes(layout.size):
-            return _misfit(dtype, layout, int(where["length"]))
+            return of_wrong_size(dtype, layout, int(where["length"]))
         try:
             if location not in self._side_files:
                 if not (file := self._source.child(location)).exists:

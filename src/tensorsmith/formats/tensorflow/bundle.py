@@ -19,6 +19,7 @@ from tensorsmith.dtype import DType
 from tensorsmith.errors import UnknownFormatError
 from tensorsmith.formats.base import Input, bytes_of
 from tensorsmith.formats.protobuf import decoded, varint_in
+from tensorsmith.formats.protobuf_values import of_unknown_type, of_wrong_size
 from tensorsmith.formats.sharded.cover import assembled, broken
 from tensorsmith.formats.tensorflow import messages
 from tensorsmith.formats.tensorflow.table import Table, unmasked
@@ -51,7 +52,9 @@ class _Entry(NamedTuple):
 def _ordered_signed(number: int) -> bytes:
     """TensorFlow's OrderedCode: two's complement in n bytes, whose first n bits are flipped."""
     length = max(number, ~number).bit_length() // 7 + 1
-    return (number % (1 << 8 * length) ^ ((1 << length) - 1) << 7 * length).to_bytes(length, "big")
+    complement = number % (1 << 8 * length)
+    first_bits = ((1 << length) - 1) << 7 * length
+    return (complement ^ first_bits).to_bytes(length, "big")
 
 
 def _slice_key(name: bytes, extents: messages.Extents) -> bytes:
@@ -125,7 +128,8 @@ class _Bundle:
         self._read_header(wire.content(header))
         for key, wire, value in records:
             count.spend()
-            (self.slices if key.startswith(b"\0") else self.entries)[key] = self._entry(wire.content(value))
+            entries = self.slices if key.startswith(b"\0") else self.entries
+            entries[key] = self._entry(wire.content(value))
 
     def _read_header(self, message: bytes) -> None:
         numbers, contents = decoded(message, self._steps)
@@ -149,9 +153,9 @@ class _Bundle:
 
     def claim_slices(self, key: bytes, entry: _Entry) -> list[tuple[messages.Extents, _Entry]]:
         """Those that the index has."""
-        each_extents = (messages.extents_of(message, self._steps) for message in entry.slices)
         found = []
-        for extents in each_extents:
+        for message in entry.slices:
+            extents = messages.extents_of(message, self._steps)
             self._steps.spend(16 + len(key) // 64)
             if piece := self.slices.pop(_slice_key(key, extents), None):
                 found.append((extents, piece))
@@ -159,9 +163,9 @@ class _Bundle:
 
     def tensor(self, key: bytes, entry: _Entry) -> Tensor:
         dtype, shape = entry.dtype, entry.layout.shape
-        slices = self.claim_slices(key, entry) if entry.slices else []
+        slices = self.claim_slices(key, entry)
         if dtype.kind == "opaque":
-            return messages.of_unknown_type(dtype, shape)
+            return of_unknown_type(dtype, entry.layout)
         if not entry.slices:
             return self._stored(key, entry)
         pieces = [Piece(messages.box_of(extents, shape)[0], self._stored(key, piece)) for extents, piece in slices]
@@ -169,7 +173,7 @@ class _Bundle:
 
     def _stored(self, key: bytes, entry: _Entry) -> Tensor:
         if entry.size != entry.dtype.nbytes(entry.layout.size):
-            return messages.misfit(entry.dtype, entry.layout, entry.size)
+            return of_wrong_size(entry.dtype, entry.layout, entry.size)
         data = self.files.bytes_for(entry)
         if isinstance(data, str):
             return broken(entry.dtype, entry.layout.shape, data)
@@ -181,7 +185,7 @@ class _Others:
     """The entries that aren't numbers. A lone text is metadata, and the rest are left out."""
 
     def __init__(self, bundle: _Bundle, index: Input) -> None:
-        self._bundle, self._room = bundle, limits.Budget(limits.HEADER_BYTES, index.path)
+        self._bundle, self._text_bytes = bundle, limits.Budget(limits.HEADER_BYTES, index.path)
         self.metadata: dict[str, str] = {}
         self.broken: list[tuple[str, Tensor]] = []
         self._names: list[str] = []
@@ -206,7 +210,7 @@ class _Others:
     def _text(self, entry: _Entry, storages: list[Storage]) -> str | None:
         if entry.dtype != "string" or entry.layout.shape or len(storages) != 1:
             return None
-        self._room.spend(min(storages[0].size, _LONGEST_TEXT))
+        self._text_bytes.spend(min(storages[0].size, _LONGEST_TEXT))
         return _as_text(storages[0])
 
     def notes(self) -> list[str]:
@@ -221,7 +225,7 @@ def read(index: Input, table: Table) -> Checkpoint:
     keys = sorted(bundle.entries, key=lambda key: bundle.entries[key][:2])
     for key, name in zip(keys, _short_names(keys), strict=True):
         entry = bundle.entries.pop(key)
-        if entry.dtype.kind == "opaque" and messages.has_no_numbers(entry.dtype):
+        if messages.has_no_numbers(entry.dtype):
             others.add(key, name, entry)
         else:
             tensors.append((name, bundle.tensor(key, entry)))

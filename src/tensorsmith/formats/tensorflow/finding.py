@@ -159,8 +159,8 @@ def _read_folder(folder: Input) -> Checkpoint:
         found[latest] = f"{latest}.index"
     saved_model = next((name for name in signs.SAVED_MODELS if name in folder.names), None)
     if saved_model and (not found or folder.child(_VARIABLES).exists):
-        checkpoint, notes = _read_saved_model(folder.child(saved_model), is_named=False), list[str]()
-        chosen = saved_model
+        chosen, notes = saved_model, list[str]()
+        checkpoint = _read_saved_model(folder.child(chosen), is_named=False)
     else:
         chosen, notes = _choose(folder, found, latest)
         checkpoint = _read_found(folder, chosen)

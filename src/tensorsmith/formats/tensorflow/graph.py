@@ -20,13 +20,14 @@ _NODES, _LIBRARY = 1, 2  # of GraphDef
 _FUNCTIONS, _SIGNATURE, _FUNCTION_NODES = 1, 1, 3  # of the library, and of FunctionDef
 _NAME, _OPERATION, _ATTRIBUTES = 1, 2, 5  # of NodeDef
 _TENSOR = 8  # of AttrValue
-_STEPS_OF_A_NODE = 10
+# About the microseconds that each takes, without the fields inside it.
+_STEPS_OF_A_FIELD, _STEPS_OF_A_NODE, _STEPS_OF_A_CONSTANT = 3, 10, 30
 _VARIABLE_OPERATIONS = ("Variable", "VariableV2", "VarHandleOp")
 
 
 class Graph:
     def __init__(self, file: Input, *, is_saved_model: bool = False) -> None:
-        self._file, self._wire = file, Wire(file.storage)
+        self._file, self._wire = file, Wire(file.storage, _STEPS_OF_A_FIELD)
         self._entries = limits.Budget(limits.ENTRIES, file.path)
         self._constants: list[tuple[str, Tensor]] = []
         self._others: list[str] = []
@@ -63,14 +64,17 @@ class Graph:
         name, operation = prefix + wire.text(*names), wire.text(*operations)
         if operation in _VARIABLE_OPERATIONS:
             self.variables.append(name)
-        for attribute in attributes if operation == "Const" else ():
+        if operation != "Const":
+            return
+        for attribute in attributes:
             keys, values = wire.grouped(attribute, 1, 2)
             if wire.text(*keys) == "value":
-                self._add_constant(name, wire.grouped(values[-1], _TENSOR)[0][-1])
+                (tensors,) = wire.grouped(values[-1], _TENSOR)
+                self._add_constant(name, tensors[-1])
 
     def _add_constant(self, name: str, message: Field) -> None:
         self._entries.spend()
-        self._wire.steps.spend(30)
+        self._wire.steps.spend(_STEPS_OF_A_CONSTANT)
         tensor = messages.TensorProto(self._wire, message, name).constant()
         if messages.has_no_numbers(tensor.dtype):
             self._others.append(name)

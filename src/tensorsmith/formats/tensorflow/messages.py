@@ -11,22 +11,8 @@ from tensorsmith.base.layout import Layout, Shape, as_shape
 from tensorsmith.core.tensor import Tensor, as_tensor
 from tensorsmith.dtype import DTYPES, DType, opaque
 from tensorsmith.errors import some_of
-from tensorsmith.formats.base import stored_tensor
-from tensorsmith.formats.protobuf import (
-    BYTES,
-    FIXED32,
-    FIXED64,
-    VARINT,
-    WIDTHS,
-    Field,
-    Numbers,
-    Repeated,
-    Run,
-    Wire,
-    add_run,
-    decoded,
-)
-from tensorsmith.formats.sharded.cover import broken, refused
+from tensorsmith.formats.protobuf import BYTES, FIXED32, FIXED64, VARINT, WIDTHS, Field, Wire, decoded
+from tensorsmith.formats.protobuf_values import Repeated, Run, add_run, of_unknown_type, raw_tensor, repeated_tensor
 from tensorsmith.formats.unlisted import Unlisted
 from tensorsmith.sources.deferred import deferred_reshape
 from tensorsmith.sources.mosaic import joined
@@ -68,24 +54,20 @@ def without_numbers(names: Sequence[str], data: Mapping[str, Tensor]) -> list[st
     return [Unlisted.of(f"the strings and other values that aren't numbers: {some_of(names)}", data)] if names else []
 
 
-def of_unknown_type(dtype: DType, shape: Shape) -> Tensor:
-    return refused(dtype, shape, f"its type is {dtype}, for which tensorsmith has no dtype")
-
-
-def misfit(dtype: DType, layout: Layout, given: int) -> Tensor:
-    problem = f"its shape and dtype need {dtype.nbytes(layout.size):,} bytes, but the file gives it {given:,}"
-    return broken(dtype, layout.shape, problem)
+def _axes(message: bytes, number: int, steps: limits.Budget) -> list[dict[int, int]]:
+    """The numbers in each of the messages that have this field number."""
+    _, contents = decoded(message, steps)
+    return [decoded(axis, steps)[0] for axis in contents.get(number, ())]
 
 
 def shape_of(message: bytes, steps: limits.Budget) -> Shape:
     """From a TensorShapeProto."""
-    return as_shape([decoded(axis, steps)[0].get(1, 0) for axis in decoded(message, steps)[1].get(2, ())])
+    return as_shape([axis.get(1, 0) for axis in _axes(message, 2, steps)])
 
 
 def extents_of(message: bytes, steps: limits.Budget) -> Extents:
     """From a TensorSliceProto."""
-    axes = (decoded(axis, steps)[0] for axis in decoded(message, steps)[1].get(1, ()))
-    return [(axis.get(1, 0), axis.get(2, WHOLE_AXIS)) for axis in axes]
+    return [(axis.get(1, 0), axis.get(2, WHOLE_AXIS)) for axis in _axes(message, 1, steps)]
 
 
 def box_of(extents: Extents, shape: Shape) -> tuple[Shape, Shape]:
@@ -101,16 +83,17 @@ class TensorProto:
         self._runs = defaultdict[int, list[Run]](list)
         for field in wire.fields(message):
             if field.number in _WIRES and field.wire in (BYTES, _WIRES[field.number]):
-                add_run(self._runs[field.number], field)
+                add_run(self._runs[field.number], field, wire.steps)
             elif field.number in (_DTYPE, _SHAPE, _RAW, _FLOAT8S):
                 self._fields[field.number] = field
+        self._raw = self._fields.get(_RAW) or self._fields.get(_FLOAT8S)
 
     def constant(self) -> Tensor:
         """With its own dtype and shape. The last value given stands for all that follow, and no value for zeros."""
         dtype = dtype_of(self._fields[_DTYPE].value)
         shape = shape_of(self._wire.content(self._fields[_SHAPE]), self._wire.steps) if _SHAPE in self._fields else ()
         if dtype.kind == "opaque":
-            return of_unknown_type(dtype, shape)
+            return of_unknown_type(dtype, Layout.row_major(shape))
         count, size = self._count(dtype), Layout.row_major(shape).size
         if count >= size or _RAW in self._fields:
             return self.values(dtype, shape)
@@ -122,8 +105,8 @@ class TensorProto:
         return as_tensor(deferred_reshape(joined([given, rest]), shape))
 
     def _count(self, dtype: DType) -> int:
-        if raw := self._fields.get(_RAW) or self._fields.get(_FLOAT8S):
-            return (raw.stop - raw.start) // dtype.block_bytes
+        if self._raw:
+            return (self._raw.stop - self._raw.start) // dtype.block_bytes
         runs, wire = self._numbers(dtype)
         if wire in WIDTHS and all(run.packed for run in runs):
             return sum(run.stop - run.start for run in runs) // dtype.block_bytes
@@ -137,18 +120,7 @@ class TensorProto:
     def values(self, dtype: DType, shape: Shape) -> Tensor:
         """All of which must be there."""
         storage, layout = self._wire.storage, Layout.row_major(shape)
+        if self._raw:
+            return raw_tensor(storage, self._raw.start, self._raw.stop, dtype, layout)
         runs, wire = self._numbers(dtype)
-        if raw := self._fields.get(_RAW) or self._fields.get(_FLOAT8S):
-            start, stop = raw.start, raw.stop
-        elif not runs:
-            start = stop = 0
-        elif wire in WIDTHS and len(runs) == 1 and runs[0].packed:
-            start, stop, _ = runs[0]
-        else:
-            given = sum(run.stop - run.start for run in runs)
-            if not 0 < layout.size <= given:  # a number takes a byte at least
-                return misfit(dtype, layout, given)
-            return Tensor(Stored(Numbers(self._name, Repeated(storage, runs, wire), dtype, layout.size), dtype), layout)
-        if stop - start != dtype.nbytes(layout.size):
-            return misfit(dtype, layout, stop - start)
-        return stored_tensor(storage, start, dtype, shape)
+        return repeated_tensor(storage, self._name, runs, wire, dtype, layout)

@@ -11,12 +11,13 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from tensorsmith.base import limits
-from tensorsmith.base.layout import Shape
+from tensorsmith.base.layout import Layout, Shape
 from tensorsmith.core.checkpoint import Checkpoint
 from tensorsmith.core.tensor import Tensor
 from tensorsmith.dtype import DType
 from tensorsmith.formats.base import Input
 from tensorsmith.formats.protobuf import Field, Wire
+from tensorsmith.formats.protobuf_values import of_unknown_type
 from tensorsmith.formats.sharded.cover import assembled
 from tensorsmith.formats.tensorflow import messages
 from tensorsmith.formats.tensorflow.table import Table
@@ -32,7 +33,7 @@ class _Variable(NamedTuple):
 
     def tensor(self) -> Tensor:
         if self.dtype.kind == "opaque":
-            return messages.of_unknown_type(self.dtype, self.shape)
+            return of_unknown_type(self.dtype, Layout.row_major(self.shape))
         return assembled(self.dtype, self.shape, self.pieces, "a slice is missing")
 
 

@@ -30,10 +30,10 @@ def unmasked(stored: int) -> int:
     return (rotated >> 17 | rotated << 15) & 0xFFFFFFFF
 
 
-def _from_snappy(data: bytes, steps: limits.Budget, room: limits.Budget) -> bytes:
+def _from_snappy(data: bytes, steps: limits.Budget, text_bytes: limits.Budget) -> bytes:
     """The decoded size, and then elements that each have bytes, or repeat earlier ones. A tag's low bits say which."""
     size, position = varint_in(data, 0)
-    room.spend(size)
+    text_bytes.spend(size)
     out = bytearray()
     while position < len(data) and len(out) < size:
         steps.spend()
@@ -64,7 +64,7 @@ class Table:
                 f"If it was downloaded, fetch it again."
             )
         self._file = Wire(storage)
-        self.steps, self._room = self._file.steps, self._file.text_bytes
+        self.steps, self._text_bytes = self._file.steps, self._file.text_bytes
         footer = storage.read(storage.size - FOOTER_BYTES, FOOTER_BYTES)
         after_unused_handle = varint_in(footer, varint_in(footer, 0)[1])[1]
         listing = self._block(footer[after_unused_handle:], check=True)
@@ -88,11 +88,13 @@ class Table:
             raise self._file.damaged(offset, "the block that starts there fails its CRC checksum")
         if trailer[0] not in (_PLAIN, _SNAPPY):
             raise self._file.damaged(offset, "the block that starts there has a compression that TensorFlow doesn't")
-        return InMemory(storage.path, _from_snappy(data, self.steps, self._room) if trailer[0] == _SNAPPY else data)
+        if trailer[0] == _SNAPPY:
+            data = _from_snappy(data, self.steps, self._text_bytes)
+        return InMemory(storage.path, data)
 
     def _records_in(self, block: Storage) -> Iterator[tuple[bytes, Wire, Field]]:
         wire = Wire(block)
-        wire.steps, wire.text_bytes = self.steps, self._room
+        wire.steps, wire.text_bytes = self.steps, self._text_bytes
         restarts = int.from_bytes(block.read(block.size - 4, 4), "little")
         end = block.size - 4 * (restarts + 1)
         block.require(0, end)
@@ -107,6 +109,6 @@ class Table:
             if position > end or shared > len(key):
                 raise ValueError("a record doesn't fit its block")
             self.steps.spend(3)
-            self._room.spend(shared + unshared)
+            self._text_bytes.spend(shared + unshared)
             key = key[:shared] + wire.read(start - unshared, unshared)
             yield key, wire, Field(0, BYTES, start, position)
