@@ -13,7 +13,8 @@ from oracles import assert_holds, assert_same, random_array
 
 import tensorsmith as ts
 from tensorsmith.errors import ArgumentError, ClosedError, FormatError, StorageError
-from tensorsmith.formats.hdf5 import datasets, held, tiles
+from tensorsmith.formats.hdf5 import datasets, tiles
+from tensorsmith.storage import tile_cache
 
 NUMBERS = ["?", "i1", "u1", "i2", "u2", "i4", "u4", "i8", "u8", "f2", "f4", "f8", "c8", "c16"]
 ARRAY = random_array((13, 7, 5))
@@ -247,7 +248,7 @@ def tiny_tiles(monkeypatch, tiny_chunks):
     """Small datasets then have many tiles, overflow into the temporary file, and may have large chunks."""
     monkeypatch.setattr(tiles, "_TILE_BYTES", 128)
     monkeypatch.setattr(tiles, "_LARGEST_CHUNK", 256)
-    monkeypatch.setattr(held, "MEMORY_BYTES", 512)
+    monkeypatch.setattr(tile_cache, "MEMORY_BYTES", 512)
     monkeypatch.setattr(datasets, "CHUNK_BYTES", 48)
     monkeypatch.setattr(datasets, "WIDE_CHUNK_BYTES", 256)
 
@@ -286,7 +287,7 @@ def test_each_chunk_is_decoded_once(columns, tmp_path, monkeypatch):
 
 
 def test_a_temporary_folder_that_cant_be_used_is_named(columns, tmp_path, monkeypatch):
-    monkeypatch.setattr(held, "_stores", {})
+    monkeypatch.setattr(tile_cache, "_by_process", {})
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path / "missing"))
     with pytest.raises(StorageError, match=r"temporary file.*TMPDIR"):
         ts.convert(columns, tmp_path / "out.npz")

@@ -18,9 +18,9 @@ import tensorsmith as ts
 from tensorsmith.base.scope import Scope
 from tensorsmith.errors import FormatError, UnknownFormatError
 from tensorsmith.formats.base import Input
-from tensorsmith.formats.hdf5 import held
 from tensorsmith.formats.orbax import compressed
 from tensorsmith.formats.orbax.stores import open_store
+from tensorsmith.storage import tile_cache
 from tensorsmith.storage.compression import Cursor
 
 A = np.random.default_rng(0).normal(size=(64, 48)).astype("float32")
@@ -273,7 +273,7 @@ def test_a_chunk_is_not_decoded_for_each_read(tmp_path, monkeypatch, chunk, is_t
         if not has_room:
             monkeypatch.setattr(compressed, "_PARKED_BYTES", 0)
         ts.save({"w": model["w"].T if is_transposed else model["w"]}, tmp_path / "out.safetensors")
-        assert not held.store()._tiles
+        assert not tile_cache.shared()._tiles
     np.testing.assert_array_equal(load_file(tmp_path / "out.safetensors")["w"], A.T if is_transposed else A)
     assert A.nbytes <= sum(sizes) <= passes * A.nbytes
 

@@ -6,8 +6,8 @@ from tensorsmith.base import limits
 from tensorsmith.base.units import MIB
 from tensorsmith.storage.base import Storage
 
-KEPT_BYTES = 24 * MIB
-_MOST_LANDMARKS = 512  # of 40 KiB each
+KEPT_BYTES = 24 * MIB  # of decoded content that stays in memory
+_MOST_SEEK_POINTS = 512  # each is a copy of zlib's state, of 40 KiB
 
 
 class Allowance:
@@ -17,5 +17,5 @@ class Allowance:
         self.decoded_bytes = limits.Budget(limits.EXPANSION, file.path, scale=max(file.size, MIB))
         self.steps = limits.Budget(limits.STEPS, file.path)
         self.kept_bytes = KEPT_BYTES  # what is left of them
-        self.landmarks = _MOST_LANDMARKS
-        self.landmark_spacing = max(MIB, file.size // _MOST_LANDMARKS + 1)  # in compressed bytes
+        self.seek_points = _MOST_SEEK_POINTS
+        self.seek_point_spacing = max(MIB, file.size // _MOST_SEEK_POINTS + 1)  # in compressed bytes

@@ -43,7 +43,8 @@ def _directory(storage: Storage) -> tuple[bytes, int, int]:
     if (wide_at := at - locator.size - zip_layout.ZIP64_END.size) >= 0:
         records = storage.read(wide_at, at - wide_at)
         if records.startswith(b"PK\6\6") and records[-locator.size :].startswith(b"PK\6\7"):
-            at, (*_, count, size, offset) = wide_at, zip_layout.ZIP64_END.unpack_from(records)
+            *_, count, size, offset = zip_layout.ZIP64_END.unpack_from(records)
+            at = wide_at
     if (start := at - size) < 0:
         raise ValueError("a directory that is larger than the file")
     limits.ENTRIES.check(count, storage.path)
@@ -56,9 +57,11 @@ def _widened(values: tuple[int, int, int], directory: bytes, entry: int) -> list
     *_, name_length, extra_length, _, _ = _DIRECTORY_ENTRY.unpack_from(directory, entry)
     extra_start = entry + _DIRECTORY_ENTRY.size + name_length
     extra, at = directory[extra_start : extra_start + extra_length], 0
-    while (field := zip_layout.FIELD.unpack_from(extra, at))[0] != zip_layout.ZIP64_FIELD:
-        at += zip_layout.FIELD.size + field[1]
-    wide = list(struct.unpack_from(f"<{field[1] // 8}Q", extra, at + zip_layout.FIELD.size))
+    kind, length = zip_layout.FIELD.unpack_from(extra)
+    while kind != zip_layout.ZIP64_FIELD:
+        at += zip_layout.FIELD.size + length
+        kind, length = zip_layout.FIELD.unpack_from(extra, at)
+    wide = list(struct.unpack_from(f"<{length // 8}Q", extra, at + zip_layout.FIELD.size))
     return [wide.pop(0) if value == zip_layout.SEE_ZIP64 else value for value in values]
 
 

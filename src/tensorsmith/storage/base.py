@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Hashable, Sequence
 from typing import TYPE_CHECKING, NamedTuple, Self
 
-from tensorsmith.errors import FormatError
+from tensorsmith.errors import ClosedError, FormatError
 from tensorsmith.storage.spans import read_in_spans
 from tensorsmith.storage.waiting import wait
 
@@ -101,6 +101,10 @@ class Storage(ABC):
     def as_file(self) -> io.BufferedReader:
         """A file object with a position of its own, for libraries that want one."""
         return io.BufferedReader(_Cursor(self))
+
+
+def closed_error(path: str) -> ClosedError:
+    return ClosedError(f"{path} is closed. Read its tensors, or copy() them, before closing it.")
 
 
 class File(Storage):

@@ -153,7 +153,8 @@ class Checked(Storage):
         return crc if end == self.size else None
 
     def _complete_crc(self) -> int:
-        known, position, crc = dict(self._tally.by_start) if self._tally else {}, 0, 0
+        known = dict(self._tally.by_start) if self._tally else {}
+        position = crc = 0
         while position < self.size:
             if position in known:
                 end, part = known[position]
@@ -165,7 +166,8 @@ class Checked(Storage):
 
     def check(self) -> None:
         """Raise if the CRC is wrong, reading only what the watched reads didn't cover."""
-        if (self._complete_crc() if self._found is None else self._found) != self.crc:
+        found = self._complete_crc() if self._found is None else self._found
+        if found != self.crc:
             raise ChecksumError(self)
 
 

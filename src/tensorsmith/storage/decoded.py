@@ -1,4 +1,4 @@
-"""Random access to bytes that can only be decoded from their start, such as a deflated member."""
+"""Random access to a stream whose size is known: a deflated member of a zip, or bytes that a pickle has as text."""
 
 from __future__ import annotations
 
@@ -7,30 +7,18 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, Self
+from typing import Any, NamedTuple, Protocol, Self
 
 from zlib_ng import zlib_ng as _zlib_ng
 
 from tensorsmith.base.units import KIB, MIB
 from tensorsmith.errors import FormatError
-from tensorsmith.storage.base import Network, Storage
-
-if TYPE_CHECKING:
-    from tensorsmith.storage.read_ahead import ReadAhead
+from tensorsmith.storage.base import Storage
+from tensorsmith.storage.stream import Stream, fetched_ahead
 
 zlib_ng: Any = _zlib_ng  # its stubs don't have `error` as an exception
 _STEP = 256 * KIB
 _LEAD = 4 * MIB  # a long skip leaves a bookmark this far before its goal, since a zip is read backwards from its end
-FETCHED_AHEAD = Network(requests=6, chunk_bytes=0)  # readers only decode, since other threads wait for the network
-
-
-def fetched_ahead(encoded: Storage) -> ReadAhead | None:
-    """For bytes that come straight from a network."""
-    if not encoded.network or encoded.sequential:
-        return None
-    from tensorsmith.storage.read_ahead import ReadAhead
-
-    return ReadAhead(encoded)
 
 
 class Decoder(Protocol):
@@ -68,31 +56,14 @@ _bookmarks: deque[_Bookmark] = deque(maxlen=64)
 _bookmarks_lock = threading.Lock()
 
 
-class Decoded(Storage):
+class Decoded(Stream):
     """A read resumes from the nearest bookmark before it, so reading in order decodes everything once."""
 
     def __init__(self, encoded: Storage, size: int, decoder: type[Latin1Decoder] | None = None) -> None:
         """The bytes are raw deflate, unless another decoder is given."""
-        super().__init__(encoded.path, size)
-        self._encoded = encoded
+        super().__init__(encoded, size)
         self._ahead = fetched_ahead(encoded)
         self._decoder = decoder
-
-    @property
-    def inner(self) -> Storage:
-        return self._encoded
-
-    @property
-    def network(self) -> Network | None:
-        return self._encoded.network and FETCHED_AHEAD
-
-    @property
-    def sequential(self) -> Storage:
-        return self._encoded.sequential or self
-
-    @property
-    def stream_position(self) -> int:
-        return self._encoded.stream_position if self._encoded.sequential else 0
 
     def _nearest(self, offset: int) -> _Bookmark:
         """A read that goes on where another stopped uses up its bookmark, so that it pushes out no other reader's."""
@@ -134,7 +105,8 @@ class Decoded(Storage):
                 mark = self._advance(mark, offset - _LEAD, None)
                 with _bookmarks_lock:
                     _bookmarks.append(mark)
-            mark = self._advance(self._advance(mark, offset, None), offset + size, out)
+            mark = self._advance(mark, offset, None)
+            mark = self._advance(mark, offset + size, out)
             out = out[size:]
         if mark is not None and mark.position < self.size:
             with _bookmarks_lock:

@@ -3,7 +3,7 @@
 Only the survey tells its size. On the way it keeps the places where formats have their indexes, which are both ends
 of the file, or of each member of a tar. So opening the content decodes no more.
 
-Reading out of order costs what must be decoded again. gzip can resume from landmarks, which the survey leaves.
+Reading out of order costs what must be decoded again. gzip can resume from seek points, which the survey leaves.
 The others start over, and if that goes on, the content is decoded once more into a temporary file.
 """
 
@@ -23,10 +23,10 @@ from tensorsmith.base.units import KIB, MIB
 from tensorsmith.errors import StorageError
 from tensorsmith.storage import tar
 from tensorsmith.storage.allowance import KEPT_BYTES, Allowance
-from tensorsmith.storage.base import Network, Storage
+from tensorsmith.storage.base import Storage
 from tensorsmith.storage.compression import Compression, Cursor
-from tensorsmith.storage.decoded import FETCHED_AHEAD, fetched_ahead
 from tensorsmith.storage.spool import Spool
+from tensorsmith.storage.stream import Stream, fetched_ahead
 
 _EDGE_BYTES = 512 * KIB  # enough for the index of some thousands of tensors
 _MOST_CURSORS = 32  # for the files of as many ranks, which are read in turns
@@ -72,9 +72,9 @@ class _Survey:
     ) -> None:
         self._progress, self._encoded_bytes = progress, encoded.size
         self.kept = _Kept(allowance)
-        self.landmarks: list[Cursor] = []
+        self.seek_points: list[Cursor] = []
         self._cursor, self._allowance = Cursor(encoded, compression, allowance.steps), allowance
-        self._next_landmark = allowance.landmark_spacing if compression.can_resume else encoded.size + 1
+        self._next_seek_point = allowance.seek_point_spacing if compression.can_resume else encoded.size + 1
         if tar.is_tar(_start_of(Cursor(encoded, compression, allowance.steps))):
             tar.walk(self, allowance.steps)
         self.seek(sys.maxsize)
@@ -85,10 +85,11 @@ class _Survey:
         allowance.decoded_bytes.spend(len(piece))
         if self._progress:
             self._progress(cursor.encoded_position, self._encoded_bytes)
-        if cursor.encoded_position >= self._next_landmark and allowance.landmarks and not cursor.holds_input:
-            self.landmarks.append(copy(cursor))
-            self._next_landmark = cursor.encoded_position + allowance.landmark_spacing
-            allowance.landmarks -= 1
+        is_due = cursor.encoded_position >= self._next_seek_point
+        if is_due and allowance.seek_points and not cursor.holds_input:
+            self.seek_points.append(copy(cursor))
+            self._next_seek_point = cursor.encoded_position + allowance.seek_point_spacing
+            allowance.seek_points -= 1
         return piece
 
     def read(self, count: int) -> bytes:
@@ -119,35 +120,19 @@ class _Survey:
         self.kept.add(self.tell() - len(end), end)
 
 
-class Decompressed(Storage):
+class Decompressed(Stream):
     def __init__(self, encoded: Storage, compression: Compression, allowance: Allowance) -> None:
-        self._encoded, self._compression = encoded, compression
+        self._compression = compression
         self._input = fetched_ahead(encoded) or encoded
         with side_pass("Decompressing") as progress:
             survey = _Survey(self._input, compression, allowance, progress)
-        super().__init__(encoded.path, survey.tell())
-        self._kept, self._landmarks = survey.kept, survey.landmarks
+        super().__init__(encoded, survey.tell())
+        self._kept, self._seek_points = survey.kept, survey.seek_points
         self._cursors: list[Cursor] = []  # where recent reads stopped, the latest last
         self._wasted = 0  # bytes that were decoded only to get past them
         self._spool: Storage | None = None
         self._files = ExitStack()
         self._lock = threading.Lock()
-
-    @property
-    def inner(self) -> Storage:
-        return self._encoded
-
-    @property
-    def network(self) -> Network | None:
-        return self._encoded.network and FETCHED_AHEAD
-
-    @property
-    def sequential(self) -> Storage:
-        return self._encoded.sequential or self
-
-    @property
-    def stream_position(self) -> int:
-        return self._encoded.stream_position if self._encoded.sequential else 0
 
     def close(self) -> None:
         with self._lock:
@@ -197,11 +182,12 @@ class Decompressed(Storage):
         """The nearest. It is off the list until its read has succeeded."""
         behind = (each for each in self._cursors if each.position <= offset)
         nearest = max(behind, key=_POSITION, default=None)
-        passed = bisect_right(self._landmarks, offset, key=_POSITION)
-        landmark = self._landmarks[passed - 1] if passed else None
-        if nearest and (landmark is None or nearest.position >= landmark.position):
+        passed = bisect_right(self._seek_points, offset, key=_POSITION)
+        seek_point = self._seek_points[passed - 1] if passed else None
+        if nearest and (seek_point is None or nearest.position >= seek_point.position):
             self._cursors.remove(nearest)
             return nearest
-        if len(self._cursors) == (_MOST_CURSORS if self._compression.can_resume else _MOST_LARGE_CURSORS):
+        most = _MOST_CURSORS if self._compression.can_resume else _MOST_LARGE_CURSORS
+        if len(self._cursors) == most:
             del self._cursors[0]
-        return copy(landmark) if landmark else self._new_cursor()
+        return copy(seek_point) if seek_point else self._new_cursor()

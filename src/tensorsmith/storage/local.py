@@ -9,9 +9,9 @@ import weakref
 from collections.abc import Sequence
 
 from tensorsmith.base.units import KIB
-from tensorsmith.errors import ClosedError, StorageError
+from tensorsmith.errors import StorageError
 from tensorsmith.storage import system
-from tensorsmith.storage.base import File
+from tensorsmith.storage.base import File, closed_error
 
 # A process has only so many maps, and a checkpoint may have more small tensors than that.
 _SMALLEST_MAP = 64 * KIB
@@ -45,7 +45,7 @@ class LocalFile(File):
 
     def _open(self) -> _Descriptor:
         if self._closed:
-            raise ClosedError(f"{self.path} is closed. Read its tensors, or copy() them, before closing it.")
+            raise closed_error(self.path)
         with system.explaining("read", self.path):
             descriptor = _Descriptor(system.open_to_read(self._absolute_path))
             status = os.fstat(descriptor.number)

@@ -30,6 +30,11 @@ class _Blocks:
 _by_process: dict[int, _Blocks] = {}  # a forked child would wait for ever on its parent's fetches
 
 
+def _blocks() -> _Blocks:
+    process = os.getpid()
+    return _by_process.get(process) or _by_process.setdefault(process, _Blocks())
+
+
 class ReadAhead(Storage):
     __slots__ = ("_inner",)
 
@@ -50,7 +55,8 @@ class ReadAhead(Storage):
         with blocks.lock:
             readers = len({self, *(storage for storage, _ in blocks.recent)})
             ahead = min(number, _MOST_AHEAD // readers)  # a read that stops early wastes no more than it used
-            for wanted in range(number, min(number + ahead + 1, -(-self.size // _BLOCK_BYTES))):
+            count = -(-self.size // _BLOCK_BYTES)
+            for wanted in range(number, min(number + ahead + 1, count)):
                 if (self, wanted) not in blocks.recent:
                     block = blocks.recent[self, wanted] = Future()
                     threading.Thread(target=Crew().run, args=(self._fetch, blocks, wanted, block), daemon=True).start()
@@ -62,14 +68,14 @@ class ReadAhead(Storage):
 
     def release(self, offset: int) -> None:
         """Drop the blocks that end at or before an offset."""
-        blocks = _by_process.setdefault(os.getpid(), _Blocks())
+        blocks = _blocks()
         with blocks.lock:
             for storage, number in list(blocks.recent):
                 if storage is self and min(self.size, (number + 1) * _BLOCK_BYTES) <= offset:
                     del blocks.recent[storage, number]
 
     def read_runs(self, offsets: Sequence[int], sizes: Sequence[int], out: memoryview) -> None:
-        blocks = _by_process.setdefault(os.getpid(), _Blocks())
+        blocks = _blocks()
         if len(out) <= _SMALL_READ and (self, offsets[0] // _BLOCK_BYTES) not in blocks.recent:
             self._inner.read_runs(offsets, sizes, out)
             return

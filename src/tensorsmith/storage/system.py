@@ -280,7 +280,8 @@ def locked(folder: Path) -> Iterator[None]:
     with ExitStack() as stack:
         if sys.platform != "win32":
             with suppress(OSError):
-                stack.callback(os.close, descriptor := os.open(folder, os.O_RDONLY))
+                descriptor = os.open(folder, os.O_RDONLY)
+                stack.callback(os.close, descriptor)
                 deadline = time.monotonic() + _LOCK_SECONDS
                 while time.monotonic() < deadline:
                     with suppress(BlockingIOError):

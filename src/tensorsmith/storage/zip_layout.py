@@ -26,7 +26,7 @@ ZIP64_FIELD, _PADDING_FIELD = 1, 0x4246  # torch pads with the same field, and r
 FIELD = struct.Struct("<HH")  # kind, length
 # Version needed, flags, method, time, date, CRC, stored size, size, name length, extra length.
 _DESCRIPTION = struct.Struct("<5H3I2H")
-_WHEREABOUTS = struct.Struct("<3H2I")  # comment length, disk, two kinds of attributes, offset
+_ENTRY_TAIL = struct.Struct("<3H2I")  # comment length, disk, two kinds of attributes, offset
 # Signature, length of the rest, two versions, two disks, two counts, the directory's size and offset.
 ZIP64_END = struct.Struct("<4sQ2H2I4Q")
 ZIP64_LOCATOR = struct.Struct("<4sIQI")  # signature, disk, offset of the zip64 end, disks
@@ -62,8 +62,8 @@ class _Member(NamedTuple):
     def directory_entry(self, crc: int) -> bytes:
         extra = _zip64_field(self.size, self.size, self.header_offset)
         made_by = (_MADE_ON_UNIX | _ZIP64_VERSION).to_bytes(2, "little")
-        whereabouts = _WHEREABOUTS.pack(0, 0, 0, _FILE_MODE, _narrow(self.header_offset))
-        return b"PK\1\2" + made_by + self._description(crc, extra) + whereabouts + self.name + extra
+        tail = _ENTRY_TAIL.pack(0, 0, 0, _FILE_MODE, _narrow(self.header_offset))
+        return b"PK\1\2" + made_by + self._description(crc, extra) + tail + self.name + extra
 
 
 class ZipLayout:
@@ -75,7 +75,8 @@ class ZipLayout:
         self._members: list[_Member] = []
         position = directory_size = 0
         for name, size in members:
-            self._members.append(member := _Member(name.encode(), size, position))
+            member = _Member(name.encode(), size, position)
+            self._members.append(member)
             self.offsets.append(position + len(member.local_header(0)))
             position = self.offsets[-1] + size
             directory_size += len(member.directory_entry(0))

@@ -38,7 +38,8 @@ class HeapChecking(io.RawIOBase):
         return header[:2] == bytes(2), int.from_bytes(header[8 : 8 + self.length_bytes], "little")
 
     def _check(self, start: int) -> None:
-        self._storage.require(start, size := self._header(start)[1])
+        _, size = self._header(start)
+        self._storage.require(start, size)
         position, end = start + _HEADER_BYTES, start + size
         while position + _HEADER_BYTES <= end:
             is_free, size = self._header(position)

@@ -10,11 +10,11 @@ from typing import Any
 
 from tensorsmith.base import extras
 from tensorsmith.base.units import MIB
-from tensorsmith.errors import ClosedError, FormatError, TensorsmithError
+from tensorsmith.errors import FormatError, TensorsmithError
 from tensorsmith.formats.base import Input
-from tensorsmith.formats.hdf5 import held
 from tensorsmith.formats.hdf5.heaps import HeapChecking
-from tensorsmith.storage.base import Storage
+from tensorsmith.storage import tile_cache
+from tensorsmith.storage.base import Storage, closed_error
 
 h5py = extras.require("h5py", "hdf5", "Reading or writing HDF5")
 
@@ -62,7 +62,7 @@ class File:
 
     def close(self) -> None:
         self._close()
-        held.store().release_all(self.token)
+        tile_cache.shared().release_all(self.token)
 
     def finish_listing(self) -> None:
         self._bytes.is_checking = False
@@ -73,7 +73,7 @@ class File:
     def dataset(self, path: bytes, cache_bytes: int) -> Any:
         """`path` has hard links only."""
         if not self._close.alive:
-            raise ClosedError(f"{self.storage.path} is closed. Read its tensors, or copy() them, before closing it.")
+            raise closed_error(self.storage.path)
         for owner, known, dataset in tuple(_open_datasets):
             if owner is self.token and known == path:
                 return dataset

@@ -10,6 +10,7 @@ import zlib
 from collections.abc import Callable, Iterator, Sequence
 from itertools import product
 from math import prod
+from operator import add, sub
 from typing import Any, TypeAlias
 
 from tensorsmith.base.layout import Layout, Shape, boxes_of_range
@@ -17,9 +18,9 @@ from tensorsmith.base.units import MIB
 from tensorsmith.dtype import DType
 from tensorsmith.engines import kernels
 from tensorsmith.engines.scratch import Scratch
-from tensorsmith.formats.hdf5 import held
 from tensorsmith.formats.hdf5.library import File, h5py
 from tensorsmith.sources.stored import Stored
+from tensorsmith.storage import tile_cache
 from tensorsmith.storage.base import Storage
 
 # Fills a buffer with the box that has this corner and extent, through h5py.
@@ -106,31 +107,33 @@ class Tiles:
         """Whether reading by rows has more tiles in use than memory holds."""
         axis = next((axis for axis, length in enumerate(self._tile) if length > 1), 0)
         is_cut_across = self._tile[axis + 1 :] != self._shape[axis + 1 :]
-        return is_cut_across and self._tile[axis] * prod(self._shape[axis + 1 :]) * self._width > held.MEMORY_BYTES
+        row_of_tiles = self._tile[axis] * prod(self._shape[axis + 1 :])
+        return is_cut_across and row_of_tiles * self._width > tile_cache.MEMORY_BYTES
 
     def read_box(self, corner: Shape, extent: Shape, out: memoryview, decode: Decode) -> None:
-        store, whole = held.store(), Layout.row_major(extent)
+        cache, whole = tile_cache.shared(), Layout.row_major(extent)
         axes = zip(corner, extent, self._tile, strict=True)
-        for origin in product(*(range(start - start % step, start + length, step) for start, length, step in axes)):
+        starts = [range(start - start % step, start + length, step) for start, length, step in axes]
+        for origin in product(*starts):
             lengths = tuple(min(step, end - at) for at, step, end in zip(origin, self._tile, self._shape, strict=True))
             low = list(map(max, corner, origin))
-            high = [min(c + e, o + n) for c, e, o, n in zip(corner, extent, origin, lengths, strict=True)]
-            shared = tuple(end - start for start, end in zip(low, high, strict=True))
-            target = whole.box([at - c for at, c in zip(low, corner, strict=True)], shared)
+            high = list(map(min, map(add, corner, extent), map(add, origin, lengths)))
+            shared = tuple(map(sub, high, low))  # the extent of what the box and the tile both have
+            target = whole.box(list(map(sub, low, corner)), shared)
             if shared == lengths and target.is_contiguous and not self._is_large:
                 decode(origin, lengths, out[target.offset * self._width :][: target.size * self._width])
                 continue
-            key = held.Key(self._file.token, self._path, origin)
-            with store.lock:
-                tile = store.get(key) or self._load(store, key, lengths, decode)
+            key = tile_cache.Key(self._file.token, self._path, origin)
+            with cache.lock:
+                tile = cache.get(key) or self._load(cache, key, lengths, decode)
                 held_layout = Layout.row_major(self._chunk if self._is_large else lengths)
-                view = held_layout.box([at - o for at, o in zip(low, origin, strict=True)], shared)
+                view = held_layout.box(list(map(sub, low, origin)), shared)
                 self._copy(tile, view, out, target)
                 tile.unread -= view.size * self._width
                 if tile.unread <= 0:
-                    store.release(key)
+                    cache.release(key)
 
-    def _copy(self, tile: held.Tile, view: Layout, out: memoryview, target: Layout) -> None:
+    def _copy(self, tile: tile_cache.Tile, view: Layout, out: memoryview, target: Layout) -> None:
         if isinstance(tile.content, memoryview):
             kernels.copy(tile.content, view, out, target, self._width)
             return
@@ -139,17 +142,19 @@ class Tiles:
             source.gather(view, part)
             kernels.copy(part, Layout.row_major(view.shape), out, target, self._width)
 
-    def _load(self, store: held.Store, key: held.Key, lengths: Shape, decode: Decode) -> held.Tile:
+    def _load(
+        self, cache: tile_cache.TileCache, key: tile_cache.Key, lengths: Shape, decode: Decode
+    ) -> tile_cache.Tile:
         nbytes = prod(lengths) * self._width
         if not self._is_large:
-            content = store.buffer(nbytes)
+            content = cache.buffer(nbytes)
             decode(key.corner, lengths, content)
-            return store.add(key, content)
+            return cache.add(key, content)
         # A large tile is one chunk, laid out as in the file: padded where it overhangs the dataset.
         size = prod(self._chunk) * self._width
         if encoded := self._deflated(key.corner):
-            return store.add_large(key, _inflated(encoded, size), size, nbytes, is_shuffled=self._is_shuffled)
-        return store.add_large(key, self._slabs(key.corner, lengths, decode), size, nbytes, is_shuffled=False)
+            return cache.add_large(key, _inflated(encoded, size), size, nbytes, is_shuffled=self._is_shuffled)
+        return cache.add_large(key, self._slabs(key.corner, lengths, decode), size, nbytes, is_shuffled=False)
 
     def _deflated(self, origin: Shape) -> Storage | None:
         """The chunk's zlib stream, if we can decode it ourselves. That has a checksum, so HDF5's own is passed over."""
@@ -169,7 +174,7 @@ class Tiles:
                 inside = tuple(min(n, end - at) for at, n, end in zip(corner, extent, lengths, strict=True))
                 if min(inside) > 0:
                     with Scratch(prod(inside) * self._width) as part:
-                        decode(tuple(map(sum, zip(origin, corner, strict=True))), inside, part)
+                        decode(tuple(map(add, origin, corner)), inside, part)
                         target = Layout.row_major(extent).box([0] * len(inside), inside)
                         kernels.copy(part, Layout.row_major(inside), slab, target, self._width)
                 yield slab

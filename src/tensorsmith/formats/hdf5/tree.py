@@ -120,17 +120,20 @@ class Tree:
         tensor = None
         if isinstance(node.id, h5py.h5d.DatasetID):
             tensor = dataset_tensor(node.file, node.id, attributes.get("dtype"))
-            if tensor.dtype == "bfloat16" == attributes.get("dtype"):
+            if tensor.dtype == "bfloat16" and attributes.get("dtype") == "bfloat16":
                 del attributes["dtype"]
         return _Content(tensor, attributes, arrays, {})
 
     def _children(
         self, node: _Node | None, content: _Content
     ) -> Iterator[tuple[bytes, _Node | None, Identity | Tensor]]:
+        """Each link, the node that it leads to unless that was visited before, and its target."""
         if node is None:
             yield from ((link, None, target) for link, target in content.links.items())
             return
-        for link in _link_names(node.id) if isinstance(node.id, h5py.h5g.GroupID) else ():
+        if not isinstance(node.id, h5py.h5g.GroupID):
+            return
+        for link in _link_names(node.id):
             try:
                 child = self._follow(node, link, iter(range(_MOST_HOPS)))
             except _DeadEnd as end:
@@ -173,8 +176,11 @@ class Tree:
 
     def _attributes(self, node: _Node, prefix: str) -> tuple[dict[str, str], dict[str, Tensor]]:
         """As text, and as arrays. A long array of numbers gets no text, unless a link has taken its name."""
+        if not h5py.h5a.get_num_attrs(node.id):
+            return {}, {}
         found, arrays = {}, {}
-        for key in (attributes := h5py.HLObject(node.id).attrs) if h5py.h5a.get_num_attrs(node.id) else ():
+        attributes = h5py.HLObject(node.id).attrs
+        for key in attributes:
             try:
                 limits.HEADER_BYTES.check(h5py.h5a.get_info(attributes.get_id(key)).data_size, self._path)
                 name, value = str(_plain(key)), attributes[key]

@@ -14,7 +14,7 @@ from tensorsmith.dtype import NUMPY_DTYPES
 from tensorsmith.errors import ArgumentError, some_of
 from tensorsmith.formats.base import FilePlan, require_dtypes
 from tensorsmith.formats.hdf5.library import H5PY_ERRORS, h5py
-from tensorsmith.formats.hdf5.sketch import Sketch
+from tensorsmith.formats.hdf5.sparse_file import SparseFile
 from tensorsmith.sources.stored import ByteSwapped
 from tensorsmith.sources.view import tie_key
 
@@ -57,13 +57,13 @@ def _ordered(kind: Any) -> Any:
     return creation
 
 
-def _create_file(sketch: Sketch) -> Any:
+def _create_file(image: SparseFile) -> Any:
     access = h5p.create(h5p.FILE_ACCESS)
-    access.set_fileobj_driver(h5py.h5fd.fileobj_driver, sketch)
+    access.set_fileobj_driver(h5py.h5fd.fileobj_driver, image)
     # The oldest version that keeps order and has checksums. Left open, it would vary with the library.
     access.set_libver_bounds(h5py.h5f.LIBVER_V18, h5py.h5f.LIBVER_V18)
     access.set_alignment(4096, 64)  # so that large tensors can be mapped
-    return h5py.File(h5py.h5f.create(repr(sketch).encode(), fapl=access, fcpl=_ordered(h5p.FILE_CREATE)))
+    return h5py.File(h5py.h5f.create(repr(image).encode(), fapl=access, fcpl=_ordered(h5p.FILE_CREATE)))
 
 
 def _create_dataset(group: Any, tensor: Tensor, big_endian: bool) -> Any:
@@ -84,7 +84,8 @@ def _create_tree(root: Any, checkpoint: Checkpoint, big_endian: bool) -> list[tu
     linking.set_char_encoding(h5py.h5t.CSET_UTF8)
     payloads, groups, first_paths = [], set[bytes](), dict[Hashable, bytes]()
     for name, tensor in checkpoint.items():
-        parts = (path := name.encode()).split(b"/")
+        path = name.encode()
+        parts = path.split(b"/")
         for depth in range(1, len(parts)):
             if (group := b"/".join(parts[:depth])) not in groups:
                 h5py.h5g.create(root, group, linking, _ordered(h5p.GROUP_CREATE))
@@ -92,7 +93,8 @@ def _create_tree(root: Any, checkpoint: Checkpoint, big_endian: bool) -> list[tu
         if (first := first_paths.setdefault(tie_key(tensor), path)) != path:
             root.links.create_hard(path, root, first, lcpl=linking)
             continue
-        h5py.h5o.link(dataset := _create_dataset(root, tensor, big_endian), root, path, linking)
+        dataset = _create_dataset(root, tensor, big_endian)
+        h5py.h5o.link(dataset, root, path, linking)
         if big_endian and tensor.dtype.block_bytes > 1:
             tensor = Tensor(ByteSwapped(tensor.source, tensor.dtype), tensor.layout, tensor.name)
         if tensor.size:
@@ -107,13 +109,13 @@ def lay_out(checkpoint: Checkpoint, *, big_endian: bool) -> FilePlan:
         require_dtypes(checkpoint, "hdf5", [*NUMPY_DTYPES, "bfloat16"])
     _require_paths(checkpoint)
     metadata = {key: text for key, text in checkpoint.metadata.items() if _is_name(key) and not _NOT_TEXT.search(text)}
-    sketch = Sketch()
+    image = SparseFile()
     try:
-        with _create_file(sketch) as file:
+        with _create_file(image) as file:
             file.attrs.update(metadata)
             payloads = _create_tree(file["/"].id, checkpoint, big_endian)
     except H5PY_ERRORS as error:
         raise ArgumentError(f"{checkpoint.where}h5py can't lay out these tensors ({error!s:.300})") from error
     lost = [key for key in checkpoint.metadata if key not in metadata]
     notes = [f"the metadata {some_of(lost)}, whose name or text hdf5 can't hold"] if lost else []
-    return FilePlan(sketch.size, sketch.around((at, tensor.nbytes) for at, tensor in payloads), payloads, notes)
+    return FilePlan(image.size, image.around((at, tensor.nbytes) for at, tensor in payloads), payloads, notes)

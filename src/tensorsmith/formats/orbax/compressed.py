@@ -16,12 +16,12 @@ from itertools import count
 from tensorsmith.base.units import KIB, MIB
 from tensorsmith.dtype import DTYPES, DType
 from tensorsmith.errors import FormatError
-from tensorsmith.formats.hdf5 import held
 from tensorsmith.sources.source import Source
 from tensorsmith.sources.stored import Stored
+from tensorsmith.storage import tile_cache
 from tensorsmith.storage.base import Storage
 from tensorsmith.storage.compression import COMPRESSIONS, Compression, Cursor
-from tensorsmith.storage.decoded import fetched_ahead
+from tensorsmith.storage.stream import fetched_ahead
 
 # By zarr's names for them.
 CODECS = {each.name: each for each in COMPRESSIONS if each.name in ("zstd", "gzip", "zlib")}
@@ -41,7 +41,8 @@ class _Parked:
 
     def take(self, chunk: Compressed) -> Cursor | None:
         with self._lock:
-            self._nbytes -= chunk.cursor_bytes if chunk in self._cursors else 0
+            if chunk in self._cursors:
+                self._nbytes -= chunk.cursor_bytes
             return self._cursors.pop(chunk, None)
 
     def add(self, chunk: Compressed, cursor: Cursor) -> None:
@@ -74,7 +75,7 @@ class Owner:
 
     def close(self) -> None:
         _parked().release_all(self)
-        held.store().release_all(self)
+        tile_cache.shared().release_all(self)
 
 
 class Compressed(Source):
@@ -124,7 +125,7 @@ class Compressed(Source):
         for number, (offset, size) in enumerate(zip(offsets, sizes, strict=True)):
             if cursor is None or cursor.position > offset:
                 if offset and self._is_begun:
-                    self._read_held(offsets[number:], sizes[number:], out)
+                    self._read_cached(offsets[number:], sizes[number:], out)
                     return
                 cursor, self._is_begun = self._new_cursor(), True
             for _ in self._pieces(cursor, offset):
@@ -135,14 +136,14 @@ class Compressed(Source):
         if cursor and cursor.position < self._nbytes:
             _parked().add(self, cursor)
 
-    def _read_held(self, offsets: Sequence[int], sizes: Sequence[int], out: memoryview) -> None:
-        store, key = held.store(), held.Key(self.owner, b"", (self._number,))
-        with store.lock:
-            tile = store.get(key)
+    def _read_cached(self, offsets: Sequence[int], sizes: Sequence[int], out: memoryview) -> None:
+        cache, key = tile_cache.shared(), tile_cache.Key(self.owner, b"", (self._number,))
+        with cache.lock:
+            tile = cache.get(key)
             if tile is None:
                 pieces = self._pieces(self._new_cursor(), self._nbytes)
-                tile = store.add_large(key, pieces, self._nbytes, self._nbytes, is_shuffled=False)
+                tile = cache.add_large(key, pieces, self._nbytes, self._nbytes, is_shuffled=False)
             assert isinstance(tile.content, Storage), "a large tile is in the temporary file"
             tile.content.read_runs(offsets, sizes, out)
             if offsets[-1] + sizes[-1] == self._nbytes:
-                store.release(key)
+                cache.release(key)

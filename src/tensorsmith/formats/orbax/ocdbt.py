@@ -42,8 +42,8 @@ class Range(NamedTuple):
 class _Body:
     """The content of the manifest or of a node, read from front to back."""
 
-    def __init__(self, node: Storage, magic: bytes, steps: limits.Budget, room: limits.Budget) -> None:
-        self._path, self._steps, self._room = node.path, steps, room
+    def __init__(self, node: Storage, magic: bytes, steps: limits.Budget, header_bytes: limits.Budget) -> None:
+        self._path, self._steps, self._header_bytes = node.path, steps, header_bytes
         self._data, self._position = self._unpacked(node, magic), 0
 
     def damaged(self, cause: str) -> FormatError:
@@ -53,7 +53,7 @@ class _Body:
         found, length, version, compression = _HEADER.unpack(node.read(0, _HEADER.size))
         if (found, length) != (magic, node.size):
             raise self.damaged("a node has the wrong signature or length")
-        self._room.spend(length)
+        self._header_bytes.spend(length)
         data = node.read(0, length)
         if crc32c(data[:-_CRC_BYTES]) != int.from_bytes(data[-_CRC_BYTES:], "little"):
             raise self.damaged("a node fails its CRC checksum")
@@ -64,7 +64,7 @@ class _Body:
             return body
         cursor, decoded = Cursor(InMemory(self._path, body), CODECS["zstd"]), bytearray()
         while piece := cursor.read(MIB):
-            self._room.spend(len(piece))
+            self._header_bytes.spend(len(piece))
             decoded += piece
         return decoded
 
@@ -97,14 +97,14 @@ class _Body:
         names, name = [], b""
         for shared, added in lengths:
             name = name[:shared] + self.take(added)
-            self._room.spend(len(name))
+            self._header_bytes.spend(len(name))
             names.append(name)
         return names
 
     def files(self, base: str) -> list[DataFile]:
         lengths = self.name_lengths(self.number())
         base_lengths = self.column(len(lengths))
-        self._room.spend(2 * len(base) * len(lengths))
+        self._header_bytes.spend(2 * len(base) * len(lengths))
         paths = zip(self.names(lengths), base_lengths, strict=True)
         return [DataFile(base + path.decode(), base + path[:length].decode()) for path, length in paths]
 
@@ -116,13 +116,13 @@ class _Body:
 class Index:
     def __init__(self, manifest: Storage, locate: Callable[[Range], Storage]) -> None:
         self._manifest, self._locate = manifest, locate
-        self._steps, self._room, self._entries = (
-            limits.Budget(limit, manifest.path) for limit in (limits.STEPS, limits.HEADER_BYTES, limits.ENTRIES)
-        )
+        self._steps = limits.Budget(limits.STEPS, manifest.path)
+        self._header_bytes = limits.Budget(limits.HEADER_BYTES, manifest.path)
+        self._entries = limits.Budget(limits.ENTRIES, manifest.path)
 
     def items(self) -> Iterator[tuple[str, bytes | Range]]:
         """Those of the latest version."""
-        body = _Body(self._manifest, MANIFEST_MAGIC, self._steps, self._room)
+        body = _Body(self._manifest, MANIFEST_MAGIC, self._steps, self._header_bytes)
         body.take(_UUID_BYTES)
         is_numbered, _most_inline_bytes, _most_node_bytes = body.column(3)
         if is_numbered:
@@ -140,11 +140,11 @@ class Index:
     def _under(self, node: Range, prefix: bytes, depth: int) -> Iterator[tuple[str, bytes | Range]]:
         """`prefix` starts all the keys there, and isn't stored with them."""
         limits.NESTING.check(depth, self._manifest.path)
-        body = _Body(self._locate(node), _NODE_MAGIC, self._steps, self._room)
+        body = _Body(self._locate(node), _NODE_MAGIC, self._steps, self._header_bytes)
         (height,) = body.take(1)
         files, count = body.files(node.file.base), body.number()
         self._entries.spend(count)
-        self._room.spend(count * len(prefix))
+        self._header_bytes.spend(count * len(prefix))
         lengths = body.name_lengths(count)
         if not height:
             keys = [(prefix + key).decode(errors="replace") for key in body.names(lengths)]

@@ -10,7 +10,7 @@ import struct
 from collections.abc import Iterator
 from itertools import product
 from math import prod
-from operator import add, mod, mul
+from operator import add, mod, mul, sub
 from typing import Any, NamedTuple
 
 from tensorsmith.base import limits
@@ -68,7 +68,8 @@ def _version_2(record: dict[str, Any]) -> _Array:
     spelling, chunk = record["dtype"], as_shape(record["chunks"])
     dtype = from_typestr(spelling) if spelling[0] in "<>|" else dtype_named(spelling)
     codecs = [codec["id"] for codec in (*(record.get("filters") or ()), record["compressor"]) if codec]
-    codecs += [] if record["order"] == "C" else ["column-major order"]
+    if record["order"] != "C":
+        codecs.append("column-major order")
     separator, is_zero = record.get("dimension_separator", "."), _is_zero(record["fill_value"])
     return _Array(as_shape(record["shape"]), dtype, chunk, chunk, (), separator, codecs, spelling[0] == ">", is_zero)
 
@@ -81,7 +82,8 @@ def _version_3(record: dict[str, Any]) -> _Array:
         codecs, chunk = sharding["codecs"], as_shape(sharding["chunk_shape"])
         has_crc = sharding["index_codecs"][-1]["name"] == "crc32c"
         index_bytes = _INDEX_ENTRY.size * prod(_grid(value_shape, chunk)) + _CRC_BYTES * has_crc
-        unknown = [] if sharding.get("index_location", "end") == "end" else ["an index before each shard"]
+        if sharding.get("index_location", "end") != "end":
+            unknown.append("an index before each shard")
     encoding = record["chunk_key_encoding"]
     key_start, separator = (("c",), "/") if encoding["name"] == "default" else ((), ".")
     return _Array(
@@ -138,10 +140,10 @@ def read_array(store: Store, name: str, tally: Tally, *, is_complete: bool) -> T
     if len(array.codecs) > 1 or not set(array.codecs) <= set(CODECS):
         problem = f"it is stored with {some_of(array.codecs)}, which tensorsmith doesn't decode"
         return Tensor(Absent(array.dtype, problem), layout)
+    if is_complete:
+        array = array._replace(fills_with_zeros=False)
     try:
-        pieces = _pieces(
-            store, name, array._replace(fills_with_zeros=array.fills_with_zeros and not is_complete), tally
-        )
+        pieces = _pieces(store, name, array, tally)
     except LostValueError as error:
         return Tensor(Broken(array.dtype, str(error)), layout)
     tally.nbytes += len(pieces) * array.dtype.nbytes(prod(array.chunk_shape))
@@ -158,7 +160,7 @@ def _pieces(store: Store, name: str, array: _Array, tally: Tally) -> list[Piece]
     tally.chunks.spend(prod(_grid(array.shape, array.value_shape)) * prod(_grid(array.value_shape, array.chunk_shape)))
     pieces, whole, origin = [], Layout.row_major(array.chunk_shape), (0,) * len(array.shape)
     for key, corner, encoded in _chunks(store, name, array):
-        extent = tuple(map(min, array.chunk_shape, (end - at for at, end in zip(corner, array.shape, strict=True))))
+        extent = tuple(map(min, array.chunk_shape, map(sub, array.shape, corner)))
         if min(extent, default=1) <= 0:  # a shard may overhang the array
             continue
         if encoded:
@@ -166,7 +168,8 @@ def _pieces(store: Store, name: str, array: _Array, tally: Tally) -> list[Piece]
             layout = whole if extent == array.chunk_shape else whole.box(origin, extent)
             pieces.append(Piece(corner, View(_source(key, encoded, array, tally), layout)))
         elif array.fills_with_zeros:
-            tally.filled += [] if tally.filled[-1:] == [name] else [name]
+            if tally.filled[-1:] != [name]:
+                tally.filled.append(name)
             zero = Stored(InMemory(tally.path, bytes(array.dtype.block_bytes)), array.dtype)
             pieces.append(Piece(corner, View(zero, Layout(extent, origin))))
         else:
@@ -180,9 +183,10 @@ def _chunks(store: Store, name: str, array: _Array) -> Iterator[tuple[str, Shape
     for index, corner in _cells(array.shape, array.value_shape):
         key = f"{name}/{array.separator.join((*array.key_start, *map(str, index))) or '0'}"
         value = store.get(key)
-        chunks = (
-            _in_shard(key, value, array.index_bytes) if value and array.index_bytes else [value] * len(inner_corners)
-        )
+        if value and array.index_bytes:
+            chunks = _in_shard(key, value, array.index_bytes)
+        else:
+            chunks = [value] * len(inner_corners)
         for inner, chunk in zip(inner_corners, chunks, strict=True):
             yield key, tuple(map(add, corner, inner)), chunk
 

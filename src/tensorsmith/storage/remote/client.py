@@ -25,7 +25,7 @@ from tensorsmith.storage.remote import connections
 Result = TypeVar("Result")
 
 _PAUSES = (0.1, 0.5, 2, 4, 8, 16, 30)  # seconds before each retry
-_RETRIES_OF_A_STRANGER = 3  # a server that has never answered may just be mistyped
+_RETRIES_BEFORE_FIRST_REPLY = 3  # a server that has never answered may just be mistyped
 _LONGEST_WAIT = 600  # seconds that a server may ask for; the Hub counts requests in windows of 300
 _WAIT_WORTH_SAYING = 10
 _MOST_REDIRECTS = 10
@@ -111,7 +111,7 @@ def require_success(reply: Reply) -> None:
         raise kind(f"the server answers {reply.status} {reply.reason or ''}".strip(), reply)
 
 
-class _Arrival(NamedTuple):
+class _FinalReply(NamedTuple):
     reply: Reply
     url: str
     redirects: int
@@ -133,7 +133,7 @@ class Client:
             try:
                 return attempt()
             except TransientError as error:
-                if retries >= _RETRIES_OF_A_STRANGER and not self._has_answered:
+                if retries >= _RETRIES_BEFORE_FIRST_REPLY and not self._has_answered:
                     raise
                 asked = _seconds_asked_for(error.headers)
                 if asked > _LONGEST_WAIT:
@@ -159,25 +159,25 @@ class Client:
         self._cookies.extract_cookies(with_headers, request)
         return reply
 
-    def _arrive(self, url: str, headers: Mapping[str, str]) -> _Arrival:
+    def _follow_redirects(self, url: str, headers: Mapping[str, str]) -> _FinalReply:
         for redirects in range(_MOST_REDIRECTS + 1):
             reply = self._send(url, headers)
             if not reply.get_redirect_location():
-                return _Arrival(reply, url, redirects)
+                return _FinalReply(reply, url, redirects)
             url = _redirected(url, reply)
         raise RequestError(f"the server redirects more than {_MOST_REDIRECTS} times")
 
     @contextmanager
-    def get(self, url: str, headers: Mapping[str, str]) -> Iterator[_Arrival]:
+    def get(self, url: str, headers: Mapping[str, str]) -> Iterator[_FinalReply]:
         """The reply that the redirects end at, whatever its status."""
-        arrival = self._arrive(url, headers)
+        final = self._follow_redirects(url, headers)
         try:
-            yield arrival
+            yield final
         except KeyboardInterrupt:
-            arrival.reply.close()
+            final.reply.close()
             raise
         finally:
-            _release(arrival.reply)
+            _release(final.reply)
 
     def resolve(self, url: str, redirects: int) -> str:
         """Where so many redirects lead. No range is named, since a server may sign its link for that range alone."""

@@ -6,8 +6,7 @@ from collections.abc import Iterator, Sequence
 from functools import lru_cache
 
 from tensorsmith.base.units import KIB, MIB
-from tensorsmith.errors import ClosedError
-from tensorsmith.storage.base import File, Network
+from tensorsmith.storage.base import File, Network, closed_error
 from tensorsmith.storage.remote.store import Stat, Store
 from tensorsmith.storage.waiting import in_threads
 
@@ -54,14 +53,17 @@ class RemoteFile(File):
 
     def read_runs(self, offsets: Sequence[int], sizes: Sequence[int], out: memoryview) -> None:
         if self._closed:
-            raise ClosedError(f"{self.path} is closed. Read its tensors, or copy() them, before closing it.")
+            raise closed_error(self.path)
         runs = []
         for offset, size in zip(offsets, sizes, strict=True):
-            runs += [(offset, out[:size])] if size else []
+            if size:
+                runs.append((offset, out[:size]))
             out = out[size:]
         if len(runs) == 1 and len(runs[0][1]) <= PAGE_BYTES:  # a header or a small tensor, whose neighbours come next
             self._read_pages(*runs[0])
-        elif len(groups := list(_merged(runs))) == 1:
+            return
+        groups = list(_merged(runs))
+        if len(groups) == 1:
             self._read_group(groups[0])
         else:
             in_threads(self._read_group, groups, _REQUESTS_AT_ONCE)

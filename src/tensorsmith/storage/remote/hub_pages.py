@@ -15,8 +15,9 @@ _PAGE = (
 
 def as_hub_url(address: str) -> str | None:
     """For a repository's page, or that of a file or a folder in it. A mirror's counts if it is HF_ENDPOINT."""
-    sites = [_SITE, *filter(None, [re.escape(os.environ.get("HF_ENDPOINT", "").rstrip("/"))])]
-    page = re.fullmatch(f"(?:{'|'.join(sites)}){_PAGE}", address)
+    mirror = os.environ.get("HF_ENDPOINT", "").rstrip("/")
+    sites = f"{_SITE}|{re.escape(mirror)}" if mirror else _SITE
+    page = re.fullmatch(f"(?:{sites}){_PAGE}", address)
     if page is None:
         return None
     revision = f"@{page['revision']}" if page["revision"] else ""

@@ -85,7 +85,8 @@ class ObjectStore(Store):
             except (FileNotFoundError, IsADirectoryError):
                 return None
 
-        if key not in self._connection.opened and "/" in key and (file := self.request("read", key, open_file)):
+        is_bucket = "/" not in key
+        if not is_bucket and key not in self._connection.opened and (file := self.request("read", key, open_file)):
             self._connection.opened[key] = file
         return self._connection.opened.get(key)
 

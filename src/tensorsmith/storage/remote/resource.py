@@ -50,15 +50,15 @@ class Resource:
 
     def stat(self) -> Stat:
         """By a range of one byte rather than by HEAD, which a signed URL doesn't allow."""
-        return self._persist(0, memoryview(bytearray(1)), lambda _: True)[0]
+        return self._read_retrying(0, memoryview(bytearray(1)), lambda _: True)[0]
 
     def read(self, offset: int, out: memoryview, is_expected: Callable[[Stat], bool]) -> None:
         """A short or broken reply is continued from where it ended, and any progress earns new retries."""
         while out:
-            _, count = self._persist(offset, out, is_expected)
+            _, count = self._read_retrying(offset, out, is_expected)
             offset, out = offset + count, out[count:]
 
-    def _persist(self, offset: int, out: memoryview, is_expected: Callable[[Stat], bool]) -> tuple[Stat, int]:
+    def _read_retrying(self, offset: int, out: memoryview, is_expected: Callable[[Stat], bool]) -> tuple[Stat, int]:
         first_link, attempts = self._link, itertools.count()
 
         def attempt() -> tuple[Stat, int]:

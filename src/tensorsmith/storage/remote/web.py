@@ -31,7 +31,7 @@ _USUAL_NAMES = (
     "tokenizer.model", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "spiece.model",
     "sentencepiece.bpe.model", "vocab.json", "vocab.txt", "merges.txt", "chat_template.json",
 )  # fmt: skip
-_PATIENCE = 60  # seconds of silence
+_TIMEOUT = 60  # seconds of silence
 _ABSENT = (404, 410)
 _DENIED = (401, 403)
 _SEGMENT = re.compile(r".*?(?:/|%2[fF]|$)")  # with its separator, which some services escape
@@ -65,7 +65,7 @@ class Web(Store):
         self._site = f"{parts.scheme}://{parts.netloc}"
         self._path = _BARE_PERCENT.sub("%25", sendable(parts.path.removeprefix("/")))
         self._query = f"?{sendable(parts.query)}" if parts.query else ""
-        self._client = Client(url, lambda: authorization, _PATIENCE)
+        self._client = Client(url, lambda: authorization, _TIMEOUT)
         self._resources: dict[str, Resource] = {}
         self._stats: dict[str, Stat | DeniedError | None] = {}
 

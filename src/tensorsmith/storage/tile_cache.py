@@ -1,6 +1,7 @@
 """Decoded tiles that have been read in part. A few stay in memory, and the rest wait in a temporary file.
 
-One store serves all files, so its memory is bounded. Callers hold its lock while they use a tile.
+A tile is what a format decodes in one go, such as a chunk of HDF5 or of zarr. One cache serves all files, so its
+memory is bounded. Callers hold its lock while they use a tile.
 """
 
 from __future__ import annotations
@@ -23,7 +24,7 @@ MEMORY_BYTES = 32 * MIB
 
 
 class Key(NamedTuple):
-    file: object
+    owner: object  # stands for the open file, whose tiles are released together
     dataset: bytes
     corner: Shape
 
@@ -36,7 +37,7 @@ def _explaining() -> Iterator[None]:
         raise
     except OSError as error:
         raise StorageError(
-            f"can't keep decoded HDF5 chunks in a temporary file: {error.strerror or error}. "
+            f"can't keep decoded chunks in a temporary file: {error.strerror or error}. "
             f"Set TMPDIR to a folder with room for the dataset."
         ) from error
 
@@ -51,20 +52,14 @@ class _Slot(Storage):
     def write(self, pieces: Iterable[bytes | memoryview]) -> None:
         position = self._start
         for piece in pieces:
-            rest = memoryview(piece)
             with _explaining():
-                self._file.seek(position)
-                while rest:
-                    rest = rest[self._file.write(rest) :]
+                system.write_at(self._file.fileno(), position, piece)
             position += len(piece)
 
     def read_runs(self, offsets: Sequence[int], sizes: Sequence[int], out: memoryview) -> None:
         with _explaining():
-            for offset, size in zip(offsets, sizes, strict=True):
-                self._file.seek(self._start + offset)
-                if self._file.readinto(out[:size]) != size:  # type: ignore[attr-defined]
-                    raise OSError("it ends early")
-                out = out[size:]
+            if not system.read_runs(self._file.fileno(), [self._start + offset for offset in offsets], sizes, out):
+                raise OSError("it ends early")
 
 
 class Tile:
@@ -78,7 +73,7 @@ class Tile:
         self.is_shuffled = is_shuffled
 
 
-class Store:
+class TileCache:
     def __init__(self) -> None:
         self.lock = threading.RLock()
         self._tiles: dict[Key, Tile] = {}
@@ -127,9 +122,9 @@ class Store:
             self._leave_memory(key)
         self._close_if_unused()
 
-    def release_all(self, file: object) -> None:
+    def release_all(self, owner: object) -> None:
         with self.lock:
-            for key in [key for key in self._tiles if key.file is file]:
+            for key in [key for key in self._tiles if key.owner is owner]:
                 self.release(key)
             self._spares.clear()
             self._close_if_unused()
@@ -157,10 +152,10 @@ class Store:
         return slot
 
 
-_stores: dict[int, Store] = {}
+_by_process: dict[int, TileCache] = {}
 
 
-def store() -> Store:
+def shared() -> TileCache:
     """This process's. A forked one must not share the temporary file with its parent."""
     process = os.getpid()
-    return _stores.get(process) or _stores.setdefault(process, Store())
+    return _by_process.get(process) or _by_process.setdefault(process, TileCache())

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 _PAGE = 1024
 
 
-class Sketch(io.RawIOBase):
+class SparseFile(io.RawIOBase):
     def __init__(self) -> None:
         self.size = 0
         self._position = 0
@@ -53,7 +53,8 @@ class Sketch(io.RawIOBase):
         for offset, size in (*sorted(holes), (self.size, 0)):
             if start < offset:
                 self.seek(start)
-                self.readinto(data := bytearray(offset - start))
+                data = bytearray(offset - start)
+                self.readinto(data)
                 parts.append((start, bytes(data)))
             start = offset + size
         return parts
