@@ -114,7 +114,8 @@ class Publication(ABC):
         run left behind are taken over, and a failure leaves this run's behind. `request` is equal for
         runs of the same command, whatever has become of its sources.
         """
-        draft, is_finished = self._start(job or random_name(), resume=resume), False
+        draft = self._start(job or random_name(), resume=resume)
+        is_finished = False
         try:
             yield draft
             self._publish(draft, request)

@@ -33,7 +33,8 @@ class LocalDraft(Draft):
         partial = self.folder / f"partial-{random_name()}"
         with system.explaining("write", self.destination / name):
             with open(partial, "xb", buffering=0) as file:
-                system.reserve(descriptor := file.fileno(), size)
+                descriptor = file.fileno()
+                system.reserve(descriptor, size)
                 yield lambda offset, data: system.write_at(descriptor, offset, data)
             if self.is_durable:
                 system.sync(partial)
@@ -108,26 +109,27 @@ class LocalPublication(Publication):
         prefix, boot = f"{DRAFT_PREFIX}{job[:32]}-", system.boot_id()
         folder = self._nearest_folder.absolute() / f"{prefix}{_DURABLE if resume else boot}-{random_name()}.tmp"
         with system.explaining("write in", self.folder):
-            left = [
-                path
-                for trust in (_DURABLE, boot)
-                if resume
-                for path in self._nearest_folder.glob(f"{prefix}{trust}-*.tmp")
-            ]
-            if left:
-                fullest = max(left, key=lambda path: len(_finished_files(path)))
-                for path in _finished_files(fullest):
-                    system.sync(path)
-                fullest.rename(folder)
-                for path in folder.glob("partial-*"):
-                    path.unlink()
+            is_taken_over = resume and self._take_over(folder, (f"{prefix}{_DURABLE}", f"{prefix}{boot}"))
             try:
                 self._make_draft_folders(folder)
             except BaseException:
-                if not left:
+                if not is_taken_over:
                     system.remove_folder(folder)
                 raise
         return LocalDraft(folder, self.folder, is_durable=resume)
+
+    def _take_over(self, folder: Path, prefixes: Sequence[str]) -> bool:
+        """Rename the fullest of the earlier drafts with these prefixes to `folder`. False if there is none."""
+        earlier = [path for prefix in prefixes for path in self._nearest_folder.glob(f"{prefix}-*.tmp")]
+        if not earlier:
+            return False
+        fullest = max(earlier, key=lambda path: len(_finished_files(path)))
+        for path in _finished_files(fullest):
+            system.sync(path)
+        fullest.rename(folder)
+        for path in folder.glob("partial-*"):
+            path.unlink()
+        return True
 
     def _make_draft_folders(self, folder: Path) -> None:
         """All of them now, so that a writer who is late can't bring a discarded draft back."""
@@ -138,16 +140,15 @@ class LocalPublication(Publication):
     def _draft_mode(self) -> int:
         """Closed to whoever can't read the files that it will replace, or enter the subfolders that it writes in."""
         mode = 0o777
-        for name in self._files_to_replace():
+        needs = [(name, stat.S_IRGRP, stat.S_IROTH) for name in self._files_to_replace()]
+        needs += [(name, stat.S_IXGRP, stat.S_IXOTH) for name in self._subfolders]
+        for name, of_group, of_others in needs:
             with suppress(FileNotFoundError):
                 old = (self.folder / name).stat().st_mode
-                mode &= ~(0 if old & stat.S_IRGRP else stat.S_IRWXG)
-                mode &= ~(0 if old & stat.S_IROTH else stat.S_IRWXO)
-        for name in self._subfolders:
-            with suppress(FileNotFoundError):
-                old = (self.folder / name).stat().st_mode
-                mode &= ~(0 if old & stat.S_IXGRP else stat.S_IRWXG)
-                mode &= ~(0 if old & stat.S_IXOTH else stat.S_IRWXO)
+                if not old & of_group:
+                    mode &= ~stat.S_IRWXG
+                if not old & of_others:
+                    mode &= ~stat.S_IRWXO
         return mode
 
     def _keep_permissions(self, draft: LocalDraft, replaced: list[str]) -> None:
@@ -176,7 +177,8 @@ class LocalPublication(Publication):
             if not os.path.lexists(self.folder) and self._publish_as_new_folder(draft):
                 return
             with self._locked_and_settled():
-                if (replaced := self._files_to_replace()) and not is_synced:
+                replaced = self._files_to_replace()
+                if replaced and not is_synced:
                     self._sync(draft)
                 self._keep_permissions(draft, replaced)
                 with system.signals_deferred():

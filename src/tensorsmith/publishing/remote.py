@@ -123,9 +123,8 @@ class RemoteDraft(Draft):
         return f"`tensorsmith convert {self.folder}/ {self.destination}/ --force`"
 
     def unfinished_error(self, error: StorageError, entries: Journal) -> StorageError:
-        remedy = (
-            "the same command again, with --resume to upload nothing" if entries.request else self.finishing_command
-        )
+        rerun = "the same command again, with --resume to upload nothing"
+        remedy = rerun if entries.request else self.finishing_command
         return StorageError(
             f"{str(error).rstrip('.')}. {self.destination} may now be incomplete, but the new model is whole in "
             f"{self.folder}, so keep that. To finish, run {remedy}."
@@ -211,7 +210,9 @@ class RemotePublication(Publication):
         prefix = f"{DRAFT_PREFIX}{job[:32]}-"
         left = _drafts_in(self.folder, prefix) if resume else []
         finished = [draft for draft, _ in self._earlier_drafts if draft in left]
-        return next(iter(finished or left), RemoteDraft(self.folder / f"{prefix}{random_name()}.tmp", self.folder))
+        if left:
+            return (finished or left)[0]
+        return RemoteDraft(self.folder / f"{prefix}{random_name()}.tmp", self.folder)
 
     def _discard(self, draft: Draft) -> None:
         assert isinstance(draft, RemoteDraft)
