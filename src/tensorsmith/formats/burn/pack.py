@@ -80,6 +80,7 @@ def _decode(data: bytes, source: Input) -> Any:
 
 
 def _range(entry: dict[str, Any]) -> tuple[int, int]:
+    """Each offset is checked as the length of an axis would be."""
     begin, end = entry["data_offsets"]
     return as_shape([begin])[0], as_shape([end])[0]
 
@@ -129,7 +130,8 @@ def plan(checkpoint: Checkpoint) -> FilePlan:
     entries, begins, size = {}, [], 0
     for name, tensor in checkpoint.items():
         _require_at_most(tensor.nbytes, _LARGEST_TENSOR, f"bytes of a tensor such as {name!r}")
-        begins.append(begin := _aligned(size))
+        begin = _aligned(size)
+        begins.append(begin)
         size = begin + tensor.nbytes
         entries[name] = {"dtype": SPELLINGS[tensor.dtype.name], "shape": tensor.shape, "data_offsets": (begin, size)}
 

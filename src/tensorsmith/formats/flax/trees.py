@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
+from itertools import chain
 from typing import Any, TypeAlias
 
 from tensorsmith.base import limits
@@ -86,7 +87,7 @@ def checkpoint(
     tensors, binary, clashing = [], {}, []
     metadata: dict[str, str] = {}
     entries, names = limits.Budget(limits.ENTRIES, source.path), limits.Budget(limits.HEADER_BYTES, source.path)
-    for keys, leaf in (pair for root in (tree, beside or {}) for pair in _leaves(root)):
+    for keys, leaf in chain(_leaves(tree), _leaves(beside or {})):
         name = _name(keys)
         entries.spend()
         names.spend(len(name))
@@ -103,7 +104,8 @@ def checkpoint(
             if metadata.setdefault(name, text) != text:
                 clashing.append(name)
     notes = [*notes, *binary_values(binary)]
-    notes += [f"second values of the metadata {some_of(clashing)}"] if clashing else []
+    if clashing:
+        notes.append(f"second values of the metadata {some_of(clashing)}")
     return source.checkpoint(
         tensors,
         metadata,

@@ -12,7 +12,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from tensorsmith.base import limits
-from tensorsmith.base.layout import Layout, as_shape
+from tensorsmith.base.layout import Layout, Shape, as_shape
 from tensorsmith.base.units import batches
 from tensorsmith.core.checkpoint import Checkpoint
 from tensorsmith.core.tensor import Tensor
@@ -46,13 +46,8 @@ def sniff(source: Input) -> bool:
 
 def read(source: Input) -> Checkpoint:
     first = _read_file(source)
-    count, parts = int(first.metadata.get(split.COUNT, 1)), [source]
-    if count > 1:
-        if not (name := split.NAME.fullmatch(source.path.name)):
-            raise source.error(f"this is one of {count} parts, but its name doesn't end like -00001-of-{count:05}.gguf")
-        parts = [source.child(f"{name[1]}-{number:05}-of-{name[2]}") for number in range(1, min(count, 99999) + 1)]
-        if missing := next((part for part in parts if not part.exists), None):
-            raise source.error(f"the part {missing.path.name} is missing")
+    count = int(first.metadata.get(split.COUNT, 1))
+    parts = _parts(source, count) if count > 1 else [source]
     files = [first if part.path == source.path else _read_file(part) for part in parts]
     tensors = [entry for file in files for entry in file.tensors]
     if count > 1 and int(first.metadata.get(split.TENSOR_COUNT, len(tensors))) != len(tensors):
@@ -63,11 +58,29 @@ def read(source: Input) -> Checkpoint:
     return comfy.with_real_shapes(checkpoint)
 
 
+def _parts(source: Input, count: int) -> list[Input]:
+    name = split.NAME.fullmatch(source.path.name)
+    if name is None:
+        raise source.error(f"this is one of {count} parts, but its name doesn't end like -00001-of-{count:05}.gguf")
+    parts = [source.child(f"{name[1]}-{number:05}-of-{name[2]}") for number in range(1, min(count, 99999) + 1)]
+    for part in parts:
+        if not part.exists:
+            raise source.error(f"the part {part.path.name} is missing")
+    return parts
+
+
 def _alignment(value: str | None) -> int:
     alignment = int(value or _DEFAULT_ALIGNMENT)
     if alignment.bit_count() != 1 or not 0 < alignment < 2**31:
         raise ArgumentError(f"{_ALIGNMENT} must be a power of two, not {alignment}")
     return alignment
+
+
+def _read_description(cursor: Cursor) -> tuple[str, Shape, int, int]:
+    """A tensor's name, shape, type number, and offset in the data."""
+    name, rank = cursor.text(), cursor.integer("I")
+    shape = as_shape(cursor.numbers("Q", rank)[::-1])
+    return name, shape, cursor.integer("I"), cursor.integer("Q")
 
 
 def _read_file(source: Input) -> _File:
@@ -79,16 +92,8 @@ def _read_file(source: Input) -> _File:
     tensor_count, value_count = cursor.numbers("Q", 2)
     limits.ENTRIES.check(tensor_count + value_count, source.path)
     metadata = {cursor.text(): Value.read(cursor, cursor.integer("I")) for _ in range(value_count)}
-    described = [
-        (
-            cursor.text(),
-            as_shape(cursor.numbers("Q", cursor.integer("I"))[::-1]),
-            cursor.integer("I"),
-            cursor.integer("Q"),
-        )
-        for _ in range(tensor_count)
-    ]
-    data_start = cursor.position + -cursor.position % _alignment(metadata.get(_ALIGNMENT))
+    described = [_read_description(cursor) for _ in range(tensor_count)]
+    data_start = _padded(cursor.position, _alignment(metadata.get(_ALIGNMENT)))
     tensors = []
     for name, shape, number, offset in described:
         dtype = DTYPES[_TYPES[number]] if number in _TYPES else opaque(f"ggml type {number}")

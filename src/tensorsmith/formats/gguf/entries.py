@@ -66,11 +66,10 @@ class Entry(NamedTuple):
             architecture = self.key.partition(".")[0]
         value = typed(self.key, self.value, architecture, self.stated, self.old)
         known = known_type(self.key, architecture)
-        if (
-            known
-            and self.stated
-            and str(value.type_name).removesuffix("[]") not in known.replace("[]", "").split(" or ")
-        ):
+        if not (known and self.stated):
+            return value
+        known_elements = known.replace("[]", "").split(" or ")
+        if str(value.type_name).removesuffix("[]") not in known_elements:
             message = f"llama.cpp reads {self.key!r} as {known}, and may refuse {value.type_name}. Leave out the type."
             warnings.warn(message, stacklevel=1)
         return value

@@ -41,10 +41,8 @@ class Cursor:
         if self.position + size > self._window_start + len(self._window):
             self.storage.require(self.position, size)
             limits.HEADER_BYTES.check(self.position + size, self.storage.path)
-            self._window_start = self.position
-            self._window = self.storage.read(
-                self.position, min(max(size, _WINDOW_BYTES), self.storage.size - self.position)
-            )
+            length = min(max(size, _WINDOW_BYTES), self.storage.size - self.position)
+            self._window, self._window_start = self.storage.read(self.position, length), self.position
         return self.position - self._window_start
 
     def take(self, size: int) -> bytes:
@@ -122,11 +120,11 @@ class Cursor:
         if kind != ARRAY:
             return self.take(struct.calcsize(_CODES[kind]))[::-1]
         kind, count = self._array_header(0)
-        return struct.pack("<IQ", kind, count) + b"".join(self.little_endian(kind) for _ in range(count))
+        return _ARRAY_HEADER.pack(kind, count) + b"".join(self.little_endian(kind) for _ in range(count))
 
 
 def string(data: bytes) -> bytes:
-    return struct.pack("<Q", len(data)) + data
+    return _LENGTH.pack(len(data)) + data
 
 
 def utf8(text: str) -> bytes:
@@ -177,7 +175,7 @@ class Value(TypedText):
         else:
             data = struct.pack(f"<{len(elements)}{_CODES[kind]}", *elements)
         if isinstance(content, list):
-            kind, data = ARRAY, struct.pack("<IQ", kind, len(elements)) + data
+            kind, data = ARRAY, _ARRAY_HEADER.pack(kind, len(elements)) + data
         return cls._new(kind, data)
 
     @classmethod
@@ -230,8 +228,8 @@ class Value(TypedText):
 
     def encoded(self) -> bytes:
         """With its type, little-endian."""
-        is_little = self._order == "<"
-        data = (
-            self._stored.read(0, self._stored.size) if is_little else Cursor(self._stored, ">").little_endian(self.kind)
-        )
+        if self._order == "<":
+            data = self._stored.read(0, self._stored.size)
+        else:
+            data = Cursor(self._stored, ">").little_endian(self.kind)
         return struct.pack("<I", self.kind) + data

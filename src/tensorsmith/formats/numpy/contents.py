@@ -93,7 +93,7 @@ def _without_pickles(source: Input, format: str, contents: Contents, stand_in: A
 def _listed(flattened: Flattened, contents: Contents) -> Iterator[tuple[str, Tensor]]:
     """What can't be read inside an array of objects is listed under that array's name, which `--exclude` then takes.
 
-    That is the name which `np.load` knows, and the one that commands written for earlier releases exclude.
+    That is the name which `np.load` knows.
     """
     arrays = {name for name, _ in contents.entries}
     prefixes = contents.pickles.keys() - {contents.nameless}
@@ -106,7 +106,8 @@ def _listed(flattened: Flattened, contents: Contents) -> Iterator[tuple[str, Ten
     for owner, tensors in problems.items():
         (name, first), *others = tensors.items()
         problem = f"of its parts, {name!r} can't: {first.source.problem}"
-        problem += f". Nor can {some_of([other for other, _ in others])}" if others else ""
+        if others:
+            problem += f". Nor can {some_of([other for other, _ in others])}"
         kind = Broken if any(isinstance(each.source, Broken) for each in tensors.values()) else Absent
         yield owner, Tensor(kind(opaque("object"), problem), Layout((), ()))
 
