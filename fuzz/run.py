@@ -6,6 +6,7 @@ Each new kind of failure is saved as FOLDER/failure-*, and fuzzing goes on.
 
 import pickle
 import pkgutil
+import random
 import resource
 import sys
 import tempfile
@@ -14,22 +15,33 @@ from importlib import import_module
 from pathlib import Path
 
 import atheris
+from mutations import with_one_change
 
-PARSERS = [f"tensorsmith.{name}" for name in ("core.nesting", "formats", "storage", "models", "quantization")]
+PACKAGES = [f"tensorsmith.{name}" for name in ("formats", "storage", "models", "quantization", "transforms")]
 
-with atheris.instrument_imports(include=PARSERS):
-    from tensorsmith import formats
-
-    for module in pkgutil.walk_packages(formats.__path__, f"{formats.__name__}."):
-        import_module(module.name)
-    import_module("tensorsmith.quantization.decoding")
+with atheris.instrument_imports(include=[*PACKAGES, "tensorsmith.core.nesting"]):
+    for package in ("formats", "models", "quantization", "transforms"):
+        path = import_module(f"tensorsmith.{package}").__path__
+        for module in pkgutil.walk_packages(path, f"tensorsmith.{package}."):
+            import_module(module.name)
 
 CORPUS = Path(sys.argv[1])
 SCENES = pickle.loads(CORPUS.with_suffix(".scenes").read_bytes())
 
 
+def scene_number(data):
+    return int.from_bytes(data[:1]) % len(SCENES)
+
+
+def mutate(data, longest, seed):
+    """Most changes to JSON and YAML keep it well-formed. The rest are libFuzzer's own."""
+    chance = random.Random(seed)
+    changed = chance.random() < 0.75 and with_one_change(SCENES[scene_number(data)].mutated, data[1:], chance)
+    return (data[:1] + changed)[:longest] if changed else atheris.Mutate(data, longest)
+
+
 def try_one(data):
-    number = int.from_bytes(data[:1]) % len(SCENES)
+    number = scene_number(data)
     try:
         SCENES[number].exercise(Path(scratch, str(number)), data[1:])
     except Exception as error:
@@ -45,5 +57,6 @@ with tempfile.TemporaryDirectory(dir=CORPUS.parent) as scratch:
         scene.set_up(Path(scratch, str(number)))
     longest = max(len(scene.seed) for scene in SCENES) + 1024
     resource.setrlimit(resource.RLIMIT_DATA, (2**30, 2**30))
-    atheris.Setup([*sys.argv, f"-max_len={longest}", "-timeout=60", "-rss_limit_mb=1100"], try_one)
+    flags = [f"-max_len={longest}", "-timeout=60", "-rss_limit_mb=1100"]
+    atheris.Setup([*sys.argv, *flags], try_one, custom_mutator=mutate)
     atheris.Fuzz()

@@ -22,6 +22,7 @@ import numpy as np
 import onnx
 import safetensors.torch
 import torch
+from job_seeds import JOBS
 from read_only_seeds import containers, meta, scenes_of
 from sharded_seeds import dcp, deepspeed, dtensor
 from target import Scene
@@ -205,6 +206,7 @@ def scenes(scratch):
             "deepspeed": list(deepspeed()),
             "meta": meta(scratch),
             **{target: list(scenes_of(scratch, *kinds)) for target, kinds in READ_ONLY.items()},
+            **{target: list(jobs(scratch)) for target, jobs in JOBS.items()},
         }
 
 

@@ -19,6 +19,7 @@ from tensorsmith.base import limits
 sys.path.append(str(Path(__file__).parents[2] / "fuzz"))
 import extremes
 import seeds
+from mutations import with_one_change
 
 
 @pytest.fixture(scope="module")
@@ -48,6 +49,7 @@ def scenes(tmp_path_factory):
         "meta",
         "containers",
         *seeds.READ_ONLY,
+        *seeds.JOBS,
     ],
 )
 def test_seeded_mutations(scenes, target, tmp_path):
@@ -60,7 +62,8 @@ def test_seeded_mutations(scenes, target, tmp_path):
             for _ in range(chance.randint(1, 3)):
                 at = chance.randrange(len(data) or 1)
                 data[at : at + 1] = chance.choice([b"", b"\0", b"\xff", chance.randbytes(1), data[at : at + 2]])
-            outcomes.add(scene.exercise(folder, data))
+            well_formed = chance.random() < 0.5 and with_one_change(scene.mutated, scene.seed, chance)
+            outcomes.add(scene.exercise(folder, well_formed or data))
     assert outcomes == {True, False}
 
 

@@ -1,5 +1,7 @@
 """Writing and reading GGUF files with the gguf package, and tiny random models that llama.cpp can run."""
 
+import struct
+
 import gguf
 import numpy as np
 
@@ -172,6 +174,15 @@ def write_imatrix(path, entries, dataset="text.txt"):
         writer.add_tensor(f"{name}.counts", np.asarray(counts, np.float32).reshape(-1, 1))
     finish(writer)
     return path
+
+
+def older_imatrix(entries):
+    """Without the optional ending."""
+    parts = [struct.pack("<i", len(entries))]
+    for name, (sums, counts) in entries.items():
+        parts += [struct.pack("<i", len(name)), name.encode(), struct.pack("<ii", counts[0], sums.size)]
+        parts.append(sums.astype("<f4").tobytes())
+    return b"".join(parts)
 
 
 def random_importances(model):

@@ -1,10 +1,16 @@
 """--imatrix, against llama-imatrix and llama-quantize."""
 
-import struct
-
 import numpy as np
 import pytest
-from gguf_files import fields, random_importances, tensor_contents, write_imatrix, write_model, write_outline
+from gguf_files import (
+    fields,
+    older_imatrix,
+    random_importances,
+    tensor_contents,
+    write_imatrix,
+    write_model,
+    write_outline,
+)
 from llama_cpp_programs import run
 from web_server import serving
 
@@ -23,15 +29,6 @@ def model(tmp_path):
 @pytest.fixture
 def entries(model):
     return random_importances(model)
-
-
-def older_form(entries):
-    """Without the optional ending."""
-    parts = [struct.pack("<i", len(entries))]
-    for name, (sums, counts) in entries.items():
-        parts += [struct.pack("<i", len(name)), name.encode(), struct.pack("<ii", counts[0], sums.size)]
-        parts.append(sums.astype("<f4").tobytes())
-    return b"".join(parts)
 
 
 def assert_as_llama_quantize(tmp_path, source, mix, imatrix):
@@ -69,7 +66,7 @@ def test_each_mix_weighs_each_expert_by_itself(tmp_path):
 @pytest.mark.consumer
 def test_a_matrix_that_it_lacks_is_named(tmp_path, model, entries):
     del entries[NAME]
-    (tmp_path / "old.dat").write_bytes(older_form(entries | {"token_embd.weight": (np.ones(3), [0])}))
+    (tmp_path / "old.dat").write_bytes(older_imatrix(entries | {"token_embd.weight": (np.ones(3), [0])}))
     with pytest.warns(UserWarning, match=f"old.dat has nothing for '{NAME}', so"):
         assert_as_llama_quantize(tmp_path, model, "q3_k_m", tmp_path / "old.dat")
     with pytest.raises(ValueError, match=f"q2_k_s needs importances for '{NAME}'"):
@@ -128,7 +125,7 @@ def test_an_unfit_entry_is_refused_by_a_dry_run(tmp_path, model, entries, sums, 
 
 
 def test_other_files_and_damaged_ones_are_refused(tmp_path, model, entries):
-    whole = [write_imatrix(tmp_path / "imatrix.gguf", entries).read_bytes(), older_form(entries)]
+    whole = [write_imatrix(tmp_path / "imatrix.gguf", entries).read_bytes(), older_imatrix(entries)]
     cut = [content[:size] for content in whole for size in (0, 3, 9, 30, 200, len(content) - 100)]
     for content in (*cut, whole[1] + b"xy", model.read_bytes(), b"Some calibration text.", bytes(64), b"\xff" * 64):
         (tmp_path / "bad").write_bytes(content)

@@ -181,6 +181,8 @@ def test_a_recipe_means_the_same_however_it_is_spelled(spelling, mean):
         (MEAN + "normalize: false", "indent it under the key parameters"),
         (MEAN + "parameters: {normalise: false}", "Did you mean 'normalize'"),
         (MEAN + "parameters: {nuslerp_row_wise: true}", "supported only as false"),
+        (MEAN.replace("model: b", r'model: "b\0"'), "a character that no path can have"),
+        (MEAN.replace("model: b", r'model: "b+\ud800"'), "a character that no path can have"),
         (MEAN + "slices: []", "exactly one of models, slices, modules"),
         (MEAN.replace(": 3", ": 0,3"), r"models\[1\].parameters.weight, expected a number, and found '0,3'"),
         (MEAN.replace(": 3", ": .nan"), "expected a number"),
