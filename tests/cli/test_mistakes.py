@@ -71,3 +71,8 @@ def test_in_python(call, pattern):
 def test_a_path_object_cant_end_in_a_slash():
     with pytest.raises(ts.TensorsmithError, match="a Path drops a slash"):
         ts.convert("a.npz", Path("out/"))
+
+
+def test_a_root_where_no_name_has_a_prefix(cli, tmp_path):
+    ts.save({"w": [1.0]}, tmp_path / "flat.safetensors")
+    assert cli("inspect", "flat.safetensors", "--root", "a").is_error("leave the root out: 'w'")

@@ -262,6 +262,15 @@ def test_weights_get_the_permissions_of_those_beside_them(tmp_path):
     assert [mode(tmp_path / name) for name in (*new, "vae")] == list(modes.values())
 
 
+def test_weights_don_t_get_the_permissions_of_a_tokenizer_that_goes_with_them(tmp_path):
+    fill(tmp_path, files_of("old", "chat.jinja", "w.safetensors", "x.txt"))
+    (tmp_path / "w.safetensors").chmod(0o600)
+    new = files_of("new", "w-1.safetensors")
+    with publication(tmp_path, dict.fromkeys(new, 19), force=True, family=re.compile(r"\w.*")).drafting() as draft:
+        write(draft, new)
+    assert mode(tmp_path / "w-1.safetensors") == 0o600
+
+
 def test_a_private_subfolder_s_files_are_private_on_their_way(out, monkeypatch):
     (out / "unet").chmod(0o700)
     seen = set()

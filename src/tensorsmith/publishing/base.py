@@ -30,11 +30,6 @@ def random_name() -> str:
     return os.urandom(8).hex()
 
 
-def is_index(name: str) -> bool:
-    """Of a name in a family, whose other members are weights."""
-    return name.endswith(".json")
-
-
 @dataclass(frozen=True)
 class Draft(ABC):
     """Where files wait to be published. It can be sent to other processes, and a file there is always whole."""
@@ -89,7 +84,7 @@ class Publication(ABC):
         names = []
         for folder in set(map(folder_of, self._sizes)):
             names += names_in_folder(folder, self._names_in(folder))
-        return sorted(filter(self._is_in_family, names), key=lambda name: (is_index(name), name), reverse=True)
+        return sorted(filter(self._is_in_family, names), key=lambda name: (name.endswith(".json"), name), reverse=True)
 
     def _files_to_replace(self) -> list[str]:
         """In the order of their removal: what readers start from is first. Another writer may change them any time."""

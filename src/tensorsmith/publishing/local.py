@@ -12,12 +12,13 @@ from pathlib import Path
 from tensorsmith.base.units import format_size
 from tensorsmith.errors import StorageError
 from tensorsmith.publishing import switch
-from tensorsmith.publishing.base import Draft, Publication, WriteAt, is_index, random_name, warn_of_leftover
+from tensorsmith.publishing.base import Draft, Publication, WriteAt, random_name, warn_of_leftover
 from tensorsmith.publishing.names import folder_of
 from tensorsmith.storage import system
 from tensorsmith.storage.hidden import DRAFT_PREFIX, is_placeholder
 
 _DURABLE = "durable"
+_WEIGHTS = (".safetensors", ".gguf")  # a family may also have an index, and a tokenizer's files
 
 
 class LocalDraft(Draft):
@@ -153,7 +154,8 @@ class LocalPublication(Publication):
 
     def _keep_permissions(self, draft: LocalDraft, replaced: list[str]) -> None:
         """A file gets those of its namesake. Weights under new names get those of the old weights beside them."""
-        old_weights = {folder_of(name): name for name in replaced if self._is_in_family(name) and not is_index(name)}
+        weights = [name for name in replaced if name.endswith(_WEIGHTS) and self._is_in_family(name)]
+        old_weights = {folder_of(name): name for name in weights}
         for name in self._sizes:
             if name in replaced:
                 system.copy_permissions(self.folder / name, draft.path(name))

@@ -27,6 +27,8 @@ def subtree(model: Model, *, root: str | None) -> Model:
     if not tensors:
         choices = list(dict.fromkeys(key.partition(".")[0] for key in model if "." in key))
         hint = f" The roots are {some_of(choices, 12)}." if choices else ""
+        if model and not any("." in key or "/" in key for key in model):
+            hint = f" The names have no prefix, so leave the root out: {some_of(list(model))}."
         raise ArgumentError(f"{model.where}no tensor is under the root {root!r}.{hint}")
     metadata = model.metadata
     if model.origin.metadata_in_tree:
