@@ -34,13 +34,27 @@ Comparison compare_exactly(const Values& left, const Values& right, size_t start
   return result;
 }
 
-// The vector loop. It finds no positions, and its result is void unless the sums are finite.
 template <class A, class B>
-Comparison compare_finite(const u8* left, const u8* right, Tolerance tolerance) {
+double largest_relative_error(const u8* left, const u8* right) {
+  Doubles lanes{};
+  for (size_t i = 0; i < kBatch; i += kWidth) {
+    const Doubles a = load_doubles<A>(left, i), b = load_doubles<B>(right, i), scale = absolute(b);
+    lanes = larger(Doubles(Counts(absolute(a - b) / scale) & (scale > 0)), lanes);
+  }
+  double largest = 0;
+  raise_to_lanes(largest, lanes);
+  return largest;
+}
+
+// The vector loop. It finds no positions, and its result is void unless the sums are finite.
+// Dividing takes longer than all the rest, so `max_rel` is left at 0 where it can't pass `earlier_max_rel`.
+template <class A, class B>
+Comparison compare_finite(const u8* left, const u8* right, Tolerance tolerance, double earlier_max_rel) {
   Comparison result{};
+  u64 contenders = 0;
   for (size_t lane = 0; lane < kLanes; lane += kWidth) {
-    Doubles max_abs{}, max_rel{}, squared_error{}, dot{}, squares_a{}, squares_b{};
-    Counts mismatches{};
+    Doubles max_abs{}, squared_error{}, dot{}, squares_a{}, squares_b{};
+    Counts mismatches{}, reaching{};
     for (size_t i = lane; i < kBatch; i += kLanes) {
       const Doubles a = load_doubles<A>(left, i), b = load_doubles<B>(right, i);
       // The next batch arrives while this one is worked on. Each pass asks for its own share of it.
@@ -50,7 +64,7 @@ Comparison compare_finite(const u8* left, const u8* right, Tolerance tolerance) 
       const Doubles error = absolute(a - b), scale = absolute(b);
       mismatches -= error > tolerance.absolute + tolerance.relative * scale;
       max_abs = larger(error, max_abs);
-      max_rel = larger(Doubles(Counts(error / scale) & (scale > 0)), max_rel);
+      reaching -= (error >= earlier_max_rel * scale) & (scale > 0);  // with equality, as the product is rounded
       squared_error += error * error;
       dot += a * b;
       squares_a += a * a;
@@ -58,42 +72,55 @@ Comparison compare_finite(const u8* left, const u8* right, Tolerance tolerance) 
     }
     add_lanes(result.mismatches, mismatches);
     raise_to_lanes(result.max_abs, max_abs);
-    raise_to_lanes(result.max_rel, max_rel);
+    add_lanes(contenders, reaching);
     add_lanes(result.squared_error, squared_error);
     add_lanes(result.dot, dot);
     add_lanes(result.squares_a, squares_a);
     add_lanes(result.squares_b, squares_b);
   }
+  if (contenders) result.max_rel = largest_relative_error<A, B>(left, right);
   result.finite = kBatch;
   return result;
 }
 
-// The same result as compare_finite(), for two batches with the same bytes.
+// The same result as compare_finite(), if the two batches have the same bytes. Otherwise returns false.
+// The bytes are compared while the sum waits for its additions.
 template <class Wide>
-Comparison compare_identical(const u8* values) {
+bool compare_identical(const u8* left, const u8* right, Comparison& result) {
+  constexpr size_t kLine = 64 / sizeof(Wide);  // elements in a cache line
+  if (memcmp(left, right, 64) != 0) return false;
   Doubles squares[kLanes / kWidth] = {};
-  for (size_t i = 0; i < kBatch; i += kLanes) {
-    for (size_t part = 0; part < kLanes / kWidth; ++part) {
-      const Doubles value = load_doubles<Wide>(values, i + part * kWidth);
-      squares[part] += value * value;
+  Counts different_bits{};
+  for (size_t line = 0; line < kBatch; line += kLine) {
+    prefetch(left, (kBatch + line) * sizeof(Wide));
+    prefetch(right, (kBatch + line) * sizeof(Wide));
+    for (size_t at = line * sizeof(Wide), part = 0; part < 64 / sizeof(Counts); ++part) {
+      different_bits |= load<Counts>(left + at, part) ^ load<Counts>(right + at, part);
+    }
+    for (size_t part = 0; part < kLine / kWidth; ++part) {
+      const Doubles value = load_doubles<Wide>(left, line + part * kWidth);
+      squares[part % (kLanes / kWidth)] += value * value;
     }
   }
-  Comparison result{};
+  for (size_t i = 0; i < kWidth; ++i) {
+    if (different_bits[i]) return false;
+  }
+  result = {};
   for (const Doubles lanes : squares) add_lanes(result.dot, lanes);
   result.squares_a = result.squares_b = result.dot;
   result.finite = kBatch;
-  return result;
+  return true;
 }
 
-Comparison compare_batch(const Values& a, const Values& b, size_t start, size_t count, Tolerance tolerance) {
+Comparison compare_batch(const Values& a, const Values& b, size_t start, size_t count, Tolerance tolerance,
+                         double earlier_max_rel) {
   if (count == kBatch && a.is_vectorised && b.is_vectorised) {
     Comparison result;
-    if (a.is_float == b.is_float && memcmp(a.batch, b.batch, kBatch * (a.is_float ? 4 : 8)) == 0) {
-      result = a.is_float ? compare_identical<float>(a.batch) : compare_identical<double>(a.batch);
-    } else {
+    const auto identical = a.is_float ? compare_identical<float> : compare_identical<double>;
+    if (a.is_float != b.is_float || !identical(a.batch, b.batch, result)) {
       const auto loop = a.is_float ? (b.is_float ? compare_finite<float, float> : compare_finite<float, double>)
                                    : (b.is_float ? compare_finite<double, float> : compare_finite<double, double>);
-      result = loop(a.batch, b.batch, tolerance);
+      result = loop(a.batch, b.batch, tolerance, earlier_max_rel);
     }
     if (is_finite(result.squares_a + result.squares_b)) return result;
   }
@@ -111,7 +138,7 @@ Comparison compare(int type_a, const u8* left, int type_b, const u8* right, size
   // Positions first name a batch, which is searched once the winner is known.
   Comparison total{};
   for (size_t start = 0; start < count; start += kBatch) {
-    const Comparison batch = compare_batch(a, b, start, seek(start), tolerance);
+    const Comparison batch = compare_batch(a, b, start, seek(start), tolerance, total.max_rel);
     if (batch.mismatches && !total.mismatches) total.first_mismatch = start;
     if (batch.max_abs > total.max_abs) total.max_abs = batch.max_abs, total.max_abs_at = start;
     if (batch.max_rel > total.max_rel) total.max_rel = batch.max_rel, total.max_rel_at = start;

@@ -59,7 +59,15 @@ void unpack(const u8* packed, u8* fields, size_t count, int bits, FieldOrder ord
 void look_up(const u8* __restrict codes, const float* __restrict table, size_t entries, u8* __restrict values,
              size_t count) {
   size_t i = 0;
-#ifdef __AVX2__
+#if defined(__AVX512F__)
+  if (entries <= 16) {  // which fit in a register
+    const __m512 all = _mm512_loadu_ps(table);
+    for (; i + 16 <= count; i += 16) {
+      const __m512i code = _mm512_maskz_cvtepu8_epi32(0xFFFF, load<__m128i>(codes + i));
+      store(values, i / 16, _mm512_maskz_permutexvar_ps(0xFFFF, code, all));
+    }
+  }
+#elif defined(__AVX2__)
   if (entries <= 16) {  // which fit in two registers
     const __m256 low = _mm256_loadu_ps(table), high = _mm256_loadu_ps(table + 8);
     for (; i + 8 <= count; i += 8) {

@@ -65,15 +65,33 @@ constexpr size_t kFloatLanes = 16;  // as kLanes, for floats
 // Between these a square keeps its precision in a float, and a lane's sum can't overflow.
 constexpr float kLeastFloat = 0x1p-40f, kLargestFloat = 0x1p40f;
 
+// The vector that starts at an element, of floats or of bfloat16, which is a float's upper half.
+template <bool kIsBfloat16>
+TS_INLINE Floats load_floats(const u8* data, size_t index) {
+  if constexpr (!kIsBfloat16) return load<Floats>(data + 4 * index);
+#if defined(__AVX512F__)
+  const Words words = Words(_mm512_maskz_cvtepu16_epi32(0xFFFF, load<__m256i>(data + 2 * index)));
+#elif defined(__AVX2__)
+  const Words words = Words(_mm256_cvtepu16_epi32(load<__m128i>(data + 2 * index)));
+#else
+  Words words;
+  for (int lane = 0; lane < kPanelBlocks; ++lane) words[lane] = load<u16>(data, index + lane);
+#endif
+  return Floats(words << 16);
+}
+
 // The loop for nearly all batches, which has twice the lanes. Returns false if their values need doubles.
+template <bool kIsBfloat16>
 bool follow_floats(const u8* values, const u8* earlier, Update& result) {
   constexpr size_t kParts = kFloatLanes / kPanelBlocks;
   Floats squares[kParts] = {}, squared_change[kParts] = {};
   Ints max_abs{}, max_change{};  // magnitudes are in the order of their bits, with NaN above all
   for (size_t i = 0; i < kBatch; i += kFloatLanes) {
+    if constexpr (kIsBfloat16) prefetch(values, 2 * (kBatch + i)), prefetch(earlier, 2 * (kBatch + i));
     for (size_t part = 0; part < kParts; ++part) {
-      const size_t offset = 4 * (i + part * kPanelBlocks);
-      const Floats now = load<Floats>(values + offset), change = now - load<Floats>(earlier + offset);
+      const size_t index = i + part * kPanelBlocks;
+      const Floats now = load_floats<kIsBfloat16>(values, index);
+      const Floats change = now - load_floats<kIsBfloat16>(earlier, index);
       const Ints size = Ints(now) & 0x7FFFFFFF, distance = Ints(change) & 0x7FFFFFFF;
       max_abs = size > max_abs ? size : max_abs;
       max_change = distance > max_change ? distance : max_change;
@@ -101,7 +119,7 @@ bool follow_floats(const u8* values, const u8* earlier, Update& result) {
 
 Update follow_batch(const Values& a, const Values& b, size_t count) {
   if (count < kBatch || !a.is_vectorised || !b.is_vectorised) return follow_exactly(a, b, 0, count);
-  if (Update result; a.is_float && b.is_float && follow_floats(a.batch, b.batch, result)) return result;
+  if (Update result; a.is_float && b.is_float && follow_floats<false>(a.batch, b.batch, result)) return result;
   const auto loop = a.is_float ? (b.is_float ? follow_doubles<float, float> : follow_doubles<float, double>)
                                : (b.is_float ? follow_doubles<double, float> : follow_doubles<double, double>);
   return loop(a.batch, b.batch);
@@ -115,10 +133,17 @@ Update follow(int type, const u8* stored, int earlier_type, const u8* earlier_st
     earlier.seek(start, length);
     return length;
   };
+  // Most runs are saved in bfloat16, and widening it beforehand would double the work.
+  const bool is_bfloat16 = type == kId_bfloat16 && earlier_type == kId_bfloat16;
+  const auto follow_from = [&](size_t start) {
+    const bool is_direct = is_bfloat16 && start + kBatch <= count;
+    if (Update result; is_direct && follow_floats<true>(stored + 2 * start, earlier_stored + 2 * start, result)) return result;
+    return follow_batch(values, earlier, seek(start));
+  };
   // Positions first name a batch, which is searched once the winner is known.
   Update total{};
   for (size_t start = 0; start < count; start += kBatch) {
-    const Update batch = follow_batch(values, earlier, seek(start));
+    const Update batch = follow_from(start);
     if (batch.nans && !total.nans) total.first_nan = start;
     if (batch.infinities && !total.infinities) total.first_infinity = start;
     if (batch.max_abs > total.max_abs) total.max_abs = batch.max_abs;

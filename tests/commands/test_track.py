@@ -14,6 +14,7 @@ from oracles import random_array
 import tensorsmith as ts
 
 NAMES = ["embed.weight", *(f"layers.{n}.{kind}.weight" for n in range(3) for kind in ("attn", "mlp"))]
+BF16 = ml_dtypes.bfloat16
 
 
 def drifting(count, shape=(24, 50)):
@@ -39,8 +40,8 @@ def found(run):
 # The figures
 
 
-@pytest.mark.parametrize("dtypes", [("f4", "f4"), (ml_dtypes.bfloat16, "f4"), ("f8", "f2"), ("f4", "f8"), ("c8", "c8")])
-@pytest.mark.parametrize("size", [1, 700, 5000])
+@pytest.mark.parametrize("dtypes", [("f4", "f4"), (BF16, BF16), (BF16, "f4"), ("f8", "f2"), ("f4", "f8"), ("c8", "c8")])
+@pytest.mark.parametrize("size", [1, 700, 9000])
 def test_the_figures_are_numpy_s(tmp_path, dtypes, size, instruction_set):
     rng = np.random.default_rng(size)
     old, new = (rng.normal(size=size).astype(dtype) for dtype in dtypes)

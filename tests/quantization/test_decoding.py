@@ -69,6 +69,12 @@ def test_views_of_a_decoded_weight(scheme, tmp_path, tiny_chunks):
             np.testing.assert_array_equal(view(model[WEIGHT]).numpy(), view(packed.values))
 
 
+def test_nf4_whose_scales_are_decoded_once_for_all_its_chunks(tmp_path):
+    packed = files.bnb_4bit((1100, 1024), is_double=True)
+    convert(packed.write(tmp_path / "in"), tmp_path / "out", dequantize=True)
+    np.testing.assert_array_equal(ts.load(tmp_path / "out")[WEIGHT], packed.values)
+
+
 @pytest.mark.parametrize("scheme", ["awq", "bnb-nf4", "bnb-int8", "packed", "nvfp4", "modelopt", "mxfp4", "kohya"])
 def test_a_pickle_without_a_config(scheme, tmp_path):
     packed = SCHEMES[scheme]()

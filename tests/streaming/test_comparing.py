@@ -45,6 +45,24 @@ def test_figures_agree_with_numpy(dtypes):
 
 
 @pytest.mark.usefixtures("instruction_set")
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_one_changed_bit_is_found_anywhere_among_equal_values(dtype):
+    b = random_array(2048).astype(dtype)
+    for position in range(1000, 2048, 7):
+        a = b.copy()
+        a[position] = np.nextafter(a[position], 9)
+        assert difference(a, b)[:2] == (1, position)
+
+
+@pytest.mark.usefixtures("instruction_set")
+def test_relative_errors_that_differ_only_by_rounding():
+    for seed in range(20):
+        b = random_array(8192, seed=seed).astype(np.float64)
+        relative = np.abs((a := b * 1.7) - b) / np.abs(b)
+        assert difference(a, b)[5:7] == (relative.max(), relative.argmax())
+
+
+@pytest.mark.usefixtures("instruction_set")
 def test_special_values_follow_numpy():
     specials = [0.0, -0.0, 1.0, np.inf, -np.inf, np.nan]
     for x, y in itertools.product(specials, specials):

@@ -173,7 +173,8 @@ class Cast(Derived):
 
     @property
     def footprint(self) -> float:
-        return self.dtype.itemsize + self.inner.footprint
+        skipped = self.inner.dtype.itemsize if self.inner.can_read_as(self.dtype) else 0
+        return self.dtype.itemsize + self.inner.footprint - skipped
 
 
 class Rounded(Cast):

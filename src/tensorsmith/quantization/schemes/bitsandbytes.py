@@ -6,13 +6,14 @@ from math import prod
 from typing import Any
 
 from tensorsmith.base.layout import Shape, as_shape
-from tensorsmith.base.units import KIB
+from tensorsmith.base.units import KIB, MIB
 from tensorsmith.core.tensor import Tensor
 from tensorsmith.errors import ArgumentError
 from tensorsmith.formats.base import parse_json, parsing
 from tensorsmith.quantization.base import Context, Match, Quantized, Scheme
 from tensorsmith.quantization.steps import floats, looked_up, unpacked
 from tensorsmith.sources.deferred import deferred_reshape
+from tensorsmith.sources.prerequisite import holder
 from tensorsmith.sources.scaled import divided, scaled, shifted
 from tensorsmith.sources.view import View
 
@@ -20,6 +21,7 @@ METHODS = ("bitsandbytes",)
 
 _TABLES = (".absmax", ".quant_map", ".nested_absmax", ".nested_quant_map")
 _LONGEST_STATE = 64 * KIB
+_LEAST_HELD, _MOST_HELD = 64 * KIB, 4 * MIB  # of scales. With fewer, the weight has only a chunk or two
 
 
 def match(stem: str, leaf: str, tensor: Tensor, context: Context) -> Match | None:
@@ -57,7 +59,9 @@ def _scales(weight: Quantized, state: dict[str, Any]) -> View:
         return scales
     values = looked_up(scales, weight.part(".nested_quant_map"), 8)
     centred = scaled(values, as_shape(state["nested_blocksize"]), weight.part(".nested_absmax"))
-    return shifted(centred, centred.shape, floats(float(state["nested_offset"])))
+    decoded = shifted(centred, centred.shape, floats(float(state["nested_offset"])))
+    # Decoding them for each chunk would cost more Python than the codes do.
+    return View(holder(decoded), decoded.layout) if _LEAST_HELD <= decoded.nbytes <= _MOST_HELD else decoded
 
 
 def _decode_4bit(weight: Quantized) -> View:
