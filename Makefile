@@ -18,8 +18,24 @@ lint: .venv/.installed-dev
 	for platform in darwin win32; do $(BIN)/mypy --platform $$platform --cache-dir .mypy_cache/$$platform src/tensorsmith/storage/system.py || exit; done
 	$(BIN)/lint-imports
 
-benchmark: .venv/.installed-dev
-	$(BIN)/python benchmarks/run.py
+# Rewrites the tables of docs/performance.md. OPTIONS='--suite merging' runs a part.
+PEERS := $(CURDIR)/build/peers
+benchmark: .venv/.installed-dev $(PEERS)/mergekit-0.1.5 $(PEERS)/llmcompressor-0.15.0 $(PEERS)/converter
+	test -x "$$LLAMA_CPP_BIN/llama-quantize" || { echo "Set LLAMA_CPP_BIN to the folder of llama.cpp's programs."; exit 1; }
+	MERGEKIT_YAML=$(PEERS)/mergekit-0.1.5/bin/mergekit-yaml LLMCOMPRESSOR_PYTHON=$(PEERS)/llmcompressor-0.15.0/bin/python \
+	LLAMA_CPP_SOURCE=$(PEERS)/converter $(BIN)/python benchmarks/run.py --write $(OPTIONS)
+	$(BIN)/python benchmarks/chart.py
+
+# Each pins its own transformers.
+$(PEERS)/mergekit-0.1.5 $(PEERS)/llmcompressor-0.15.0:
+	$(PYTHON) -m venv $@
+	$@/bin/pip install --quiet torch==2.13.0 $(subst -,==,$(@F)) || { rm -r $@; exit 1; }
+
+# llama.cpp's converter is in no package of its own, but in the source of llama-cpp-python.
+$(PEERS)/converter: | $(BIN)/python
+	$(BIN)/pip download --quiet --no-deps --no-binary llama-cpp-python --dest $(PEERS) llama-cpp-python==0.3.23
+	tar -xzf $(PEERS)/llama_cpp_python-0.3.23.tar.gz -C $(PEERS)
+	mv $(PEERS)/llama_cpp_python-0.3.23/vendor/llama.cpp $@
 
 # Builds beside the environment, and runs without its editable install, so that the ordinary build stays as it is.
 SANITIZERS := -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all

@@ -1,20 +1,18 @@
-"""Draw docs/performance.svg from the table in docs/performance.md: `python benchmarks/chart.py`."""
+"""Draw docs/performance.svg from the tables in docs/performance.md: `python benchmarks/chart.py`."""
 
 import re
-from pathlib import Path
 
 import matplotlib.pyplot as plt
-
-DOCS = Path(__file__).parent.parent / "docs"
+from tables import PAGE
 
 
 def rows():
-    """Those against another tool, without the many casts whose target is only to keep up."""
-    for line in (DOCS / "performance.md").read_text("utf-8").splitlines():
+    """The jobs that are measured against another tool."""
+    jobs = PAGE.read_text("utf-8").partition("\n## Further measurements")[0]
+    for line in jobs.splitlines():
         if cells := re.match(r"\| (.+?) \| .+? \| (.+?): .+? \| ([\d.]+)x \| ([\d.]*)", line):
             work, peer, ratio, target = cells.groups()
-            is_plain_cast = re.fullmatch(r"b?float\w+ to \w+", work) and target == "1"
-            if not is_plain_cast and not re.match("our |with no|from |one worker|its reads|decompressing", peer):
+            if not peer.startswith(("our ", "its reads")):
                 yield f"{work} ({peer})".replace("`", ""), float(ratio), float(target or "nan")
 
 
@@ -35,7 +33,7 @@ def main():
     axes.xaxis.set_major_formatter("{x:g}x")
     axes.axvline(1, color="black", linewidth=0.8)
     axes.legend(loc="lower right")
-    figure.savefig(DOCS / "performance.svg", metadata={"Date": None, "Creator": None})
+    figure.savefig(PAGE.with_suffix(".svg"), metadata={"Date": None, "Creator": None})
 
 
 if __name__ == "__main__":

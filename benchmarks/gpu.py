@@ -5,8 +5,9 @@ from pathlib import Path
 
 import models
 import safetensors.torch
+import tables
 import torch
-from harness import HEADER, Row, call, measure
+from harness import Row, call, measure
 
 import tensorsmith as ts
 
@@ -46,6 +47,5 @@ def rows(folder, manager):
 if __name__ == "__main__":
     (data := Path(tempfile.gettempdir(), "tensorsmith-benchmarks")).mkdir(exist_ok=True)
     with ts.Manager(device="cuda:0") as gpu:
-        print(f"{torch.cuda.get_device_name()}\n\n{HEADER}")
-        for row in rows(data, gpu):
-            print(measure(row, 9), flush=True)
+        print(f"{torch.cuda.get_device_name()}\n")
+        print(tables.table([measure(row, 9) for row in rows(data, gpu)]))

@@ -9,6 +9,7 @@ import sys
 import time
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 TENSORSMITH = str(Path(sys.executable).with_name("tensorsmith"))
 
@@ -80,7 +81,7 @@ def call(function, warm_bytes=0):
         result = function()
         seconds = time.perf_counter() - started
         del result
-        return seconds, None
+        return seconds, 0
 
     return timed
 
@@ -95,30 +96,35 @@ class Row:
     is_long: bool = False  # run once, after only ours has warmed the page cache
 
 
-HEADER = """\
-| Work | tensorsmith | Fastest peer | Ratio | Target | Floor |
-|---|---|---|---|---|---|"""
+class Figure(NamedTuple):
+    name: str
+    seconds: float  # the median
+    mebibytes: float  # the highest peak, or 0 for a call
 
 
-def _shown(seconds, mebibytes):
-    duration = f"{seconds:.2f} s" if seconds >= 0.3 else f"{seconds * 1000:.3g} ms"
-    return duration if mebibytes is None else f"{duration}, {mebibytes:,.0f} MiB"
+class Result(NamedTuple):
+    work: str
+    ours: Figure
+    peer: Figure | None  # the fastest
+    target: float | None
+    floors: list[Figure]
+
+    @property
+    def ratio(self):
+        return self.peer.seconds / self.ours.seconds
 
 
 def measure(row, rounds):
-    """A line of the table: median times, and the highest peak memory. A round before them warms up."""
+    """A round before them warms up."""
     floors = row.floors or {}
     contenders = {"ours": row.ours, **row.peers, **floors}
     for run in [row.ours] if row.is_long else contenders.values():
         run()
     samples = [{name: run() for name, run in contenders.items()} for _ in range(1 if row.is_long else rounds)]
-    seconds = {name: statistics.median(sample[name][0] for sample in samples) for name in contenders}
-    memory = {name: max(sample[name][1] or 0 for sample in samples) or None for name in contenders}
-    cells = [row.work, _shown(seconds["ours"], memory["ours"]), "", "", "", ""]
-    if row.peers:
-        peer = min(row.peers, key=seconds.get)
-        ratio = seconds[peer] / seconds["ours"]
-        cells[2:4] = f"{peer}: {_shown(seconds[peer], memory[peer])}", f"{ratio:.{1 if ratio >= 2 else 2}f}x"
-        cells[4] = f"{row.target:.2g}x{'' if ratio >= row.target else ', missed'}" if row.target else ""
-    cells[5] = "; ".join(f"{name}: {_shown(seconds[name], None)}" for name in floors)
-    return f"| {' | '.join(cells)} |"
+
+    def figure(name):
+        seconds, mebibytes = zip(*(sample[name] for sample in samples), strict=True)
+        return Figure(name, statistics.median(seconds), max(mebibytes))
+
+    peer = min(map(figure, row.peers), key=lambda each: each.seconds, default=None)
+    return Result(row.work, figure("ours"), peer, row.target, list(map(figure, floors)))

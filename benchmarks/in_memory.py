@@ -25,8 +25,6 @@ def row(work, array, target, ours, with_torch, with_numpy, floor=None):
 
 
 def cast_row(array, source, target):
-    # The floor is a plain copy with as much traffic: half of these bytes are read, and half written.
-    traffic = array.size * (np.dtype(source).itemsize + np.dtype(target).itemsize)
     return row(
         f"{source} to {target}",
         ts.asarray(array, source).numpy(),
@@ -34,15 +32,12 @@ def cast_row(array, source, target):
         lambda t: t.astype(target),
         lambda t: t.to(getattr(torch, target)),
         lambda a: a.astype(target),
-        {"plain copy": call(ts.asarray(np.ones(traffic // 2, np.uint8)).copy)},
     )
 
 
 def rows(folder):
     array = matrix()
     plain_copy = {"plain copy": call(ts.asarray(array).copy)}
-    for source, target in CAST_TARGETS:
-        yield cast_row(array, source, target)
     yield row("Transposed copy", array.T, 3, ts.Tensor.copy, torch.Tensor.contiguous, np.ascontiguousarray, plain_copy)
     for shape in ((64, 64, 128, 128), (85, 3, 512, 512)):
         images = array.reshape(-1)[: np.prod(shape)].reshape(shape).transpose(0, 2, 3, 1)
@@ -61,8 +56,7 @@ def rows(folder):
     )
 
 
-def other_casts(folder):
+def casts(folder):
     array = matrix()
     for pair in itertools.permutations(FLOATS, 2):
-        if pair not in CAST_TARGETS:
-            yield cast_row(array, *pair)
+        yield cast_row(array, *pair)

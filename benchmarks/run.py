@@ -1,4 +1,4 @@
-"""Run the benchmarks and print a Markdown table. Keep the machine otherwise idle."""
+"""Run the benchmarks, and print their rows or write them into docs/performance.md. Keep the machine otherwise idle."""
 
 import argparse
 import tempfile
@@ -21,32 +21,38 @@ import opening
 import quantizing
 import remote
 import scale
+import tables
 import tracking
 
 SUITES = {
+    "exporting": exporting.rows,
+    "quantizing": quantizing.rows,
+    "dequantizing": dequantizing.rows,
+    "merging": merging.rows,
+    "consolidating": consolidating.rows,
     "converting": converting.rows,
     "comparing": comparing.rows,
     "tracking": tracking.rows,
-    "consolidating": consolidating.rows,
-    "dequantizing": dequantizing.rows,
-    "quantizing": quantizing.rows,
-    "merging": merging.rows,
-    "exporting": exporting.rows,
-    "block-encoders": block_encoders.rows,
-    "formats": formats.rows,
-    "opening": opening.rows,
     "frontier": frontier.rows,
+    "opening": opening.rows,
+    "formats": formats.rows,
     "remote": remote.rows,
+    "block-encoders": block_encoders.rows,
     "in-memory": in_memory.rows,
-    "casts": in_memory.other_casts,
+    "casts": in_memory.casts,
     "scale": scale.rows,
 }
 
 
 def run_suite(suite, options):
-    for row in SUITES[suite](options.data):
-        if options.only in row.work:
-            print(harness.measure(row, options.rounds), flush=True)
+    results = []
+    with tempfile.TemporaryDirectory() as scratch:
+        for row in SUITES[suite](options.data or Path(scratch)):
+            if options.only in row.work:
+                results.append(harness.measure(row, options.rounds))
+                print(tables.row(results[-1]), flush=True)
+    if options.write:
+        tables.write(suite, (tables.matrix if suite == "casts" else tables.table)(results))
 
 
 def main():
@@ -54,12 +60,14 @@ def main():
     parser.add_argument(
         "--suite", action="append", choices=SUITES, help="the default is all but scale, which needs 60 GB"
     )
-    parser.add_argument("--only", default="", help="run the rows whose description contains this")
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--data", type=Path, default=Path(tempfile.gettempdir(), "tensorsmith-benchmarks"))
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--data", type=Path, help="keep the inputs here; otherwise each suite deletes its own")
+    part_or_page = parser.add_mutually_exclusive_group()
+    part_or_page.add_argument("--only", default="", help="run the rows whose description contains this")
+    part_or_page.add_argument("--write", action="store_true", help="replace each suite's table in the manual")
     options = parser.parse_args()
-    options.data.mkdir(parents=True, exist_ok=True)
-    print(harness.HEADER, flush=True)
+    if options.data:
+        options.data.mkdir(parents=True, exist_ok=True)
     for suite in options.suite or [name for name in SUITES if name != "scale"]:
         # In a process that has freed much, malloc would hand the peers pages that are already mapped.
         with ProcessPoolExecutor(1, get_context("spawn")) as fresh:
