@@ -52,6 +52,10 @@ class StorageError(TensorsmithError, OSError):
     """A file that can't be read or written."""
 
 
+class MissingFileError(StorageError, FileNotFoundError):
+    """A path at which there is nothing."""
+
+
 class UnreachableError(StorageError):
     """A server that fails even after retries, which says nothing about its files."""
 

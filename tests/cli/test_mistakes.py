@@ -76,3 +76,13 @@ def test_a_path_object_cant_end_in_a_slash():
 def test_a_root_where_no_name_has_a_prefix(cli, tmp_path):
     ts.save({"w": [1.0]}, tmp_path / "flat.safetensors")
     assert cli("inspect", "flat.safetensors", "--root", "a").is_error("leave the root out: 'w'")
+
+
+@pytest.mark.parametrize("path", ["nothing.pt", "nothing/", "./there/nothing.pt", "there/nothing"])
+@pytest.mark.parametrize("read", [ts.load, ts.open, ts.inspect])
+def test_a_missing_file_is_the_error_that_torch_load_gives(tmp_path, monkeypatch, path, read):
+    monkeypatch.chdir(tmp_path)
+    Path("there").mkdir()
+    with pytest.raises(FileNotFoundError, match="nothing") as caught:
+        read(path)
+    assert isinstance(caught.value, ts.TensorsmithError)

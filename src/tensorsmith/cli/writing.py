@@ -11,7 +11,7 @@ from tensorsmith.base.units import counted, format_size
 from tensorsmith.cli.options import Parser, keywords
 from tensorsmith.cli.progress import progress_bar
 from tensorsmith.cli.text import print_table, table
-from tensorsmith.errors import OutputExistsError, StorageError, some_of
+from tensorsmith.errors import MissingFileError, OutputExistsError, StorageError, some_of
 from tensorsmith.formats import BUILT_IN
 from tensorsmith.jobs.options import declared
 from tensorsmith.output.report import Conversion, PlannedTensor
@@ -79,7 +79,7 @@ def suspecting_shifted_arguments(sources: Sequence[str], output: str, *, is_like
     try:
         yield
     except StorageError as error:
-        is_about_a_name = isinstance(error, OutputExistsError) or isinstance(error.__cause__, FileNotFoundError)
+        is_about_a_name = isinstance(error, OutputExistsError | MissingFileError)
         if not (is_about_a_name and (len(sources) > 1 or is_likely)):
             raise
         listing, output = some_of(list(map(without_secrets, sources))), without_secrets(output)

@@ -7,7 +7,7 @@ import re
 import warnings
 from pathlib import Path
 
-from tensorsmith.errors import StorageError
+from tensorsmith.errors import MissingFileError, StorageError
 from tensorsmith.formats.names import CONTAINERS, WEIGHTS
 from tensorsmith.storage.places import PathLike, Place, as_place
 
@@ -46,10 +46,10 @@ def source_place(given: PathLike) -> Place:
 
         if file_for_prefix(Path(given)):
             return as_place(given)
-        raise StorageError(
+        raise MissingFileError(
             f"can't read {given}: there is no such file or folder in {hub['owner']}. "
             f"For the Hub's repository of that name, write hf://{given}"
-        ) from FileNotFoundError(given)
+        )
     warnings.warn(f"there is no path {given}, so it is read from the Hub, as hf://{given}", stacklevel=2)
     return as_place(f"hf://{given}")
 

@@ -17,7 +17,7 @@ from typing import Any
 
 from tensorsmith import _native
 from tensorsmith.base.units import MIB
-from tensorsmith.errors import StorageError
+from tensorsmith.errors import MissingFileError, StorageError
 
 if sys.platform == "win32":
     import msvcrt
@@ -50,7 +50,8 @@ def explaining(action: str, path: object) -> Iterator[None]:
 
 
 def failure(action: str, path: object, error: OSError) -> StorageError:
-    return StorageError(f"can't {action} {path}: {error.strerror or error}")
+    kind = MissingFileError if isinstance(error, FileNotFoundError) else StorageError
+    return kind(f"can't {action} {path}: {error.strerror or error}")
 
 
 def _linux_call(name: str, *arguments: int, wide: Sequence[int]) -> int:
