@@ -38,6 +38,7 @@ class Parser(argparse.ArgumentParser):
         # An abbreviation that works today would break when an option is added.
         formatter = argparse.RawDescriptionHelpFormatter
         super().__init__(prog, description=description, allow_abbrev=False, formatter_class=formatter, **options)
+        self.suggest_on_error = False  # or from Python 3.15, argparse's suggestion would stand beside ours
 
     @property
     def options(self) -> list[str]:
@@ -50,7 +51,7 @@ class Parser(argparse.ArgumentParser):
         raise ArgumentError(f"{without_secrets(message)}.{hint} See `{self.prog} --help`.")
 
     def _check_value(self, action: argparse.Action, value: Any) -> None:
-        """argparse's check of a command or a choice, which suggests none before Python 3.14."""
+        """argparse's check of a command or a choice, with the same suggestion on any Python."""
         try:
             super()._check_value(action, value)
         except argparse.ArgumentError as error:
