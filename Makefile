@@ -21,7 +21,6 @@ lint: .venv/.installed-dev
 # Rewrites the tables of docs/performance.md. OPTIONS='--suite merging' runs a part.
 PEERS := $(CURDIR)/build/peers
 benchmark: .venv/.installed-dev $(PEERS)/mergekit-0.1.5 $(PEERS)/llmcompressor-0.15.0 $(PEERS)/converter
-	test -x "$$LLAMA_CPP_BIN/llama-quantize" || { echo "Set LLAMA_CPP_BIN to the folder of llama.cpp's programs."; exit 1; }
 	MERGEKIT_YAML=$(PEERS)/mergekit-0.1.5/bin/mergekit-yaml LLMCOMPRESSOR_PYTHON=$(PEERS)/llmcompressor-0.15.0/bin/python \
 	LLAMA_CPP_SOURCE=$(PEERS)/converter $(BIN)/python benchmarks/run.py --write $(OPTIONS)
 	$(BIN)/python benchmarks/chart.py

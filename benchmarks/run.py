@@ -1,6 +1,7 @@
 """Run the benchmarks, and print their rows or write them into docs/performance.md. Keep the machine otherwise idle."""
 
 import argparse
+import os
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
@@ -24,6 +25,7 @@ import scale
 import tables
 import tracking
 
+PEERS = ("LLAMA_CPP_BIN", "LLAMA_CPP_SOURCE", "LLMCOMPRESSOR_PYTHON", "MERGEKIT_YAML")  # variables that find them
 SUITES = {
     "exporting": exporting.rows,
     "quantizing": quantizing.rows,
@@ -66,6 +68,10 @@ def main():
     part_or_page.add_argument("--only", default="", help="run the rows whose description contains this")
     part_or_page.add_argument("--write", action="store_true", help="replace each suite's table in the manual")
     options = parser.parse_args()
+    if options.write and (missing := [name for name in PEERS if name not in os.environ]):
+        parser.error(
+            f"the tables would lose peers without {', '.join(missing)}. The manual's method says how to set them"
+        )
     if options.data:
         options.data.mkdir(parents=True, exist_ok=True)
     for suite in options.suite or [name for name in SUITES if name != "scale"]:

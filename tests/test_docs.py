@@ -5,6 +5,7 @@ import re
 import shutil
 from pathlib import Path
 
+import exported_models
 import llama_cpp_programs
 import manual
 import pytest
@@ -59,7 +60,12 @@ def test_the_readme():
     assert (len(names["state_dict"]), warnings) == (39, [])
     assert tiny_models.error_of("served", loaded("base")) < tiny_models.TOLERANCES["fp8"]
     assert tiny_models.error_of("served", with_adapter()) > 2 * tiny_models.TOLERANCES["fp8"]
-    llama_cpp_programs.run("llama-bench", "--model", "model.gguf", "-p", 4, "-n", 0, "-r", 1, "-t", 1)
+    ids, logits = llama_cpp_programs.evaluated(Path("model.gguf").absolute(), exported_models.PROMPT)
+    adapted, plain = (
+        llama_cpp_programs.error(logits, exported_models.output_of(model.float(), ids))
+        for model in (with_adapter(), loaded("base"))
+    )
+    assert adapted < 0.3 < plain
 
 
 @pytest.mark.parametrize("page", ["commands", "comparing", "llama-cpp", "managers", "quantization", "tensors"])
@@ -124,7 +130,10 @@ def test_the_python_guide():
 
 
 def test_training_runs():
-    updates = manual.follow(text_of("docs/training-runs.md"))[0]["updates"]
+    text = text_of("docs/training-runs.md")
+    updates = manual.follow(text)[0]["updates"]
+    (examples,) = [block for language, block in manual.blocks(text) if language == "sh"]
+    assert [manual.printed_by(line).startswith("SUSPECT") for line in examples.splitlines()] == [True, False]
     assert max(filter(updates.get, updates), key=updates.get) == 1500
 
 

@@ -7,6 +7,7 @@ import shutil
 import pytest
 import torch
 from library_models import causal_model, convert, load_causal_model, logits, save_causal_model, with_lora
+from sharded_files import write_dcp
 
 import tensorsmith as ts
 
@@ -124,3 +125,15 @@ def test_layers_that_are_not_all_alike(tmp_path):
     config["layer_types"] = json.loads(re.search("--config 'layer_types=(.*)'", warning)[1])
     assert convert(source, tmp_path / "out", **options, config=config).warnings == ()
     assert len(load_causal_model(tmp_path / "out").model.layers) == 3
+
+
+def test_a_checkpoint_in_the_layout_of_torch_s_tutorial(base, tmp_path):
+    model = load_causal_model(base)
+    state = {f"app.model.{name}": weight for name, weight in model.state_dict().items()}
+    state["app.optim.state.lm_head.weight.exp_avg"] = torch.zeros(4, 4)
+    shutil.copy(base / "config.json", source := write_dcp(tmp_path / "run", state, 1))
+    with pytest.raises(ts.TensorsmithError, match=r"Did you mean 'app\.model'"):
+        convert(source, tmp_path / "refused", root="model")
+    assert any("state of training" in each for each in convert(source, tmp_path / "all", root="app").warnings)
+    assert convert(source, tmp_path / "model", root="app.model").warnings == ()
+    assert torch.equal(logits(load_causal_model(tmp_path / "model")), logits(model))

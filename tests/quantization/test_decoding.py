@@ -244,3 +244,16 @@ def test_an_overflow_while_gptq_is_cast_follows_the_policy(tmp_path):
         weight.astype("float16").copy()
     clamped = weight.astype("float16", overflow="saturate").numpy()
     np.testing.assert_array_equal(clamped, weight.numpy().clip(-65504, 65504).astype(np.float16))
+
+
+def test_memory_when_every_chunk_overflows_on_many_threads(tmp_path, peak_mebibytes):
+    rows, columns = 4096, 14336
+    parts = {
+        "qweight": np.full((columns // 8, rows), -1, np.int32),
+        "qzeros": np.zeros((columns // 128, rows // 8), np.int32),
+        "scales": np.full((columns // 128, rows), 10_000, np.float16),
+        "g_idx": np.random.default_rng(0).permutation(np.arange(columns, dtype=np.int32) // 128),
+    }
+    files.Packed(parts, None, {"quant_method": "gptq", "bits": 4, "group_size": 128}).write(tmp_path / "in")
+    options = "--dequantize", "--dtype", "f16", "--overflow", "saturate", "--threads", 16
+    assert peak_mebibytes("convert", "in", "out/", *options) < 150

@@ -23,10 +23,10 @@ def transcript(block):
 
 
 def printed_by(line):
-    """Both streams, as a terminal shows them. Only a command that looks for something may exit with 1."""
+    """Both streams, as a terminal shows them. The status must be the one that goes with the verdict."""
     done = subprocess.run(["bash", "-c", _COMMAND + line], capture_output=True, text=True, timeout=120)
-    allowed = (0, 1) if line.split()[1] in ("diff", "verify", "track") else (0,)
-    assert done.returncode in allowed, (line, done.stderr)
+    assert done.returncode == done.stdout.startswith(("DIFFERENT:", "FAULTY:", "SUSPECT:")), (line, done.stderr)
+    assert all(each.startswith("warning: ") for each in done.stderr.splitlines()), (line, done.stderr)
     return done.stderr + done.stdout
 
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from tensorsmith.base.scope import Scope
 from tensorsmith.errors import some_of
 from tensorsmith.formats.base import Input
+from tensorsmith.formats.names import is_state_tensor
 from tensorsmith.jobs.destination import Destination
 from tensorsmith.models.config import LAYER_COUNT_KEYS, Config
 from tensorsmith.models.model import Model
@@ -48,7 +49,8 @@ def _about_quantization(model: Model, destination: Destination) -> Iterator[str]
     elif not model.components[0].config.mentions("model_type"):
         yield (
             "the source has no config, so config.json only describes the quantisation. For a model that loads, put "
-            "its config.json in the source's folder and give that folder, or use like= in Python."
+            "its config.json and its tokenizer's files in the source's folder and give that folder, or use like= in "
+            "Python."
         )
 
 
@@ -91,6 +93,16 @@ def _joins_an_adapter(model: Model, folder: Place) -> bool:
     return bool(model.merged_files) or not Input(model.origin.folder / ADAPTER_CONFIG, Scope()).exists
 
 
+def _about_training_state(model: Model) -> Iterator[str]:
+    if model.origin.format == "safetensors" or not model.components[0].config.mentions("model_type"):
+        return
+    if state := [name for name, tensor in model.items() if tensor.ndim and is_state_tensor(name)]:
+        yield (
+            f"the state of training is written as if it were weights: {some_of(state, 1)}. For the model alone, give "
+            f"its whole key to --root, such as app.model, or --exclude the rest. `inspect --depth 2` shows the keys."
+        )
+
+
 def _about_folder(model: Model, destination: Destination) -> Iterator[str]:
     from tensorsmith.models.consistency import disagreements
     from tensorsmith.output.folder import is_in_place
@@ -100,6 +112,7 @@ def _about_folder(model: Model, destination: Destination) -> Iterator[str]:
             f"{destination.path} already has an adapter, which transformers will apply to this model. "
             f"If that isn't meant, delete its {ADAPTER_CONFIG}, or write to another folder."
         )
+    yield from _about_training_state(model)
     emptied = []
     for component in model.components:
         if model.described is None and not component.config.keys_set:

@@ -173,8 +173,7 @@ class Cast(Derived):
 
     @property
     def footprint(self) -> float:
-        skipped = self.inner.dtype.itemsize if self.inner.can_read_as(self.dtype) else 0
-        return self.dtype.itemsize + self.inner.footprint - skipped
+        return self.dtype.itemsize + self.inner.footprint
 
 
 class Rounded(Cast):

@@ -9,7 +9,7 @@ from collections.abc import Hashable, Sequence
 from contextlib import ExitStack
 from functools import lru_cache
 from math import prod
-from typing import Any, NamedTuple, Protocol, cast
+from typing import NamedTuple, Protocol
 
 from tensorsmith.base.layout import Layout, Shape, boxes_of_range
 from tensorsmith.base.units import MIB
@@ -143,14 +143,11 @@ class Computed(ArraySource):
         row = prod(self.shape[1:])
         return self._tiles_around((start // row, *[0] * len(self.shape[1:])), ((stop - start) // row, *self.shape[1:]))
 
-    def can_read_as(self, dtype: DType) -> bool:
-        """A kernel that can fill 16-bit floats has a method `into`, which says whether they all fit."""
-        return dtype.name in ("float16", "bfloat16") and hasattr(self.computation.kernel, "into")
-
     def read_cast(self, start: int, count: int, dtype: DType, out: memoryview) -> bool:
-        if not self.can_read_as(dtype):
+        """A kernel that can fill 16-bit floats has a method `into`, which says whether they all fit."""
+        into = getattr(self.computation.kernel, "into", None)
+        if into is None or dtype.name not in ("float16", "bfloat16"):
             return False
-        into = cast(Any, self.computation.kernel).into
         for corner, extent in boxes_of_range(self.shape, start, start + count):
             tiles, nbytes = self._tiles_around(corner, extent), dtype.nbytes(prod(extent))
             if self.computation.boxes(tiles)[0][1] != extent:

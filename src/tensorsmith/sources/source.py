@@ -81,10 +81,6 @@ class Source(ABC):
         for box, part in self._boxes(layout, start, stop, out):
             self.gather(box, part)
 
-    def can_read_as(self, dtype: DType) -> bool:
-        """Whether it has a `read_cast` for this dtype."""
-        return False
-
     def read_cast(self, start: int, count: int, dtype: DType, out: memoryview) -> bool:
         """A shortcut for a Cast around it. False if there is none or a value overflows: the Cast then does it all."""
         return False

@@ -25,16 +25,23 @@ def subtree(model: Model, *, root: str | None) -> Model:
     cut = len(name) + 1
     tensors = [(key[cut:], tensor) for key, tensor in model.items() if key.startswith(roots)]
     if not tensors:
-        choices = list(dict.fromkeys(key.partition(".")[0] for key in model if "." in key))
-        hint = f" The roots are {some_of(choices, 12)}." if choices else ""
-        if model and not any("." in key or "/" in key for key in model):
-            hint = f" The names have no prefix, so leave the root out: {some_of(list(model))}."
-        raise ArgumentError(f"{model.where}no tensor is under the root {root!r}.{hint}")
+        raise ArgumentError(f"{model.where}no tensor is under the root {root!r}.{_root_hint(model, name)}")
     metadata = model.metadata
     if model.origin.metadata_in_tree:
         metadata = {key[cut:]: value for key, value in metadata.items() if key.startswith(roots)}
     notes = _outside(root, len(model) - len(tensors), len(model.metadata) - len(metadata))
     return model.restructured(tensors, metadata, notes=notes)
+
+
+def _root_hint(model: Model, root: str) -> str:
+    if model and not any("." in name or "/" in name for name in model):
+        return f" The names have no prefix, so leave the root out: {some_of(list(model))}."
+    roots = list(dict.fromkeys(name.partition(".")[0] for name in model if "." in name))
+    hint = f" The roots are {some_of(roots, 12)}." if roots else ""
+    # PyTorch's own tutorial saves the model one level down, as `app.model`.
+    deeper = (f"{each}.{root}" for each in roots[:12])
+    found = next((each for each in deeper if any(name.startswith(f"{each}.") for name in model)), None)
+    return f"{hint} Did you mean {found!r}?" if found else hint
 
 
 def _outside(root: str, tensors: int, values: int) -> list[str]:

@@ -117,7 +117,7 @@ class Choice:
         smaller = DTYPES[FALLBACKS.get(asked.name, asked.name)]
         if width % smaller.block_size == 0:
             why = "whose rows are no multiple of 256, and get blocks of 32 instead"
-            self._spared["the intended type of", why].append(name)
+            self._spared["the blocks of 256 for", why].append(name)
             return smaller
         plain = self._dtype or DTYPES["float16"]
         self._spared["the quantising of", f"whose rows are no multiple of 32, and are in {plain}"].append(name)
