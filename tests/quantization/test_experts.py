@@ -98,8 +98,7 @@ def test_llama4_from_one_scheme_to_another_and_to_none(tmp_path, kept):
 
 def test_a_decoded_gpt_oss_is_a_plain_model(tmp_path):
     """transformers' own decoder gives the weights that the random codes mean."""
-    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
-
+    convert_moe_packed_tensors = pytest.importorskip("transformers.integrations.mxfp4").convert_moe_packed_tensors
     original = saved("gpt-oss", tmp_path / "source")
     tensors = original.state_dict()
     for name in [name for name in tensors if re.search(r"experts\.\w+_proj$", name)]:

@@ -93,8 +93,7 @@ def metaspace(scheme, split=False):
 
 def sentencepiece(normalizer=LEGACY, pre_tokenizer=None):
     """The content of the tokenizer.json that transformers makes from `sentencepiece_model`."""
-    from transformers.tokenization_utils_base import generate_merges
-
+    generate_merges = pytest.importorskip("transformers.tokenization_utils_base").generate_merges
     processor = pytest.importorskip("sentencepiece").SentencePieceProcessor(model_proto=sentencepiece_model())
     ids = {processor.id_to_piece(id): id for id in range(len(processor))}
     merges = generate_merges(ids, {piece: processor.get_score(id) for piece, id in ids.items()})
