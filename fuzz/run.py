@@ -12,14 +12,16 @@ import sys
 import tempfile
 import traceback
 from importlib import import_module
+from importlib.machinery import PathFinder
 from pathlib import Path
 
 import atheris
 from mutations import with_one_change
 
-PACKAGES = [f"tensorsmith.{name}" for name in ("formats", "storage", "models", "quantization", "transforms")]
+# Ahead of an editable install's finder, whose modules atheris can't instrument. It would then fuzz without coverage.
+sys.meta_path.insert(0, PathFinder)
 
-with atheris.instrument_imports(include=[*PACKAGES, "tensorsmith.core.nesting"]):
+with atheris.instrument_imports(include=["tensorsmith"]):
     for package in ("formats", "models", "quantization", "transforms"):
         path = import_module(f"tensorsmith.{package}").__path__
         for module in pkgutil.walk_packages(path, f"tensorsmith.{package}."):
