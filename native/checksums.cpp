@@ -61,6 +61,39 @@ void report_blocks(const tensorsmith::Kernels& kernels, Bytes& output) {
   }
 }
 
+// `input` holds only finite floats.
+void report_decoders(const tensorsmith::Kernels& kernels, const Bytes& input, Bytes& output) {
+  using tensorsmith::FieldOrder;
+  using tensorsmith::Operation;
+  constexpr size_t kInputs = 160, kOutputs = 35;  // whole tiles, and parts of them
+  std::vector<uint32_t> groups(kInputs);
+  for (size_t i = 0; i < kInputs; ++i) groups[i] = i % 5;
+  for (int bits = 1; bits <= 8; ++bits) {
+    kernels.unpack(input.data(), output.data(), 3001, bits, FieldOrder::kLowFirst);
+    report("unpack", "", "", output.data(), output.size());
+    const uint8_t *scales = input.data() + 64, *zeros = input.data() + 128;
+    kernels.decode_columns({input.data(), kInputs, kOutputs, size_t(bits), kOutputs, groups.data(), scales, zeros}, output.data());
+    report("decode_columns", "", "", output.data(), output.size());
+  }
+  for (const FieldOrder order : {FieldOrder::kHighFirst, FieldOrder::kEvensFirst}) {
+    kernels.unpack(input.data(), output.data(), 3000, 4, order);
+    report("unpack", "", "", output.data(), output.size());
+  }
+  std::vector<float> table(256);
+  std::vector<double> factors(256);
+  for (int i = 0; i < 256; ++i) table[i] = factors[i] = (i + 1) / 7.0;
+  for (const size_t entries : {16, 256}) {
+    kernels.look_up(input.data(), table.data(), entries, output.data(), 3001);
+    report("look_up", "", "", output.data(), output.size());
+  }
+  const tensorsmith::ScaledAxis axes[] = {{2, 1, 0}, {5, 2, 1}, {300, 32, 7}};
+  const auto* scales = reinterpret_cast<const uint8_t*>(factors.data());
+  for (const Operation operation : {Operation::kMultiply, Operation::kDivide, Operation::kAdd}) {
+    kernels.scale(output.data(), axes, scales, operation == Operation::kMultiply ? scales + 8 : nullptr, operation);
+    report("scale", "", "", output.data(), output.size());
+  }
+}
+
 void report_masks(const tensorsmith::Kernels& kernels, Bytes& output) {
   kernels.uniform(12345, 678, output.data(), 3001);
   report("uniform", "", "", output.data(), output.size());
@@ -96,10 +129,7 @@ int main() {
     const auto update = kernels.follow(from, input.data(), from, input.data() + type.block_bytes, kCount / 2);
     report("follow", type.name, "", &update, sizeof update);
   }
-  for (int bits = 1; bits <= 8; ++bits) {
-    kernels.unpack(input.data(), output.data(), kCount - 3, bits, tensorsmith::FieldOrder::kLowFirst);
-    report("unpack", "", "", output.data(), output.size());
-  }
+  report_decoders(kernels, input, output);
   for (int type = 0; type < kernels.type_count; ++type) {
     const char* name = kernels.types[type].name;
     if (strcmp(name, "float16") && strcmp(name, "bfloat16") && strcmp(name, "float32")) continue;
@@ -109,6 +139,8 @@ int main() {
       report("quantize", name, "", output.data(), output.size());
       report("error", name, "", &error, 2 * sizeof(double));
     }
+    const double largest = kernels.largest_magnitude(type, input.data(), 3001);
+    report("largest_magnitude", name, "", &largest, sizeof largest);
     for (const bool is_double : {false, true}) report_arithmetic(kernels, input, output, type, is_double);
   }
   report_blocks(kernels, output);
