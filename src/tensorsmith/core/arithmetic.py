@@ -125,6 +125,7 @@ def _matrix_product(left: View, right: View, dtype: DType) -> View:
         )
     for factor in (left, right):
         _refuse_unwieldy(factor)
-    rows, left = (slice(None), left) if left.ndim == 2 else (0, left[None])
-    columns, right = (slice(None), right) if right.ndim == 2 else (0, right[:, None])
-    return held_if_vector(product(left, right, dtype))[rows, columns]
+    index = tuple(0 if factor.ndim == 1 else slice(None) for factor in (left, right))
+    left = left[None] if left.ndim == 1 else left
+    right = right[:, None] if right.ndim == 1 else right
+    return held_if_vector(product(left, right, dtype))[index]

@@ -48,7 +48,9 @@ def nested_values(tensor: View) -> Any:
 
 
 def serialize(tensor: View) -> dict[str, Any]:
-    tensor, values = widened(tensor) if tensor.dtype.kind == "quantized" else tensor, flat_values(tensor)
+    values = flat_values(tensor)
+    if tensor.dtype.kind == "quantized":
+        tensor = widened(tensor)
     if tensor.dtype.kind == "complex":
         values = [[value.real, value.imag] for value in values]
     return {"value": values, "shape": list(tensor.shape), "dtype": tensor.dtype.name}

@@ -34,6 +34,11 @@ def configured_blocks(context: Context) -> tuple[Shape, ...]:
         return ()
 
 
+def _has_even_blocks(length: int, count: int) -> bool:
+    """Whether `count` blocks fill the axis exactly, with a size that is a power of two."""
+    return count > 0 and length % count == 0 and (length // count).bit_count() == 1
+
+
 @lru_cache(maxsize=256)  # a model has few shapes
 def blocks_of(shape: Shape, grid: Shape, configured: tuple[Shape, ...]) -> Shape:
     """For scales of the shape `grid`. With ragged edges the shapes alone can't tell, so the config must."""
@@ -51,9 +56,8 @@ def blocks_of(shape: Shape, grid: Shape, configured: tuple[Shape, ...]) -> Shape
             blocks = (*[1] * len(shape), *size)[-len(shape) :]
             if 0 not in blocks and tuple(-(-length // n) for length, n in zip(shape, blocks, strict=True)) == padded:
                 return blocks
-        is_plain = [count in (1, length) for length, count in axes]
-        is_even = [count > 0 and length % count == 0 and (length // count).bit_count() == 1 for length, count in axes]
-        if all(is_plain) or (not configured and all(map(max, is_plain, is_even))):
+        blocked = [(length, count) for length, count in axes if count not in (1, length)]
+        if not blocked or (not configured and all(_has_even_blocks(*axis) for axis in blocked)):
             return tuple(length // max(count, 1) for length, count in axes)
     source = "any sure block size without config.json"
     if configured:

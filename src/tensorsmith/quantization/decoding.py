@@ -82,7 +82,8 @@ def decoded(tensors: Mapping[str, Tensor]) -> Decoded:
             result = results.setdefault(name, _without_parts(tensor))
             is_changed |= result is not tensor
             continue
-        is_changed, scheme, stem = True, part.scheme, name.removesuffix(part.suffix)
+        is_changed = True
+        scheme, stem = part.scheme, name.removesuffix(part.suffix)
         if scheme.decode is None or part.suffix in ACTIVATION_SCALES:
             dropped.append(name)
         elif part.suffix == scheme.suffixes[0]:
@@ -95,6 +96,9 @@ def decoded(tensors: Mapping[str, Tensor]) -> Decoded:
             )
             results[name] = Tensor(_failure(problem).source, tensor.layout, name)
     unscaled = [name for name, tensor in results.items() if tensor.source.dtype.name in fp8.DTYPE_NAMES and tensor.size]
-    notes = [f"the decoding of {some_of(unscaled)}, for which no scales were found"] if unscaled else []
-    notes += [f"{some_of(dropped)}, which only a quantised model uses"] if dropped else []
+    notes = []
+    if unscaled:
+        notes.append(f"the decoding of {some_of(unscaled)}, for which no scales were found")
+    if dropped:
+        notes.append(f"{some_of(dropped)}, which only a quantised model uses")
     return Decoded(results, notes, is_changed)

@@ -146,8 +146,12 @@ def _largest_magnitude(weight: View, chunk: memoryview) -> float:
 def _global_scale(weights: Sequence[View], team: Team) -> bytes:
     """In the weights' dtype, as compressed-tensors has it, unless that overflows, as float16 often does."""
     largest = max(max(team.scan([weight], partial(_largest_magnitude, weight))) for weight in weights)
-    scales = (_rounded(_LARGEST_NVFP4 * _rounded(1 / largest, each), each) for each in (weights[0].dtype, _FLOAT32))
-    return struct.pack("<f", next(filter(math.isfinite, scales), 1) if largest else 1)
+    if largest:
+        for dtype in (weights[0].dtype, _FLOAT32):
+            scale = _rounded(_LARGEST_NVFP4 * _rounded(1 / largest, dtype), dtype)
+            if math.isfinite(scale):
+                return struct.pack("<f", scale)
+    return struct.pack("<f", 1)
 
 
 def global_scale(weights: Sequence[View]) -> View:
@@ -162,7 +166,8 @@ def encoded(weight: View, encoding: Encoding, global_scale: View | None) -> dict
     dtype = DTYPES[encoding.codes_dtype]
     per_word = 8 * dtype.block_bytes // encoding.bits
     operands = [Operand(weight, block)]
-    operands += [] if global_scale is None else [Operand(global_scale[None], (ALL, ALL))]
+    if global_scale is not None:
+        operands.append(Operand(global_scale[None], (ALL, ALL)))
     scale_dtype = DTYPES[encoding.scale_dtype] if encoding.scale_dtype else weight.dtype
     codes, scales = computed(
         _Quantize(encoding.code, weight.dtype, block, weight.name),

@@ -106,7 +106,9 @@ def matches(names: Sequence[str], narrow: set[str], context: Context, *, is_know
     for name in names:
         if name.rpartition(".")[2] == _COMFY_MARKER:
             yield name.removesuffix(_COMFY_MARKER), Scheme("ComfyUI's marker", (_COMFY_MARKER,), None)
-    for stem, suffixes in _modules(names).items() if narrow or context.settings else ():
+    if not (narrow or context.settings):
+        return
+    for stem, suffixes in _modules(names).items():
         remaining = [suffix for suffix in suffixes if suffix not in ("bias", _COMFY_MARKER)]
         candidates = [suffix for suffix in remaining if stem + suffix in narrow]
         for codes in sorted(candidates, key=lambda suffix: -context.tensors[stem + suffix].nbytes):
@@ -114,6 +116,6 @@ def matches(names: Sequence[str], narrow: set[str], context: Context, *, is_know
             if codes in remaining and (scheme := _around_codes(stem, codes, others, context, is_known)):
                 remaining = [suffix for suffix in remaining if suffix not in scheme.suffixes]
                 yield stem, scheme
-        for suffix in remaining if context.settings else ():
-            if scheme := _alone(stem, suffix, context):
+        for suffix in remaining:
+            if context.settings and (scheme := _alone(stem, suffix, context)):
                 yield stem, scheme

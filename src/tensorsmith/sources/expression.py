@@ -230,7 +230,9 @@ def _assembled(values: Sequence[_Value]) -> bytes:
     """A register is used again once its value is dead, so that they all stay in the first-level cache."""
     last_uses = {operand: number for number, value in enumerate(values) for operand in value.operands}
     registers: dict[int, int] = {}
-    free, fresh, steps = list[int](), count(), list[bytes]()
+    free: list[int] = []
+    fresh = count()
+    steps = []
     for number, (opcode, operands, detail) in enumerate(values):
         arguments = [detail] if opcode is Opcode.LOAD else [registers[operand] for operand in operands]
         free += [registers[operand] for operand in dict.fromkeys(operands) if last_uses[operand] == number]

@@ -22,9 +22,10 @@ _SHORTEST_PARTITIONED = 17
 
 
 def _median(keys: Sequence[float], a: int, b: int, c: int) -> int:
-    if keys[a] > keys[b]:
-        return b if keys[b] > keys[c] else c if keys[a] > keys[c] else a
-    return a if keys[a] > keys[c] else c if keys[b] > keys[c] else b
+    high, low = (a, b) if keys[a] > keys[b] else (b, a)
+    if keys[low] > keys[c]:
+        return low
+    return c if keys[high] > keys[c] else high
 
 
 def _partition(keys: list[float], positions: list[int], start: int, stop: int) -> int:

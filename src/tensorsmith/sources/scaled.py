@@ -124,8 +124,9 @@ class _Scaled(ArraySource):
                 self._read_operands(batch, factor, block_counts, _FLOAT64, place)
             values_at = factors_at = 0
             for geometry in geometries:
-                values = slice(values_at, values_at := values_at + _FLOAT32.block_bytes * geometry.size)
-                own = slice(factors_at, factors_at := factors_at + _FLOAT64.block_bytes * geometry.block_count)
+                values = slice(values_at, values_at + _FLOAT32.block_bytes * geometry.size)
+                own = slice(factors_at, factors_at + _FLOAT64.block_bytes * geometry.block_count)
+                values_at, factors_at = values.stop, own.stop
                 operation, shape, blocks = geometry[:3]
                 kernels.scale(out[values], shape, blocks, _ORIGIN, scales[own], zeros[own], operation)
 

@@ -28,7 +28,7 @@ def _chunk_length(tensors: Sequence[View]) -> int:
     budget = min(_MOST_CHUNK_BYTES, max(tensor.source.chunk_bytes(tensor.layout) for tensor in tensors))
     most = max(1, int(budget / sum(tensor.source.footprint for tensor in tensors)))
     row = max((1, *tensors[0].shape[-1:]))
-    return most - most % row or most
+    return most if most < row else most - most % row
 
 
 class Team:

@@ -59,8 +59,11 @@ def users_of(tensors: Iterable[tuple[str, View]]) -> Users:
 
 def shared_among(groups: Sequence[Iterable[tuple[str, View]]]) -> Mapping[Checked, list[str]]:
     """The storages that several groups read, as the shards of a model do when it was one flat buffer."""
-    users, shared = Users(), set[Checked]()
-    for group in groups if len(groups) > 1 else ():
+    if len(groups) < 2:
+        return {}
+    users = Users()
+    shared: set[Checked] = set()
+    for group in groups:
         for checked, names in users_of(group).items():
             if checked in users:
                 shared.add(checked)

@@ -76,7 +76,7 @@ def _chunk_length(item: Operands, budget: int) -> int:
     """Elements in a chunk: whole rows where they fit, and always whole blocks."""
     most = max(1, int(budget / sum(tensor.source.footprint for tensor in item)))
     if budget < WIDE_CHUNK_BYTES:  # so that two threads seldom fault in the same huge page, each zeroing one
-        most = 1 << most.bit_length() - 1
+        most = 1 << (most.bit_length() - 1)
     unit = 1
     for length in reversed(item[0].shape):
         if unit * length > most:
@@ -93,10 +93,9 @@ def _stretches(number: int, item: Operands, nbytes: int, in_order: bool) -> Iter
     if nbytes > CHUNK_BYTES:
         budget = max(tensor.source.chunk_bytes(tensor.layout) for tensor in item)
         step = _chunk_length(item, budget)
-        is_wide = budget >= WIDE_CHUNK_BYTES and nbytes > WIDE_CHUNK_BYTES // 8
-        is_wide |= (
-            nbytes * min(step, size) // size > 4 * CHUNK_BYTES + budget
-        )  # a granule may be far larger than was asked for
+        chunk_bytes = nbytes * min(step, size) // size  # a granule may make this far more than the budget
+        asks_for_wide = budget >= WIDE_CHUNK_BYTES and nbytes > WIDE_CHUNK_BYTES // 8
+        is_wide = asks_for_wide or chunk_bytes > 4 * CHUNK_BYTES + budget
         if not (in_order or streams):
             length = step * min(_CHUNKS_IN_A_TASK, max(1, WIDE_CHUNK_BYTES // budget))
     for start in range(0, size, length):

@@ -92,7 +92,7 @@ def _decode_packed(weight: Quantized) -> View:
 
 def _zero_points(weight: Quantized, scales: View, bits: int) -> View:
     """They are packed down the columns, unless there is one for the whole tensor or the file is an old one."""
-    zeros, half = weight.optional("weight_zero_point", "zero points"), floats(1 << bits - 1)
+    zeros, half = weight.optional("weight_zero_point", "zero points"), floats(2 ** (bits - 1))
     if zeros is None:
         return half[0].broadcast_to(scales.shape)
     if zeros.dtype.name != "int32":

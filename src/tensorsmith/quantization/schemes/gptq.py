@@ -29,16 +29,23 @@ class _Settings(NamedTuple):
     has_lowered_zeros: bool = False
 
 
+def _layout(context: Context) -> str:
+    """The config's name for the order of the codes. Each writer has its own key."""
+    settings = context.settings
+    if settings.get("is_marlin_format"):
+        return "marlin"
+    layout = settings.get("checkpoint_format") or settings.get("format") or ""
+    if context.method == "awq" or "w_bit" in settings:
+        layout = settings.get("version") or layout
+    return str(layout).lower()
+
+
 def match(stem: str, leaf: str, tensor: Tensor, context: Context) -> Match | None:
     if leaf != "qweight":
         return None
     suffixes = (leaf, *context.present(stem, ("qzeros", "scales", "g_idx", "scaled_zeros", "wf")))
-    settings, method = context.settings, context.method
+    settings, method, layout = context.settings, context.method, context.once(_layout)
     scales, zeros = context.tensors.get(f"{stem}scales"), context.tensors.get(f"{stem}qzeros")
-    layout = str(settings.get("checkpoint_format") or settings.get("format") or "")
-    if method == "awq" or "w_bit" in settings:
-        layout = str(settings.get("version") or layout)
-    layout = "marlin" if settings.get("is_marlin_format") else layout.lower()
     label = method or "GPTQ or AWQ"
     if layout not in ("", "gptq", "gptq_v2", "gemm"):
         return stem, undecodable(f"{label}'s {layout} layout", suffixes)
@@ -68,7 +75,7 @@ class _AddOne(NamedTuple):
         nbytes = len(outputs[0])
         stored, all_ones = int.from_bytes(operands[0], "little"), (1 << 8 * nbytes) - 1
         ones = all_ones // ((1 << self.bits) - 1)  # the lowest bit of each field
-        tops = all_ones // ((1 << carry_limit) - 1) << carry_limit - 1  # where a carry must stop
+        tops = (all_ones // ((1 << carry_limit) - 1)) << (carry_limit - 1)  # where a carry must stop
         outputs[0][:] = (((stored & ~tops) + ones) ^ (stored & tops)).to_bytes(nbytes, "little")
 
 

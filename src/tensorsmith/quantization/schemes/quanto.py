@@ -55,13 +55,13 @@ def match(stem: str, leaf: str, tensor: Tensor, context: Context) -> Match | Non
 def _shape_from_outside(stem: str, size: int, context: Context) -> Shape | None:
     if re.search(_CONVOLUTION, ".".join(stem.split(".")[-3:])):
         return None
-    axis, length = _HIDDEN_AXES.get(stem.removesuffix(".").rpartition(".")[2]), None
+    axis = _HIDDEN_AXES.get(stem.removesuffix(".").rpartition(".")[2])
+    length: object
     if (bias := context.tensors.get(f"{stem}bias")) is not None:
         axis, length = 0, bias.size
-    elif (
-        len(widths := [each["hidden_size"] for _, each in sections(dict(context.config)) if "hidden_size" in each]) == 1
-    ):
-        length = widths[0]
+    else:
+        widths = [section["hidden_size"] for _, section in sections(dict(context.config)) if "hidden_size" in section]
+        length = widths[0] if len(widths) == 1 else None
     if axis is None or not isinstance(length, int) or length <= 0 or size % length:
         return None
     return (size // length, length) if axis else (length, size // length)

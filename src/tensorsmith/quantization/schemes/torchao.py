@@ -108,7 +108,8 @@ def _block_for(values: View, factors: View) -> Shape:
 
 def _decode_nf4(weight: Quantized) -> View:
     """Its scales are int8, around their mean."""
-    shape, scale_codes, factors = _shape_of_nf4(weight), weight.part(_NF4[1]), weight.part(_NF4[2])
+    shape = _shape_of_nf4(weight)
+    scale_codes, factors = weight.part(".quantized_scalers"), weight.part(".quantization_factor")
     centred = divided(scale_codes, _block_for(scale_codes, factors), factors)
     scales = shifted(centred, centred.shape, weight.part(".scaler_mean"))
     values = looked_up(unpacked(weight.codes, 4, prod(shape), "high first"), weight.part(".nf4"), 4)
