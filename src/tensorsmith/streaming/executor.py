@@ -19,6 +19,7 @@ from tensorsmith.sources.holdings import holdings
 from tensorsmith.sources.source import CHUNK_BYTES
 from tensorsmith.sources.stored import network_under
 from tensorsmith.storage import system
+from tensorsmith.storage.base import Network
 from tensorsmith.storage.spool import spooling
 from tensorsmith.storage.waiting import Crew, join
 from tensorsmith.streaming.chunking import Batch, Operands, Stretch, Task, tasks_of
@@ -74,10 +75,9 @@ class Executor:
         Of several errors, the earliest is raised.
         """
         ends = (*items[0], *items[-1]) if items else ()
-        networks = [network_under(tensor.source) for tensor in ends]
-        requests = min((network.requests for network in networks if network), default=0)
-        threads = _requests_for(items, requests) if requests and self._is_default else self.threads
-        tasks = tasks_of(items, in_order, is_waiting=bool(requests), may_reorder=not on_one_thread)
+        networks = [network for tensor in ends if (network := network_under(tensor.source))]
+        threads = _requests_for(items, networks) if networks and self._is_default else self.threads
+        tasks = tasks_of(items, in_order, is_waiting=bool(networks), may_reorder=not on_one_thread)
         with self._counting(items) as advance, keeping_large_buffers():
             return _Run(items, tasks, work, batch_work, merge, advance).finish(1 if on_one_thread else threads)
 
@@ -100,10 +100,12 @@ class Executor:
                 self._progress(self._done, self._total)
 
 
-def _requests_for(items: Sequence[Operands], allowed: int) -> int:
+def _requests_for(items: Sequence[Operands], networks: Sequence[Network]) -> int:
     """More threads than cores help only to wait, and each keeps the buffers of a chunk."""
+    allowed = min(network.requests for network in networks)
+    allowed_for = max(CHUNK_BYTES, *(network.chunk_bytes for network in networks))  # bytes in a chunk
     tensors = (tensor for item in items for tensor in item)
-    has_large_chunks = any(tensor.source.chunk_bytes(tensor.layout) > CHUNK_BYTES for tensor in tensors)
+    has_large_chunks = any(tensor.source.chunk_bytes(tensor.layout) > allowed_for for tensor in tensors)
     return min(allowed, _MOST_REQUESTS_FOR_LARGE_CHUNKS) if has_large_chunks else allowed
 
 

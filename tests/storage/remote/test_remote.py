@@ -12,6 +12,7 @@ import socketserver
 import ssl
 import subprocess
 import sys
+import threading
 import time
 import zipfile
 from contextlib import ExitStack
@@ -28,6 +29,7 @@ from oracles import assert_holds, assert_same
 from web_server import Handler, serving
 
 import tensorsmith as ts
+from tensorsmith.streaming.executor import Executor
 
 STATE = {f"layers.{n}.weight": torch.randn(700, 1000) for n in range(4)} | {"bias": torch.randn(5)}
 
@@ -45,6 +47,22 @@ def test_listing_and_taking_one_tensor_fetch_little(server):
         assert_same(checkpoint["layers.2.weight"], STATE["layers.2.weight"])
         assert sum(server.sent) < STATE["layers.2.weight"].nbytes + 2**18
         assert_same(checkpoint["layers.1.weight"][::20, 5:9].T, STATE["layers.1.weight"][::20, 5:9].T)
+
+
+@pytest.mark.parametrize(("step", "expected"), [(lambda tensor: tensor, 22), (lambda tensor: tensor * 2, 10)])
+def test_requests_run_at_once_and_fewer_for_computed_tensors(server, step, expected):
+    ts.generate(server.folder / "many.safetensors", [f"w{n}=1024x1024" for n in range(24)], dtype="float32")
+    threads, all_started = set(), threading.Event()
+
+    def work(item, start, stop):
+        threads.add(threading.current_thread())
+        if len(threads) >= expected:
+            all_started.set()
+        assert all_started.wait(20)
+
+    with ts.open(f"{server.url}/many.safetensors") as model:
+        Executor().run([(step(tensor),) for tensor in model.values()], work)
+    assert len(threads) == expected
 
 
 def test_listing_a_zip_takes_no_request_for_each_tensor(server):
