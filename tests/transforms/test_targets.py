@@ -269,6 +269,7 @@ def test_what_llama_cpp_would_not_pool_alike_is_refused(further, settings, messa
     ("name", "changes", "message"),
     [
         ("llama", {"model_type": "falcon"}, "'falcon' is not mapped"),
+        ("llama", {"model_type": None}, "has no model_type"),
         ("llama", {"hidden_act": "gelu"}, 'hidden_act="gelu"'),
         ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2}}, '"dynamic"'),
         ("llama", {"rope_parameters": {"rope_type": "yarn", "factor": 2, "beta_fast": 8}}, "beta_fast=8"),

@@ -30,7 +30,9 @@ _TEXT_MODELS = {"gemma3": "gemma3_text"}  # of those that see images too
 
 def from_config(config: Section, *, has_positions: bool = True) -> tuple[Architecture, Translation]:
     """With both sides filled in. An adapter needs no settings of positions, as its base's file has them."""
-    model_type, section = str(config.get("model_type")), ""
+    if not config.get("model_type"):
+        raise ArgumentError("its config has no model_type to name the architecture. Use the base model's config.json.")
+    model_type, section = str(config["model_type"]), ""
     if model_type in _TEXT_MODELS and isinstance(text := config.get("text_config"), dict):
         outer = {key: value for key, value in config.items() if key.endswith(("_token_id", "tie_word_embeddings"))}
         model_type, config, section = _TEXT_MODELS[model_type], text | outer, "text_config."
