@@ -1,5 +1,6 @@
 """One of four processes that save sharded checkpoints with torch: `write_shards.py FOLDER RANK`."""
 
+import copy
 import os
 import sys
 from pathlib import Path
@@ -12,10 +13,18 @@ from torch.distributed.checkpoint.filesystem import SerializationFormat
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor._dtensor_spec import ShardOrderEntry
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.distributed.tensor.placement_types import _StridedShard
 
 WORLD = 4
+
+
+def with_shard_order(tensor, mesh_axes):
+    tensor = tensor.clone()
+    tensor._spec = copy.copy(tensor._spec)
+    tensor._spec.shard_order = (ShardOrderEntry(tensor_dim=0, mesh_dims=mesh_axes),)
+    return tensor
 
 
 def model():
@@ -69,6 +78,8 @@ def main(folder, rank):
     states["loose"]["strided"] = strided
     for name, state in states.items():
         save_ranks(f"ranks-{name}", state)
+    for name, tensor in (("restated", states["tp"]["up.weight"]), ("reordered", states["loose"]["twice"])):
+        save_ranks(f"ranks-{name}", {"up.weight": with_shard_order(tensor, (1, 0))})
     save_ranks("ranks-nested", {"model": states["fsdp"], "groups": [{"betas": (0.9, 0.99)}]})
 
     state = {"model": states["tp"]}

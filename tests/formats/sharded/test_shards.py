@@ -251,6 +251,12 @@ def test_rank_files(saved, whole, name):
     assert ts.inspect(saved / f"ranks-{name}")["ties"] == ([] if name == "loose" else [["embed.weight", "head.weight"]])
 
 
+def test_a_shard_order_may_only_restate_a_strided_placement(saved, whole):
+    """torch 2.10 saves FSDP2 over tensor parallelism that way."""
+    assert_holds(saved / "ranks-restated", {"up.weight": whole["model"]["up.weight"]})
+    refuses(saved / "ranks-reordered", "shard order")
+
+
 def test_a_replica_stands_in_for_a_missing_rank(copy, whole):
     folder = copy("ranks-hsdp")
     (folder / "model_world_size_4_rank_1.pt").unlink()

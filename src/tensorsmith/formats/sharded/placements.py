@@ -51,11 +51,14 @@ def _position(mesh: dict[str, Any], rank: int, rebuilder: Rebuilder) -> tuple[Sh
 
 
 def _refusal(spec: dict[str, Any]) -> str | None:
-    for kind in map(class_name, spec["placements"]):
+    kinds = list(map(class_name, spec["placements"]))
+    for kind in kinds:
         if "Partial" in kind:
             return "its placement is Partial: the ranks hold values that are not yet reduced. Redistribute it first"
         if kind not in ("Replicate", "Shard", "_StridedShard"):
             return f"its placement {kind} is unknown. Save it with torch.distributed.checkpoint"
+    if "_StridedShard" in kinds:  # which gives the order itself. torch 2.10 restates that as a shard order
+        return None
     orders = (entry.arguments[1] for entry in spec.get("shard_order") or ())
     if any(list(axes) != sorted(axes) for axes in orders):
         return "its shard order is not that of the mesh. Save it with torch.distributed.checkpoint"
