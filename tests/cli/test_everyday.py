@@ -101,7 +101,7 @@ def test_diff_shows_the_column_that_it_is_sorted_by(cli, tmp_path):
         ("convert a b.pt --overwrite", "'--force'"),
         ("convert a b.pt --shard-size 1GB", "'--max-shard-size'"),
         ("convert a b.pt --tree", "--tree. See"),
-        ("convert a b.pt --device cpu", "cpu. See"),
+        ("convert a b.pt --device=cpu", "--device=cpu. See"),
         ("convert a b.pt --dtype int4", "--quantize"),
         ("convert a b.pt --dtype Q4_K_M", "--quantize"),
         ("convert a b.pt --dtype flaot16", "'float16'"),

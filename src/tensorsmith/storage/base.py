@@ -7,12 +7,16 @@ from abc import ABC, abstractmethod
 from collections.abc import Hashable, Sequence
 from typing import TYPE_CHECKING, NamedTuple, Self
 
+from tensorsmith.base.units import KIB
 from tensorsmith.errors import ClosedError, FormatError
 from tensorsmith.storage.spans import read_in_spans
 from tensorsmith.storage.waiting import wait
 
 if TYPE_CHECKING:
     from _typeshed import WriteableBuffer
+
+# Python 3.14's default is 128 KiB. After reading that far ahead in a stream, going back means decoding again.
+_READ_AHEAD_BYTES = 8 * KIB
 
 
 class Network(NamedTuple):
@@ -100,7 +104,7 @@ class Storage(ABC):
 
     def as_file(self) -> io.BufferedReader:
         """A file object with a position of its own, for libraries that want one."""
-        return io.BufferedReader(_Cursor(self))
+        return io.BufferedReader(_Cursor(self), _READ_AHEAD_BYTES)
 
 
 def closed_error(path: str) -> ClosedError:
