@@ -78,7 +78,9 @@ def main(folder, rank):
     states["loose"]["strided"] = strided
     for name, state in states.items():
         save_ranks(f"ranks-{name}", state)
-    for name, tensor in (("restated", states["tp"]["up.weight"]), ("reordered", states["loose"]["twice"])):
+    misstrided = distribute_tensor(torch.zeros(12, 2), grid, [_StridedShard(0, split_factor=3), Shard(0)])
+    ordered = {"restated": states["tp"]["up.weight"], "reordered": states["loose"]["twice"], "misstrided": misstrided}
+    for name, tensor in ordered.items():
         save_ranks(f"ranks-{name}", {"up.weight": with_shard_order(tensor, (1, 0))})
     save_ranks("ranks-nested", {"model": states["fsdp"], "groups": [{"betas": (0.9, 0.99)}]})
 

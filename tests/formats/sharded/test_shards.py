@@ -255,6 +255,7 @@ def test_a_shard_order_may_only_restate_a_strided_placement(saved, whole):
     """torch 2.10 saves FSDP2 over tensor parallelism that way."""
     assert_holds(saved / "ranks-restated", {"up.weight": whole["model"]["up.weight"]})
     refuses(saved / "ranks-reordered", "shard order")
+    refuses(saved / "ranks-misstrided", "shard order")
 
 
 def test_a_replica_stands_in_for_a_missing_rank(copy, whole):

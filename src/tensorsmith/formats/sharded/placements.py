@@ -51,18 +51,27 @@ def _position(mesh: dict[str, Any], rank: int, rebuilder: Rebuilder) -> tuple[Sh
 
 
 def _refusal(spec: dict[str, Any]) -> str | None:
-    kinds = list(map(class_name, spec["placements"]))
-    for kind in kinds:
+    for kind in map(class_name, spec["placements"]):
         if "Partial" in kind:
             return "its placement is Partial: the ranks hold values that are not yet reduced. Redistribute it first"
         if kind not in ("Replicate", "Shard", "_StridedShard"):
             return f"its placement {kind} is unknown. Save it with torch.distributed.checkpoint"
-    if "_StridedShard" in kinds:  # which gives the order itself. torch 2.10 restates that as a shard order
-        return None
-    orders = (entry.arguments[1] for entry in spec.get("shard_order") or ())
-    if any(list(axes) != sorted(axes) for axes in orders):
-        return "its shard order is not that of the mesh. Save it with torch.distributed.checkpoint"
     return None
+
+
+def _follows_placements(spec: dict[str, Any], mesh_shape: Shape) -> bool:
+    """Whether the shard order is the mesh's, or restates the strides, as torch 2.10 does for FSDP2 over TP."""
+    for entry in spec.get("shard_order") or ():
+        order = list(entry.arguments[1])  # the mesh's axes that split one axis of the tensor, first to last
+        if order == sorted(order):
+            continue
+        if spec.get("use_strided_shard_as_shard_order") is False:
+            return False
+        for place, axis in enumerate(order):
+            implied = prod(mesh_shape[earlier] for earlier in order[:place] if earlier > axis)
+            if attributes(spec["placements"][axis]).get("split_factor", 1) != implied:
+                return False
+    return True
 
 
 class Placed(NamedTuple):
@@ -77,6 +86,8 @@ def placed(whole: Tensor, state: Any, rank: int, rebuilder: Rebuilder) -> Placed
     if problem := _refusal(spec):
         return Absent(whole.dtype, problem)
     lengths, coordinates = _position(attributes(spec["mesh"]), rank, rebuilder)
+    if not _follows_placements(spec, lengths):
+        return Absent(whole.dtype, "its shard order is not that of the mesh. Save it with torch.distributed.checkpoint")
     if coordinates is None:
         return Placed(None, [])
     held = _held_runs(whole.shape, zip(spec["placements"], lengths, coordinates, strict=True), rebuilder)
