@@ -41,8 +41,8 @@ class Journal(NamedTuple):
             return None
 
     def written_since(self, files: Mapping[str, Stat]) -> list[str]:
-        """Of the folder's files now, those that are new or changed, and that finishing would replace or clash with."""
-        related = (name for name in files if name in self.sizes or ".safetensors" in name)
+        """The folder's files that are new or changed, and that finishing would replace, remove or clash with."""
+        related = (name for name in files if name in self.sizes or name in self.removed or ".safetensors" in name)
         return [name for name in related if files[name].version != self.before.get(name)]
 
     def is_begun(self, files: Mapping[str, Stat]) -> bool:
