@@ -87,7 +87,8 @@ def placed(whole: Tensor, state: Any, rank: int, rebuilder: Rebuilder) -> Placed
         return Absent(whole.dtype, problem)
     lengths, coordinates = _position(attributes(spec["mesh"]), rank, rebuilder)
     if not _follows_placements(spec, lengths):
-        return Absent(whole.dtype, "its shard order is not that of the mesh. Save it with torch.distributed.checkpoint")
+        problem = "its shard order follows neither the mesh nor its placements"
+        return Absent(whole.dtype, f"{problem}. Save it with torch.distributed.checkpoint")
     if coordinates is None:
         return Placed(None, [])
     held = _held_runs(whole.shape, zip(spec["placements"], lengths, coordinates, strict=True), rebuilder)
