@@ -118,6 +118,35 @@ def test_an_adapter_that_the_destination_already_has(base, adapter, tmp_path):
     assert torch.equal(logits(load_causal_model(tmp_path)), logits(causal_model()))
 
 
+def test_settings_that_stay_from_the_model_that_is_replaced(base, tmp_path):
+    transformers = pytest.importorskip("transformers")
+    old = shutil.copytree(base, tmp_path / "old")
+    (old / "chat_template.jinja").write_text("the old one")
+    (old / "additional_chat_templates").mkdir()
+    (old / "additional_chat_templates/tool_use.jinja").write_text("the old one, with tools")
+    (old / "generation_config.json").write_text('{"eos_token_id": 7}')
+    (old / "README.md").write_text("mine")
+    assert convert(old, old, force=True).warnings == ()
+    new = shutil.copytree(base, tmp_path / "new", ignore=shutil.ignore_patterns("generation_config.json"))
+
+    (warning,) = convert(new, old, force=True).warnings
+    assert transformers.AutoTokenizer.from_pretrained(old).chat_template["default"] == "the old one"
+    assert load_causal_model(old).generation_config.eos_token_id == 7
+    for name in re.findall("'(.+?)'", warning.partition(" from ")[0]):
+        (old / name).unlink()
+    assert transformers.AutoTokenizer.from_pretrained(old).chat_template is None
+    assert (
+        load_causal_model(old).generation_config.eos_token_id == load_causal_model(new).generation_config.eos_token_id
+    )
+    assert (old / "README.md").exists()
+    assert convert(new, old, force=True).warnings == ()
+
+
+def test_bare_weights_are_meant_for_the_settings_that_they_join(base, tmp_path):
+    folder = shutil.copytree(base, tmp_path / "model")
+    assert convert(base / "model.safetensors", folder, force=True).warnings == ()
+
+
 def test_layers_that_are_not_all_alike(tmp_path):
     source = save_causal_model(tmp_path / "in", "gemma2")
     options, config = {"exclude": "model.layers.3.*", "force": True}, {"num_hidden_layers": 3}

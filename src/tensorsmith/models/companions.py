@@ -32,7 +32,7 @@ from tensorsmith.models.weights import ADAPTER_CONFIG, entry_points
 from tensorsmith.storage.places import portable
 
 # Where transformers' tokenizers and processors keep files, some of which are named like weights.
-_PROCESSOR_FOLDERS = ("additional_chat_templates", "speaker_embeddings")
+_PROCESSOR_FOLDERS = (tokenizer.TEMPLATES_FOLDER, "speaker_embeddings")
 _NGRAM_SETTINGS = "attrs.json"  # beside a speech model's n-grams
 _SETTINGS = r".*config\.json|tokenizer\.(json|model)|.*\.py"  # which show that a library loads a subfolder
 # A head, a projector or voices, which a model's own code loads. What is named like a whole model is not among them.

@@ -25,6 +25,9 @@ SETTINGS = (
     "chat_template.jinja",
 )
 FILES = (*_ORIGINAL, *SETTINGS)
+VOCABULARIES = (*_ORIGINAL, "tokenizer.json")
+TEMPLATES_FOLDER = "additional_chat_templates"
+PROCESSOR_TEMPLATE = "chat_template.json"
 _MOST_TOKENS = 1 << 22
 
 
@@ -37,7 +40,7 @@ def original_files(folder: Input) -> list[str]:
 
 
 def is_in(folder: Place) -> bool:
-    return any(name in (*_ORIGINAL, "tokenizer.json") for name in Input(folder, Scope()).names)
+    return any(name in VOCABULARIES for name in Input(folder, Scope()).names)
 
 
 def vocabulary_file(folder: Place, scope: Scope) -> Input | None:

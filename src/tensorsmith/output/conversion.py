@@ -69,7 +69,7 @@ def write(model: Model, spec: JobSpec, run: Mapping[str, Any]) -> Conversion:
         plan = plan_output(model, destination, scope, force=bool(run.get("force")), keep_nesting=keep_nesting)
         if not run.get("resume"):  # whose draft has taken some of the room already
             plan.publication.check_room()
-        cautions = warnings_for(model, destination, is_quantized=bool(spec.option("quantize")), is_nested=keep_nesting)
+        cautions = warnings_for(model, destination, plan, is_quantized=bool(spec.option("quantize")))
         for caution in cautions:  # beforehand, while there is time to stop
             warnings.warn(caution, stacklevel=5 if spec.is_portable else 4)  # the caller of convert, or of save
         errors: dict[str, float] = {}

@@ -3,27 +3,22 @@
 from __future__ import annotations
 
 import json
-import os
 from collections.abc import Iterator
-from pathlib import Path
 
-from tensorsmith.base.scope import Scope
 from tensorsmith.errors import some_of
-from tensorsmith.formats.base import Input
 from tensorsmith.formats.names import is_state_tensor
 from tensorsmith.jobs.destination import Destination
 from tensorsmith.models.config import LAYER_COUNT_KEYS, Config
 from tensorsmith.models.model import Model
-from tensorsmith.models.weights import ADAPTER_CONFIG
-from tensorsmith.storage.places import Place
+from tensorsmith.output.plan import Plan
 
 _STRUCTURAL_KEYS = ("tie_word_embeddings", "vocab_size", "architectures", *LAYER_COUNT_KEYS)
 
 
-def warnings_for(model: Model, destination: Destination, *, is_quantized: bool, is_nested: bool) -> tuple[str, ...]:
+def warnings_for(model: Model, destination: Destination, plan: Plan, *, is_quantized: bool) -> tuple[str, ...]:
     """Those that its transforms gave, and those that depend on where it goes."""
-    found = _about_folder(model, destination) if destination.is_folder else _about_file(model, destination)
-    flattened = () if is_nested else _about_nesting(model, destination)
+    found = _about_folder(model, destination, plan) if destination.is_folder else _about_file(model, destination)
+    flattened = () if plan.is_nested else _about_nesting(model, destination)
     quantized = _about_quantization(model, destination) if is_quantized else ()
     return tuple(dict.fromkeys((*model.warnings, *found, *flattened, *quantized)))
 
@@ -84,15 +79,6 @@ def _about_file(model: Model, destination: Destination) -> Iterator[str]:
             )
 
 
-def _joins_an_adapter(model: Model, folder: Place) -> bool:
-    """Whether the local folder has one that the source's doesn't replace."""
-    if not isinstance(folder, Path) or not os.path.exists(folder / ADAPTER_CONFIG):
-        return False
-    if model.origin.folder is None:  # bare weights may be that adapter's own
-        return model.components[0].config.is_made
-    return bool(model.merged_files) or not Input(model.origin.folder / ADAPTER_CONFIG, Scope()).exists
-
-
 def _about_training_state(model: Model) -> Iterator[str]:
     if model.origin.format == "safetensors" or not model.components[0].config.mentions("model_type"):
         return
@@ -103,15 +89,12 @@ def _about_training_state(model: Model) -> Iterator[str]:
         )
 
 
-def _about_folder(model: Model, destination: Destination) -> Iterator[str]:
+def _about_folder(model: Model, destination: Destination, plan: Plan) -> Iterator[str]:
     from tensorsmith.models.consistency import disagreements
     from tensorsmith.output.folder import is_in_place
+    from tensorsmith.output.leftovers import about_leftovers
 
-    if _joins_an_adapter(model, destination.path):
-        yield (
-            f"{destination.path} already has an adapter, which transformers will apply to this model. "
-            f"If that isn't meant, delete its {ADAPTER_CONFIG}, or write to another folder."
-        )
+    yield from about_leftovers(model, plan)
     yield from _about_training_state(model)
     emptied = []
     for component in model.components:

@@ -7,21 +7,22 @@ from collections.abc import Mapping
 
 from tensorsmith.errors import ArgumentError
 from tensorsmith.formats.gguf.values import Value
+from tensorsmith.models.tokenizer import PROCESSOR_TEMPLATE, TEMPLATES_FOLDER
 from tensorsmith.models.vocabulary.saved import SETTINGS_FILE, Saved, expect, read_object, read_text, reading
 
 _KEY = "tokenizer.chat_template"
 _DEFAULT = "default"
-_FILE, _FOLDER, _PROCESSOR_FILE = "chat_template.jinja", "additional_chat_templates", "chat_template.json"
+_FILE = "chat_template.jinja"
 
 
 def templates_in(saved: Saved) -> dict[str, str]:
     """By name. As in transformers, files of their own replace those in the settings."""
     files = {_DEFAULT: saved.files[_FILE]} if _FILE in saved.files else {}
-    if folder := saved.files.get(_FOLDER):
+    if folder := saved.files.get(TEMPLATES_FOLDER):
         files |= {name.removesuffix(".jinja"): folder.child(name) for name in folder.names if name.endswith(".jinja")}
     if files:
         return {name: read_text(file) for name, file in files.items()}
-    for name in (SETTINGS_FILE, _PROCESSOR_FILE):
+    for name in (SETTINGS_FILE, PROCESSOR_TEMPLATE):
         content = saved.settings if name == SETTINGS_FILE else read_object(saved.files.get(name))
         if content.get("chat_template") is not None:
             with reading(saved.files[name]):
@@ -57,4 +58,4 @@ def files(metadata: Mapping[str, str]) -> dict[str, str]:
     """Each template, by its path."""
     found = {_FILE: metadata[_KEY]} if _KEY in metadata else {}
     names = {key: key.removeprefix(f"{_KEY}.") for key in metadata if key.startswith(f"{_KEY}.")}
-    return found | {f"{_FOLDER}/{_plain(name)}.jinja": metadata[key] for key, name in names.items()}
+    return found | {f"{TEMPLATES_FOLDER}/{_plain(name)}.jinja": metadata[key] for key, name in names.items()}
