@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import uuid
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 import pytest
@@ -13,6 +14,7 @@ from hypothesis import HealthCheck, settings
 
 import tensorsmith as ts
 from tensorsmith import _native
+from tensorsmith.base import passes
 from tensorsmith.sources import computed, gather, memory, prerequisite, product, source
 from tensorsmith.streaming import chunking
 
@@ -107,6 +109,15 @@ def waits(monkeypatch):
     seconds = Waits()
     monkeypatch.setattr("tensorsmith.storage.waiting.wait", lambda each: (seconds.append(each), seconds.then()))
     return seconds
+
+
+@pytest.fixture
+def side_passes():
+    """What the bars would show, as (action, bytes done, bytes in all)."""
+    seen = []
+    token = passes.display.set(lambda action: nullcontext(lambda done, total: seen.append((action, done, total))))
+    yield seen
+    passes.display.reset(token)
 
 
 @pytest.fixture

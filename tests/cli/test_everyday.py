@@ -5,14 +5,13 @@ import os
 import re
 import subprocess
 import sys
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 
 import numpy as np
 import pytest
 from oracles import random_array
 
 import tensorsmith as ts
-from tensorsmith.base import passes
 from tensorsmith.cli import convert
 from tensorsmith.cli.options import Parser
 from tensorsmith.jobs.options import Converting, declared
@@ -144,11 +143,18 @@ cli.main()
         assert re.search(rf"{action}[^\r\n]*B/s +\d:\d\d:\d\d", text)
 
 
-def test_a_second_look_at_a_tensor_is_a_pass_of_its_own(tmp_path):
-    seen = []
-    token = passes.display.set(lambda action: nullcontext(lambda done, total: seen.append((action, done, total))))
-    try:
-        ts.diff({"w": np.ones((3, 2)).cumsum(0)}, {"w": np.ones((3, 2)).cumsum(0).T.copy()}, progress=lambda *_: None)
-    finally:
-        passes.display.reset(token)
-    assert ("Reading", 48, 48) in seen
+def test_a_second_look_at_a_tensor_is_a_pass_of_its_own(side_passes):
+    ts.diff({"w": np.ones((3, 2)).cumsum(0)}, {"w": np.ones((3, 2)).cumsum(0).T.copy()}, progress=lambda *_: None)
+    assert ("Reading", 48, 48) in side_passes
+
+
+@pytest.mark.parametrize("reason", ["force", "verify"])
+def test_syncing_is_a_pass_of_its_own(tmp_path, side_passes, reason):
+    path = tmp_path / "w.safetensors"
+    if reason == "force":
+        path.touch()
+    ts.save({"w": np.zeros(40 << 20, np.uint8)}, path, **{reason: True})
+    size = path.stat().st_size
+    counts = [(done, total) for action, done, total in side_passes if action == "Syncing"]
+    steps = [16 << 20, 32 << 20] if sys.platform == "linux" else []
+    assert counts == [(done, size) for done in (*steps, size)]

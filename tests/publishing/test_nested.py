@@ -86,7 +86,7 @@ def no_links(*_):
 @pytest.fixture(autouse=True)
 def no_syncs(monkeypatch):
     """They take most of the time, and matter only in a power cut."""
-    monkeypatch.setattr(system, "sync", lambda path: path.stat())
+    monkeypatch.setattr(system, "sync", lambda path, **_: path.stat())
 
 
 @pytest.fixture
@@ -274,7 +274,7 @@ def test_weights_don_t_get_the_permissions_of_a_tokenizer_that_goes_with_them(tm
 def test_a_private_subfolder_s_files_are_private_on_their_way(out, monkeypatch):
     (out / "unet").chmod(0o700)
     seen = set()
-    monkeypatch.setattr(system, "sync", lambda _: seen.update(map(mode, out.glob(".*switch*/current/unet"))))
+    monkeypatch.setattr(system, "sync", lambda *_, **__: seen.update(map(mode, out.glob(".*switch*/current/unet"))))
     with plan(out).drafting() as draft:
         write(draft, NEW)
         assert mode(draft.folder) == 0o700

@@ -15,7 +15,9 @@ from oracles import assert_holds, assert_same
 from s3_server import operation
 
 import tensorsmith as ts
+from tensorsmith.publishing.journal import Journal
 from tensorsmith.storage.remote import s3
+from tensorsmith.storage.remote.store import Stat
 
 STATE = {f"layers.{n}.weight": torch.randn(700, 1000) for n in range(4)} | {"bias": torch.randn(5)}
 
@@ -126,6 +128,17 @@ def test_a_multipart_copy_is_completed_or_aborted(bucket, s3_server, monkeypatch
     assert "COPY part" in seen
     assert (keys(bucket), list(bucket.multipart_uploads.all())) == (["a.safetensors"], [])
     assert_holds(url, {"w": torch.tensor([1])} if refused else STATE)
+
+
+@pytest.mark.parametrize(("name", "options"), [("a.safetensors", {}), ("folder/", {"max_shard_size": "6MB"})])
+def test_copying_into_place_is_a_pass_of_its_own(bucket, monkeypatch, side_passes, name, options):
+    monkeypatch.setattr(s3, "_SMALLEST_COPIED_PART", 5 * 2**20)
+    for force in (False, True):
+        side_passes.clear()
+        size = sum(ts.save(STATE, f"s3://{bucket.name}/{name}", force=force, **options).files.values())
+        counts = [(done, total) for action, done, total in side_passes if action == "Copying into place"]
+        assert counts[-1] == (size, size)
+        assert max(later - done for (done, _), (later, _) in itertools.pairwise([(0, size), *counts])) <= 5 * 2**20
 
 
 def test_an_upload_whose_start_was_never_confirmed_is_aborted(bucket, s3_server):
@@ -310,6 +323,12 @@ def test_an_old_draft_never_replaces_what_was_uploaded_since(bucket, s3_server, 
     with pytest.warns(UserWarning, match=re.escape(draft)):
         ts.convert(source, destination, force=True)
     assert folder.model() == "new"
+
+
+def test_finishing_never_removes_a_file_that_was_uploaded_since():
+    entries = Journal(None, {"model.safetensors": 8}, ["chat_template.jinja"], {"chat_template.jinja": "old"})
+    assert entries.written_since({"chat_template.jinja": Stat(1, "old")}) == []
+    assert entries.written_since({"chat_template.jinja": Stat(1, "new")}) == ["chat_template.jinja"]
 
 
 @pytest.mark.parametrize("is_begun", [False, True])

@@ -1,12 +1,15 @@
 """Progress for the passes that are no part of a job's own count of bytes, such as decompressing a file to open it."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from typing import TypeAlias
 
 # Called with the bytes done and the bytes in all, from any thread but never from two at once.
 Progress: TypeAlias = Callable[[int, int], None]
+# Called with the bytes that have just been done, from any thread.
+Advance: TypeAlias = Callable[[int], None]
 Pass: TypeAlias = AbstractContextManager[Progress | None]
 
 # Given what is being done, it shows a pass. The command line sets it, for the thread that leads the job.
@@ -16,3 +19,23 @@ display: ContextVar[Callable[[str], Pass] | None] = ContextVar("display", defaul
 def side_pass(action: str) -> Pass:
     show = display.get()
     return show(action) if show else nullcontext()
+
+
+@contextmanager
+def counted_pass(action: str, total: int) -> Iterator[Advance]:
+    """A side pass whose steps know only their own bytes."""
+    lock, done = threading.Lock(), 0
+
+    def advance(nbytes: int) -> None:
+        nonlocal done
+        with lock:
+            done += nbytes
+            if progress:
+                progress(done, total)
+
+    with side_pass(action) as progress:
+        yield advance
+
+
+def uncounted(nbytes: int) -> None:
+    """The Advance of work that is too short to show."""

@@ -55,10 +55,9 @@ def _by_name(source: Input, expected: Mapping[str, Tensor]) -> _Pairs:
 
 def read_back(plan: Plan, draft: Draft, format: formats.Format, executor: Executor) -> None:
     """Open the draft as any reader would, from the disk and not its cache, and compare every byte."""
+    on_disk = [path for path in map(draft.path, plan.files) if isinstance(path, Path)]
     with system.explaining("write in", plan.publication.folder):
-        for path in map(draft.path, plan.files):
-            if isinstance(path, Path):
-                system.sync(path, drop_cache=True)
+        system.sync_files(on_disk, drop_cache=True)
     for name, part in plan.parts.items():
         with Scope() as scope:
             source, file = Input(draft.path(name), scope), plan.files[name]

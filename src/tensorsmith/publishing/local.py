@@ -125,8 +125,7 @@ class LocalPublication(Publication):
         if not earlier:
             return False
         fullest = max(earlier, key=lambda path: len(_finished_files(path)))
-        for path in _finished_files(fullest):
-            system.sync(path)
+        system.sync_files(_finished_files(fullest))
         fullest.rename(folder)
         for path in folder.glob("partial-*"):
             path.unlink()
@@ -202,8 +201,7 @@ class LocalPublication(Publication):
 
     def _sync(self, draft: LocalDraft) -> None:
         """Old data is given up only for data that is safely on disk."""
-        for name in self._sizes:
-            system.sync(draft.path(name))
+        system.sync_files([draft.path(name) for name in self._sizes])
 
     def _move_in(self, draft: LocalDraft, replaced: list[str]) -> None:
         names = list(self._sizes)

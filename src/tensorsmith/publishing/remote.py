@@ -7,11 +7,12 @@ folder has neither. The draft is then the only whole model. It is kept until the
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any
 
 from tensorsmith.base import limits
+from tensorsmith.base.passes import Advance, counted_pass
 from tensorsmith.base.units import KIB, MIB
 from tensorsmith.errors import StorageError, some_of
 from tensorsmith.publishing import journal
@@ -43,6 +44,10 @@ def _files_beside(folder: RemotePath, names: Iterable[str]) -> dict[str, Stat]:
         listed = _store_of(folder).files_in((folder / subfolder).key)
         files.update(zip(names_in_folder(subfolder, listed), listed.values(), strict=True))
     return files
+
+
+def _placing(sizes: Mapping[str, int]) -> AbstractContextManager[Advance]:
+    return counted_pass("Copying into place", sum(sizes.values()))
 
 
 class RemoteDraft(Draft):
@@ -81,8 +86,8 @@ class RemoteDraft(Draft):
         """A refusal is an error here, and no sign of absence."""
         return self.folder.store.stat(self.path(name).key) is not None
 
-    def place(self, name: str, size: int) -> None:
-        _store_of(self.folder).copy(self.path(name).key, (self.destination / name).key, size)
+    def place(self, name: str, size: int, advance: Advance) -> None:
+        _store_of(self.folder).copy(self.path(name).key, (self.destination / name).key, size, advance)
 
     def remove(self) -> None:
         try:
@@ -108,8 +113,9 @@ class RemoteDraft(Draft):
         """The old files go first, index first, so that the two sets never mix. Doing it twice is harmless."""
         for name in entries.removed:
             _store_of(self.folder).remove((self.destination / name).key)
-        for name, size in entries.sizes.items():
-            self.place(name, size)
+        with _placing(entries.sizes) as advance:
+            for name, size in entries.sizes.items():
+                self.place(name, size, advance)
 
     def is_copied_as(self, name: str) -> bool:
         """Whether the folder's file of this name is the draft's, by size and samples. A copy has another ETag."""
@@ -223,7 +229,9 @@ class RemotePublication(Publication):
         replaced = self._files_to_replace()
         with _uninterrupted(self.folder):
             if len({*replaced, *self._sizes}) == 1:
-                draft.place(*next(iter(self._sizes.items())))  # in one step
+                ((name, size),) = self._sizes.items()
+                with _placing(self._sizes) as advance:
+                    draft.place(name, size, advance)  # in one step
             elif replaced:
                 self._replace(draft, replaced, request)
             else:
@@ -245,9 +253,10 @@ class RemotePublication(Publication):
         """Where nothing is in the way, a failure is undone."""
         begun = []
         try:
-            for name, size in self._sizes.items():
-                begun.append(self.folder / name)  # beforehand, since a copy may succeed and its reply be lost
-                draft.place(name, size)
+            with _placing(self._sizes) as advance:
+                for name, size in self._sizes.items():
+                    begun.append(self.folder / name)  # beforehand, since a copy may succeed and its reply be lost
+                    draft.place(name, size, advance)
         except StorageError:
             for path in reversed(begun):
                 try:

@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from tensorsmith import _native
+from tensorsmith.base.passes import Advance, counted_pass, uncounted
 from tensorsmith.base.units import MIB
 from tensorsmith.errors import MissingFileError, StorageError
 
@@ -187,24 +188,38 @@ def write_at(descriptor: int, offset: int, data: bytes | memoryview) -> None:
         left, offset = left[written:], offset + written
 
 
-def _write_back(descriptor: int) -> None:
-    """In steps, since Ctrl-C can't interrupt one call, and fsync alone may have gigabytes to write."""
-    for offset in range(0, os.fstat(descriptor).st_size - _SYNC_STEP, _SYNC_STEP):
+def _write_back(descriptor: int, size: int, advance: Advance) -> int:
+    """In steps, since Ctrl-C can't interrupt one call, and fsync alone may have gigabytes to write.
+
+    Gives the bytes that it covered. The rest are left to fsync.
+    """
+    offsets = range(0, size - _SYNC_STEP if sys.platform == "linux" else 0, _SYNC_STEP)
+    for offset in offsets:
         _linux_call("sync_file_range", descriptor, offset, 4 * _SYNC_STEP, _START_WRITING, wide=(1, 2))
         code = _linux_call("sync_file_range", descriptor, offset, _SYNC_STEP, _WRITE_AND_WAIT, wide=(1, 2))
         if code in (errno.EIO, errno.ENOSPC, errno.EDQUOT):  # which fsync would not report again
             raise OSError(code, os.strerror(code))
+        advance(_SYNC_STEP)
+    return len(offsets) * _SYNC_STEP
 
 
-def sync(path: Path, *, drop_cache: bool = False) -> None:
+def sync_files(paths: Sequence[Path], *, drop_cache: bool = False) -> None:
+    """As a pass of their own, since much of a model may still be in the cache."""
+    with counted_pass("Syncing", sum(path.stat().st_size for path in paths)) as advance:
+        for path in paths:
+            sync(path, drop_cache=drop_cache, advance=advance)
+
+
+def sync(path: Path, *, drop_cache: bool = False, advance: Advance = uncounted) -> None:
     """Wait until a file, or a folder's list of files, is on disk. With `drop_cache`, it is next read from there."""
     if sys.platform == "win32" and path.is_dir():
         return
     descriptor = os.open(path, os.O_RDWR if sys.platform == "win32" else os.O_RDONLY)
     try:
-        if sys.platform == "linux":
-            _write_back(descriptor)
+        size = os.fstat(descriptor).st_size
+        written = _write_back(descriptor, size, advance)
         os.fsync(descriptor)
+        advance(size - written)
         if sys.platform == "darwin":  # where fsync stops at the drive's own cache
             with suppress(OSError):
                 fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)

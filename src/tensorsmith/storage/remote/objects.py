@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from tensorsmith.base.extras import require
+from tensorsmith.base.passes import Advance, uncounted
 from tensorsmith.base.units import MIB
 from tensorsmith.errors import ArgumentError, StorageError, TensorsmithError, UnreachableError
 from tensorsmith.storage.base import Network
@@ -135,13 +136,14 @@ class ObjectStore(Store):
             raise self.failure(key, f"the store sent {len(data):,} bytes where {len(out):,} were asked for")
         out[:] = data
 
-    def copy(self, source: str, target: str, size: int) -> None:
+    def copy(self, source: str, target: str, size: int, advance: Advance = uncounted) -> None:
         """Within the store. The target changes in one step."""
         self._forget(target)
-        self._copy(source, target, size)
+        self._copy(source, target, size, advance)
 
-    def _copy(self, source: str, target: str, size: int) -> None:
+    def _copy(self, source: str, target: str, size: int, advance: Advance) -> None:
         self.request("write", target, lambda files: files.cp_file(source, target))
+        advance(size)
 
     def _forget(self, key: str) -> None:
         self._stats.pop(key, None)

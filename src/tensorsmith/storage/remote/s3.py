@@ -7,6 +7,7 @@ from contextlib import suppress
 from typing import Any
 
 from tensorsmith.base.extras import require
+from tensorsmith.base.passes import Advance
 from tensorsmith.base.units import MIB
 from tensorsmith.errors import StorageError
 from tensorsmith.storage.remote.objects import ObjectStore, Result
@@ -50,11 +51,12 @@ class S3(ObjectStore):
     def _abort(self, key: str, upload: str) -> None:
         self._call("abort the upload of", key, "abort_multipart_upload", **_object(key), UploadId=upload)
 
-    def _copy(self, source: str, target: str, size: int) -> None:
+    def _copy(self, source: str, target: str, size: int, advance: Advance) -> None:
         """s3fs's own copy has parts of one size, which pass the limit at 500 GB, and leaves them if it fails."""
         parts = copied_parts(size)
         if len(parts) <= 1:
             self._call("write", target, "copy_object", **_object(target), CopySource=_object(source))
+            advance(size)
             return
         upload = self._call("write", target, "create_multipart_upload", **_object(target))["UploadId"]
         place = {**_object(target), "UploadId": upload}
@@ -63,6 +65,7 @@ class S3(ObjectStore):
             part = parts[number - 1]
             origin = {"CopySource": _object(source), "CopySourceRange": f"bytes={part[0]}-{part[-1]}"}
             reply = self._call("write", target, "upload_part_copy", **place, **origin, PartNumber=number)
+            advance(len(part))
             return {"PartNumber": number, "ETag": reply["CopyPartResult"]["ETag"]}
 
         try:
