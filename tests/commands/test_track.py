@@ -200,6 +200,15 @@ def test_tensors_that_go_or_change_shape(tmp_path):
     assert run.curve("layers.0.mlp.weight")["update"] == [None, None, None]
 
 
+def test_tensors_that_become_tied_keep_their_own_updates(tmp_path):
+    for step, (embed, head) in enumerate(
+        [(torch.zeros(4), torch.ones(4)), [torch.ones(4)] * 2, [torch.ones(4) * 3] * 2]
+    ):
+        torch.save({"embed": embed, "head": head}, tmp_path / f"step{step}.pt")
+    run = ts.track(tmp_path)
+    assert (run.curve("embed")["update"], run.curve("head")["update"]) == ([None, 2, 4], [None, 0, 4])
+
+
 def test_a_tied_head_may_be_left_out_by_one_format(tmp_path):
     a, b = ({name: torch.from_numpy(array) for name, array in state.items()} for state in drifting(2))
     torch.save(a | {"head.weight": a["embed.weight"]}, tmp_path / "step1.pt")

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import chain
+from typing import TypeAlias
 
 from tensorsmith.base.limits import LimitError
 from tensorsmith.base.scope import Scope, closing_on_error
@@ -26,6 +27,8 @@ from tensorsmith.streaming.executor import Executor
 from tensorsmith.streaming.updates import Update, follow
 from tensorsmith.transforms.checks import refuse_broken, refuse_expansion
 
+Tensors: TypeAlias = Mapping[str, Tensor]
+
 
 def _is_followed(tensor: Tensor) -> bool:
     """Integers are counters, generators' states or codes, whose norms mean nothing."""
@@ -34,20 +37,27 @@ def _is_followed(tensor: Tensor) -> bool:
     return is_number and not source.problem and not (source.part and source.part.is_codes)
 
 
-def _measured(tensors: dict[str, Tensor], earlier: dict[str, Tensor], executor: Executor) -> dict[str, Update]:
-    """Tied tensors are read once."""
-    first_names: dict[object, str] = {}
-    read_as = {
-        name: first_names.setdefault((tie_key(tensor), name in earlier and tie_key(earlier[name])), name)
-        for name, tensor in tensors.items()
-    }
-    paired = [name for name in first_names.values() if name in earlier]
-    alone = [name for name in first_names.values() if name not in earlier]
+def _aliases(ties: Iterable[list[str]], tensors: Tensors, earlier: Tensors) -> dict[str, str]:
+    """From a name to the first whose figures it has: they are tied, and so were their earlier selves."""
+    aliases: dict[str, str] = {}
+    for names in ties:
+        first_names: dict[object, str] = {}
+        for name in filter(tensors.__contains__, names):
+            first = first_names.setdefault(name in earlier and tie_key(earlier[name]), name)
+            if first != name:
+                aliases[name] = first
+    return aliases
+
+
+def _measured(tensors: Tensors, earlier: Tensors, aliases: Mapping[str, str], executor: Executor) -> dict[str, Update]:
+    """Aliases are not read."""
+    paired = [name for name in tensors if name in earlier and name not in aliases]
+    alone = [name for name in tensors if name not in earlier and name not in aliases]
     with checking_sums(users_of(tensors.items()), executor.threads):
         results = follow([(tensors[name], earlier[name]) for name in paired], executor)
         results += follow([(tensors[name],) for name in alone], executor)
     found = dict(zip(chain(paired, alone), results, strict=True))
-    return {name: found[first] for name, first in read_as.items()}
+    return {name: found[aliases.get(name, name)] for name in tensors}
 
 
 class Follower:
@@ -103,7 +113,7 @@ class Follower:
         refuse_expansion(model, tensors.values())
         self._executor.expect(sum(tensor.nbytes for tensor in tensors.values()) * (len(self._saves) - number))
         earlier = self._in_previous(tensors)
-        found = _measured(tensors, earlier, self._executor)
+        found = _measured(tensors, earlier, _aliases(model.ties, tensors, earlier), self._executor)
 
         self._unfollowed |= dict.fromkeys(name for name in model if name not in tensors)
         for note in model.origin.notes:
@@ -111,6 +121,7 @@ class Follower:
                 self._notes.setdefault(re.sub("[0-9]+", "", note), note)
         if self._previous:
             self._compare_wholes(number, model, [found[name] for name in earlier if judging.is_learnt(name)])
+        self._share_names(tensors)
         for name, tensor in tensors.items():
             curve = self._curves.get(name) or self._curves.setdefault(name, Curve(len(self._saves)))
             curve.add(number, tensor, Point.of(found[name], has_earlier=name in earlier))
@@ -118,9 +129,14 @@ class Follower:
         for name, sign in sorted(signs, key=lambda named: named[1].rank):
             self._report(save, name, sign)
 
-    def _in_previous(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    def _share_names(self, names: Iterable[str]) -> None:
+        """The curves take the open checkpoint's copies, since an earlier one's would keep megabytes alive."""
+        copies = {name: name for name in names}
+        self._curves = {copies.get(name, name): curve for name, curve in self._curves.items()}
+
+    def _in_previous(self, tensors: Tensors) -> Tensors:
         """The same tensors in the last sound checkpoint, where they can be compared."""
-        before: Mapping[str, Tensor] = self._previous[1] if self._previous else {}
+        before: Tensors = self._previous[1] if self._previous else {}
         pairs = ((name, tensor, before[name]) for name, tensor in tensors.items() if name in before)
         return {name: old for name, tensor, old in pairs if old.shape == tensor.shape and _is_followed(old)}
 
