@@ -200,6 +200,10 @@ def test_tensors_that_go_or_change_shape(tmp_path):
     assert run.curve("layers.0.mlp.weight")["update"] == [None, None, None]
 
 
+def test_an_empty_tensor_is_not_expected_to_change(tmp_path):
+    assert found(ts.track(write(tmp_path, (state | {"empty": np.zeros((0, 4), "f4")} for state in drifting(4))))) == []
+
+
 def test_tensors_that_become_tied_keep_their_own_updates(tmp_path):
     for step, (embed, head) in enumerate(
         [(torch.zeros(4), torch.ones(4)), [torch.ones(4)] * 2, [torch.ones(4) * 3] * 2]

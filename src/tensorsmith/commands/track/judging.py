@@ -133,7 +133,7 @@ def is_mask(curve: Curve) -> bool:
 def stillness(name: str, curve: Curve, saves: Sequence[str], moving: Collection[int]) -> tuple[int, Sign] | None:
     """If it has stopped for good, with the checkpoint's number. At those in `moving`, other tensors changed."""
     points = {number: point for number, point in enumerate(curve.points()) if point}
-    if not is_learnt(name) or any(point.nan or point.inf for point in points.values()):
+    if not is_learnt(name) or 0 in curve.shape or any(point.nan or point.inf for point in points.values()):
         return None
     if curve.is_constant:
         cause = f". In {curve.dtype}, its updates may be rounded away" if curve.dtype.itemsize == 2 else ""
