@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 import torch
-from library_models import causal_model, convert, load_causal_model, logits, save_causal_model, with_lora
+from library_models import causal_model, config_of, convert, load_causal_model, logits, save_causal_model, with_lora
 from sharded_files import write_dcp
 
 import tensorsmith as ts
@@ -118,6 +118,10 @@ def test_an_adapter_that_the_destination_already_has(base, adapter, tmp_path):
     assert torch.equal(logits(load_causal_model(tmp_path)), logits(causal_model()))
 
 
+def kept(warning):
+    return re.findall("'(.+?)'", warning.partition(" from the model")[0])
+
+
 def test_settings_that_stay_from_the_model_that_is_replaced(base, tmp_path):
     transformers = pytest.importorskip("transformers")
     old = shutil.copytree(base, tmp_path / "old")
@@ -132,7 +136,7 @@ def test_settings_that_stay_from_the_model_that_is_replaced(base, tmp_path):
     (warning,) = convert(new, old, force=True).warnings
     assert transformers.AutoTokenizer.from_pretrained(old).chat_template["default"] == "the old one"
     assert load_causal_model(old).generation_config.eos_token_id == 7
-    for name in re.findall("'(.+?)'", warning.partition(" from ")[0]):
+    for name in kept(warning):
         (old / name).unlink()
     assert transformers.AutoTokenizer.from_pretrained(old).chat_template is None
     assert (
@@ -145,6 +149,57 @@ def test_settings_that_stay_from_the_model_that_is_replaced(base, tmp_path):
 def test_bare_weights_are_meant_for_the_settings_that_they_join(base, tmp_path):
     folder = shutil.copytree(base, tmp_path / "model")
     assert convert(base / "model.safetensors", folder, force=True).warnings == ()
+
+
+@pytest.mark.parametrize(
+    ("brought", "left"),
+    [
+        ("preprocessor_config.json", "processor_config.json"),
+        ("config.json", "config_sentence_transformers.json"),
+        ("config.json", "quantize_config.json"),
+        ("model.safetensors", "model.fp16.safetensors"),
+    ],
+)
+def test_a_file_that_is_read_with_a_new_one_or_in_its_place(base, tmp_path, brought, left):
+    old, new = (shutil.copytree(base, tmp_path / name) for name in ("old", "new"))
+    (old / left).write_text("{}")
+    (new / brought).touch()
+    assert list(map(kept, convert(new, old, force=True).warnings)) == [[left]]
+
+
+def test_a_variant_that_leaves_the_old_default_weights(base, tmp_path):
+    old, new = (shutil.copytree(base, tmp_path / name) for name in ("old", "new"))
+    (new / "model.safetensors").rename(new / "model.fp16.safetensors")
+    assert list(map(kept, convert(new, old, force=True).warnings)) == [["model.safetensors"]]
+
+
+def test_the_tokenizer_of_another_kind_of_model(base, tied, tmp_path):
+    old = shutil.copytree(base, tmp_path / "old")
+    for source, expected in ((base, []), (tied, [["tokenizer.json", "tokenizer_config.json"]])):
+        new = shutil.copytree(source, tmp_path / source.name, ignore=shutil.ignore_patterns("tokenizer*"))
+        assert list(map(kept, convert(new, old, force=True).warnings)) == expected
+
+
+def test_bare_weights_under_a_config_that_disagrees_on_quantisation(base, tmp_path):
+    quantized, plain = tmp_path / "quantized", shutil.copytree(base, tmp_path / "plain")
+    convert(base, quantized, quantize="fp8", dtype="bf16")
+    assert convert(quantized / "model.safetensors", quantized, force=True).warnings == ()
+    (warning,) = convert(quantized / "model.safetensors", plain, force=True).warnings
+    assert "config of plain weights, and these are quantised" in warning
+    (warning,) = convert(base / "model.safetensors", quantized, force=True).warnings
+    assert "config of quantised weights, and these are plain" in warning
+    assert convert(base, quantized, force=True).warnings == ()
+    assert torch.equal(logits(load_causal_model(quantized)), logits(causal_model()))
+
+
+@pytest.mark.parametrize("options", [{"quantize": "fp8"}, {"config": {"note": 1}}])
+def test_bare_weights_never_replace_a_model_s_config(base, tmp_path, options):
+    folder = shutil.copytree(base, tmp_path / "model")
+    with pytest.raises(ts.TensorsmithError, match="give that folder"):
+        ts.convert(folder / "model.safetensors", folder, force=True, **options)
+    assert config_of(folder) == config_of(base)
+    assert convert(folder, folder, force=True, **options).warnings == ()
+    assert config_of(folder).items() > config_of(base).items()
 
 
 def test_layers_that_are_not_all_alike(tmp_path):

@@ -325,6 +325,15 @@ def test_an_old_draft_never_replaces_what_was_uploaded_since(bucket, s3_server, 
     assert folder.model() == "new"
 
 
+def test_the_finishing_command_takes_no_file_for_a_leftover(bucket, s3_server, tmp_path):
+    folder = Folder(bucket, tmp_path, "m")
+    bucket.put_object(Key="m/generation_config.json", Body=b"{}")
+    draft = stop_halfway(s3_server, folder.url, folder)
+    with pytest.warns(UserWarning, match=re.escape(draft)):
+        assert ts.convert(f"{draft}/", folder.url, force=True).warnings == ()
+    assert folder.model() == "new"
+
+
 def test_finishing_never_removes_a_file_that_was_uploaded_since():
     entries = Journal(None, {"model.safetensors": 8}, ["chat_template.jinja"], {"chat_template.jinja": "old"})
     assert entries.written_since({"chat_template.jinja": Stat(1, "old")}) == []

@@ -409,6 +409,15 @@ def test_the_way_back_keeps_a_vocabulary_that_it_has_none_for():
     assert Path("model/tokenizer.model").exists()
 
 
+def test_a_folder_without_the_target_gets_a_warning():
+    saved("llama", "model")
+    export()
+    with pytest.warns(UserWarning, match="add --target transformers"):
+        ts.convert("out.gguf", "back/")
+    assert ts.convert("out.gguf", "back/", target="transformers", force=True).warnings == ()
+    assert loaded("back").config.model_type == "llama"
+
+
 def test_the_way_back_warns_of_an_adapter_in_the_folder():
     saved("llama", "model")
     export()

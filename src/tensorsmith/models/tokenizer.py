@@ -17,13 +17,8 @@ _ORIGINAL = (
     "tokenizer.model", "spiece.model", "sentencepiece.bpe.model", "spm.model", "tekken.json", "vocab.json",
     "vocab.txt", "merges.txt",
 )  # fmt: skip
-SETTINGS = (
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "chat_template.jinja",
-)
+TEMPLATE = "chat_template.jinja"
+SETTINGS = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", TEMPLATE)
 FILES = (*_ORIGINAL, *SETTINGS)
 VOCABULARIES = (*_ORIGINAL, "tokenizer.json")
 TEMPLATES_FOLDER = "additional_chat_templates"

@@ -46,6 +46,7 @@ def is_in_place(model: Model, folder: Place) -> bool:
 
 def plan_folder(model: Model, folder: Place, max_shard_size: int, scope: Scope) -> FolderPlan:
     _refuse_strays(model)
+    _refuse_losing_config(model.components[0].config, folder, scope)
     plan = FolderPlan()
     parts = [(component, model.part(component.name)) for component in model.components]
     emptied = [component for component, part in parts if component.name and not part]
@@ -72,6 +73,16 @@ def _refuse_strays(model: Model) -> None:
         raise ArgumentError(
             f"{model.where}a tensor goes to the subfolder that its name starts with, and {some_of(strays)} would have "
             f"none. Start each name with one of {prefixes}, or take one component alone with --root."
+        )
+
+
+def _refuse_losing_config(config: Config, folder: Place, scope: Scope) -> None:
+    """Bare weights get a config with only what the job sets, such as their quantisation."""
+    is_stub = config.file is None and config.is_edited and not config.mentions("model_type")
+    if is_stub and Config(folder / "config.json", scope).mentions("model_type"):
+        raise ArgumentError(
+            f"the source has no config, so {folder / 'config.json'} would be replaced by one that describes no model. "
+            f"Put the model's config.json in the weights' folder and give that folder, or use like= in Python."
         )
 
 

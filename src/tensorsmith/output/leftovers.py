@@ -1,25 +1,37 @@
-"""An earlier model's files that stay in the destination, where loaders take them for the new model's."""
+"""An earlier model's files that stay in the destination, where loaders take them for the new model's.
+
+They may be the user's own additions, so they are named and never removed.
+"""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from tensorsmith.base.scope import Scope
 from tensorsmith.errors import some_of
 from tensorsmith.formats.base import Input
 from tensorsmith.models import pipelines, tokenizer
-from tensorsmith.models.config import GENERATION_FILE, QUANTIZATION_FILES
+from tensorsmith.models.config import GENERATION_FILE, QUANTIZATION_FILES, QUANTIZATION_KEYS, Config
 from tensorsmith.models.model import Model
-from tensorsmith.models.weights import ADAPTER_CONFIG
+from tensorsmith.models.weights import ADAPTER_CONFIG, entry_points
 from tensorsmith.output.folder import is_in_place
 from tensorsmith.output.plan import Plan
 from tensorsmith.publishing.names import folder_of, names_in_folder
+from tensorsmith.storage.hidden import DRAFT_PREFIX
 from tensorsmith.storage.places import Place
 
-_READ_WITH_A_CONFIG = (GENERATION_FILE, pipelines.MODULES, *QUANTIZATION_FILES)
-_READ_WITH_A_VOCABULARY = (*tokenizer.FILES, tokenizer.PROCESSOR_TEMPLATE)
+_CONFIG = "config.json"
+_SENTENCE_SETTINGS = (pipelines.MODULES, "config_sentence_transformers.json", "sentence_bert_config.json")
+_PROCESSOR_SETTINGS = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
+# A loader that reads one of the first files also reads any of the second that it finds.
+_READ_TOGETHER = {
+    (_CONFIG,): (GENERATION_FILE, *QUANTIZATION_FILES, *_SENTENCE_SETTINGS),
+    tokenizer.VOCABULARIES: (*tokenizer.FILES, tokenizer.PROCESSOR_TEMPLATE),
+    _PROCESSOR_SETTINGS: _PROCESSOR_SETTINGS,
+}
+_TOKENIZER_KEYS = ("model_type", "vocab_size")  # models that differ in one can't be taken to share a tokenizer
 
 
 def about_leftovers(model: Model, plan: Plan) -> Iterator[str]:
@@ -29,10 +41,17 @@ def about_leftovers(model: Model, plan: Plan) -> Iterator[str]:
             f"{folder} already has an adapter, which transformers will apply to this model. "
             f"If that isn't meant, delete its {ADAPTER_CONFIG}, or write to another folder."
         )
-    if not is_in_place(model, folder) and (settings := _stale_settings(plan)):
+    is_finishing = DRAFT_PREFIX in str(model.origin.folder)  # a draft lacks the files that its job left alone
+    if is_in_place(model, folder) or is_finishing or not plan.publication.replaced:
+        return
+    with Scope() as scope:
+        if _CONFIG not in plan.files:
+            yield from _about_old_config(model, Input(folder, scope))
+        stale = _stale_files(model, plan, scope)
+    if stale:
         yield (
-            f"{folder} keeps {some_of(settings, 8)} from the model that it had, and loaders will apply that to the "
-            f"new one. If that isn't meant, delete what is kept, or write to another folder."
+            f"{folder} keeps {some_of(stale, 8)} from the model that it had, which loaders will take for the new "
+            f"one's. If that isn't meant, delete what is kept, or write to another folder."
         )
 
 
@@ -45,22 +64,59 @@ def _joins_an_adapter(model: Model, folder: Place) -> bool:
     return bool(model.merged_files) or not Input(model.origin.folder / ADAPTER_CONFIG, Scope()).exists
 
 
-def _stale_settings(plan: Plan) -> list[str]:
-    """Those beside a config or a vocabulary that is replaced. Bare weights are meant for the files that they join."""
+def _config_in(folder: Input) -> Config:
+    return Config(folder.path / _CONFIG, folder.scope)
+
+
+def _says_quantized(config: Config) -> bool:
+    return any(config.mentions(key) and config.content[key] for key in QUANTIZATION_KEYS)
+
+
+def _about_old_config(model: Model, folder: Input) -> Iterator[str]:
+    """Bare weights are meant for the config that they join, but it must agree on whether they are quantised."""
+    if _CONFIG not in folder.names:
+        return
+    was_quantized = _says_quantized(_config_in(folder)) or any(name in QUANTIZATION_FILES for name in folder.names)
+    has_parts = any(tensor.source.part for tensor in model.values())
+    is_quantized = has_parts or _says_quantized(model.components[0].config)
+    if was_quantized != is_quantized:
+        old, new = ("quantised", "plain") if was_quantized else ("plain", "quantised")
+        yield (
+            f"{folder.path} keeps the config of {old} weights, and these are {new}, so they will load wrongly. "
+            f"Put their own {_CONFIG} in their folder, and give that folder as the source."
+        )
+
+
+def _stale_files(model: Model, plan: Plan, scope: Scope) -> list[str]:
+    """The paths of those that stay in any folder where something is replaced."""
     replaced = set(plan.publication.replaced)
-    found: list[str] = []
+    stale: list[str] = []
     for subfolder in sorted(set(map(folder_of, replaced))):
-        brought = {path.rpartition("/")[2] for path in plan.files if folder_of(path) == subfolder}
-        read = _read_with(brought, Input(plan.publication.folder / subfolder, Scope()))
-        found += names_in_folder(subfolder, read)
-    return [path for path in found if path not in plan.files and path not in replaced]
+        folder = Input(plan.publication.folder / subfolder, scope)
+        new_names = {path.rpartition("/")[2] for path in plan.files if folder_of(path) == subfolder}
+        names = [*_settings_beside(new_names, folder), *_other_variants(new_names, folder)]
+        if not subfolder and _CONFIG in new_names and _needs_another_tokenizer(model, folder):
+            names += tokenizer.files_in(folder)
+        stale += names_in_folder(subfolder, dict.fromkeys(names))
+    return [path for path in stale if path not in plan.files and path not in replaced]
 
 
-def _read_with(brought: set[str], folder: Input) -> Iterator[str]:
-    """Of the folder's files, those that a loader reads together with one of these."""
-    if "config.json" in brought:
-        yield from (name for name in folder.names if name in _READ_WITH_A_CONFIG)
-    if not brought.isdisjoint(tokenizer.VOCABULARIES):
-        yield from (name for name in folder.names if name in _READ_WITH_A_VOCABULARY)
-        if tokenizer.TEMPLATES_FOLDER in folder.names:
-            yield from names_in_folder(tokenizer.TEMPLATES_FOLDER, folder.child(tokenizer.TEMPLATES_FOLDER).names)
+def _settings_beside(new_names: set[str], folder: Input) -> Iterator[str]:
+    """The folder's files that a loader reads together with a new one."""
+    for first, others in _READ_TOGETHER.items():
+        if new_names.intersection(first):
+            yield from (name for name in folder.names if name in others)
+    if new_names.intersection(tokenizer.VOCABULARIES) and tokenizer.TEMPLATES_FOLDER in folder.names:
+        yield from names_in_folder(tokenizer.TEMPLATES_FOLDER, folder.child(tokenizer.TEMPLATES_FOLDER).names)
+
+
+def _other_variants(new_names: Collection[str], folder: Input) -> list[str]:
+    """The folder's weights that a loader picks if it is asked for another variant than the new one, or for none."""
+    written = {name.variant for name in entry_points(new_names).values()}
+    old = entry_points(folder.names) if written else {}
+    return [file for file, name in old.items() if name.variant not in written and not name.is_adapter]
+
+
+def _needs_another_tokenizer(model: Model, folder: Input) -> bool:
+    old, new = _config_in(folder), model.components[0].config
+    return any(old.mentions(key) and new.mentions(key) and old.value(key) != new.value(key) for key in _TOKENIZER_KEYS)

@@ -89,6 +89,18 @@ def _about_training_state(model: Model) -> Iterator[str]:
         )
 
 
+def _about_gguf_names(model: Model) -> Iterator[str]:
+    if model.origin.format != "gguf":
+        return
+    from tensorsmith.formats.gguf import llama_cpp
+
+    if llama_cpp.has_own_names(model):
+        yield (
+            "transformers can't load this folder: its tensors have llama.cpp's names and layouts. "
+            "For a model that it loads, with a config and a tokenizer, add --target transformers."
+        )
+
+
 def _about_folder(model: Model, destination: Destination, plan: Plan) -> Iterator[str]:
     from tensorsmith.models.consistency import disagreements
     from tensorsmith.output.folder import is_in_place
@@ -96,6 +108,7 @@ def _about_folder(model: Model, destination: Destination, plan: Plan) -> Iterato
 
     yield from about_leftovers(model, plan)
     yield from _about_training_state(model)
+    yield from _about_gguf_names(model)
     emptied = []
     for component in model.components:
         if model.described is None and not component.config.keys_set:

@@ -7,17 +7,16 @@ from collections.abc import Mapping
 
 from tensorsmith.errors import ArgumentError
 from tensorsmith.formats.gguf.values import Value
-from tensorsmith.models.tokenizer import PROCESSOR_TEMPLATE, TEMPLATES_FOLDER
+from tensorsmith.models.tokenizer import PROCESSOR_TEMPLATE, TEMPLATE, TEMPLATES_FOLDER
 from tensorsmith.models.vocabulary.saved import SETTINGS_FILE, Saved, expect, read_object, read_text, reading
 
 _KEY = "tokenizer.chat_template"
 _DEFAULT = "default"
-_FILE = "chat_template.jinja"
 
 
 def templates_in(saved: Saved) -> dict[str, str]:
     """By name. As in transformers, files of their own replace those in the settings."""
-    files = {_DEFAULT: saved.files[_FILE]} if _FILE in saved.files else {}
+    files = {_DEFAULT: saved.files[TEMPLATE]} if TEMPLATE in saved.files else {}
     if folder := saved.files.get(TEMPLATES_FOLDER):
         files |= {name.removesuffix(".jinja"): folder.child(name) for name in folder.names if name.endswith(".jinja")}
     if files:
@@ -56,6 +55,6 @@ def _plain(name: str) -> str:
 
 def files(metadata: Mapping[str, str]) -> dict[str, str]:
     """Each template, by its path."""
-    found = {_FILE: metadata[_KEY]} if _KEY in metadata else {}
+    found = {TEMPLATE: metadata[_KEY]} if _KEY in metadata else {}
     names = {key: key.removeprefix(f"{_KEY}.") for key in metadata if key.startswith(f"{_KEY}.")}
     return found | {f"{TEMPLATES_FOLDER}/{_plain(name)}.jinja": metadata[key] for key, name in names.items()}
