@@ -159,6 +159,23 @@ def test_damage(path, cli):
     assert cli("inspect", path).is_error(path.name, "truncated")
 
 
+def test_an_error_that_is_never_freed_does_not_crash_the_exit(path):
+    """Python 3.12 leaves such a cycle by itself, and the command line collects none as it exits."""
+    with h5py.File(path, "w") as file:
+        file["w"] = ARRAY
+    path.write_bytes(path.read_bytes()[:-1])
+    code = """
+import gc, sys, tensorsmith as ts
+try:
+    ts.open(sys.argv[1])
+except ts.TensorsmithError as error:
+    error.cycle = error
+    gc.freeze()
+    sys.exit(2)
+"""
+    assert subprocess.run([sys.executable, "-c", code, path], timeout=120).returncode == 2
+
+
 def test_a_damaged_heap_of_strings_does_not_hang(path, cli):
     ts.save({"w": ARRAY}, path, metadata={"note": "x"})
     whole = bytearray(path.read_bytes())

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import traceback
 import weakref
 from collections import deque
 from collections.abc import Iterator
@@ -31,9 +32,11 @@ _open_datasets: deque[tuple[object, bytes, Any]] = deque(maxlen=2)
 def explaining(where: object, subject: str = "the file") -> Iterator[None]:
     try:
         yield
-    except TensorsmithError:
-        raise
-    except H5PY_ERRORS as error:
+    except BaseException as error:
+        # h5py's frames hold HDF5's objects. One that outlives the interpreter calls our file object, and crashes.
+        traceback.clear_frames(error.__traceback__)
+        if isinstance(error, TensorsmithError) or not isinstance(error, H5PY_ERRORS):
+            raise
         state = "truncated" if "truncated" in str(error) else "damaged"
         raise FormatError(
             f"{where}: {subject} is {state}. HDF5 says: {error!s:.300}. If it was downloaded, fetch it again."
