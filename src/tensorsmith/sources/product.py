@@ -33,6 +33,8 @@ class Product(ArraySource):
         has_many_chunks = self.dtype.nbytes(self.shape[0] * self.shape[1]) > CHUNK_BYTES // 2
         is_read_again = has_many_chunks or left.nbytes > _SLAB_BYTES
         self._held = holder(right) if is_read_again and 0 < right.nbytes <= _MOST_HELD_BYTES else None
+        if has_many_chunks and 0 < left.nbytes <= _SLAB_BYTES:  # reading a few rows for each costs more in Python
+            self._left = View(holder(left), Layout.row_major(left.shape))
 
     def _whole_right(self) -> memoryview | None:
         if self._held is None or holdings.bytes_beside(self._held) + self._right.nbytes > _MOST_HELD_TOGETHER:
