@@ -18,6 +18,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from tensorsmith.base import limits
 from tensorsmith.base.layout import Layout, ShapeLike, as_shape
 from tensorsmith.base.scope import Scope
+from tensorsmith.base.units import MIB
 from tensorsmith.core.checkpoint import Checkpoint, Origin
 from tensorsmith.core.tensor import Tensor
 from tensorsmith.dtype import DTYPES, DType
@@ -32,6 +33,7 @@ if TYPE_CHECKING:
     from tensorsmith.storage.archive import Archive
 
 _HEAD_BYTES = 1024
+_LARGE_JSON_BYTES = 4 * MIB
 
 
 class Input:
@@ -208,6 +210,8 @@ def read_json(storage: Storage) -> Any:
     except UnicodeError as error:
         raise FormatError(f"{storage.path}: its JSON is damaged: {error}") from error
     del data
+    if storage.size > _LARGE_JSON_BYTES:
+        system.return_freed_memory()
     return parse_json(text, storage.path)
 
 
