@@ -21,21 +21,24 @@ def side_pass(action: str) -> Pass:
     return show(action) if show else nullcontext()
 
 
-@contextmanager
-def counted_pass(action: str, total: int) -> Iterator[Advance]:
-    """A side pass whose steps know only their own bytes."""
+def counter(progress: Progress, total: int) -> Advance:
+    """For steps that know only their own bytes."""
     lock, done = threading.Lock(), 0
 
     def advance(nbytes: int) -> None:
         nonlocal done
         with lock:
             done += nbytes
-            if progress:
-                progress(done, total)
+            progress(done, total)
 
+    return advance
+
+
+@contextmanager
+def counted_pass(action: str, total: int) -> Iterator[Advance]:
     with side_pass(action) as progress:
-        yield advance
+        yield counter(progress, total) if progress else uncounted
 
 
 def uncounted(nbytes: int) -> None:
-    """The Advance of work that is too short to show."""
+    """The Advance of work that is not shown."""

@@ -193,7 +193,7 @@ def _write_back(descriptor: int, size: int, advance: Advance) -> int:
 
     Gives the bytes that it covered. The rest are left to fsync.
     """
-    offsets = range(0, size - _SYNC_STEP if sys.platform == "linux" else 0, _SYNC_STEP)
+    offsets = range(0, size - _SYNC_STEP, _SYNC_STEP)
     for offset in offsets:
         _linux_call("sync_file_range", descriptor, offset, 4 * _SYNC_STEP, _START_WRITING, wide=(1, 2))
         code = _linux_call("sync_file_range", descriptor, offset, _SYNC_STEP, _WRITE_AND_WAIT, wide=(1, 2))
@@ -217,7 +217,7 @@ def sync(path: Path, *, drop_cache: bool = False, advance: Advance = uncounted) 
     descriptor = os.open(path, os.O_RDWR if sys.platform == "win32" else os.O_RDONLY)
     try:
         size = os.fstat(descriptor).st_size
-        written = _write_back(descriptor, size, advance)
+        written = _write_back(descriptor, size, advance) if sys.platform == "linux" else 0
         os.fsync(descriptor)
         advance(size - written)
         if sys.platform == "darwin":  # where fsync stops at the drive's own cache

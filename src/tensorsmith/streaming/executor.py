@@ -12,7 +12,7 @@ from contextlib import contextmanager, nullcontext
 from math import prod
 from typing import Generic, TypeAlias, TypeVar
 
-from tensorsmith.base.passes import Progress, side_pass
+from tensorsmith.base.passes import Advance, Progress, counter, side_pass
 from tensorsmith.engines.scratch import keeping_large_buffers
 from tensorsmith.errors import ArgumentError, TensorsmithError
 from tensorsmith.sources.holdings import holdings
@@ -82,15 +82,15 @@ class Executor:
             return _Run(items, tasks, work, batch_work, merge, advance).finish(1 if on_one_thread else threads)
 
     @contextmanager
-    def _counting(self, items: Sequence[Operands]) -> Iterator[Callable[[int], None] | None]:
+    def _counting(self, items: Sequence[Operands]) -> Iterator[Advance | None]:
         """A run that is no part of a job's count, such as a second look at a tensor, is a pass of its own."""
-        with nullcontext(self._progress) if self._progress else side_pass("Reading") as progress:
-            if progress is None:
-                yield None
-                return
-            counter = self if self._progress else Executor(progress=progress)
-            counter._total = max(counter._total, counter._done + sum(item[0].nbytes for item in items))
-            yield counter.advance
+        sizes = (item[0].nbytes for item in items)
+        if self._progress:
+            self._total = max(self._total, self._done + sum(sizes))
+            yield self.advance
+        else:
+            with side_pass("Reading") as progress:
+                yield counter(progress, sum(sizes)) if progress else None
 
     def advance(self, nbytes: int) -> None:
         """Count bytes as done, here or elsewhere."""
@@ -117,7 +117,7 @@ class _Run(Generic[Result]):
         work: Callable[[int, int, int], Result],
         batch_work: BatchWork[Result] | None,
         merge: Callable[[Result, Result], Result] | None,
-        advance: Callable[[int], None] | None,
+        advance: Advance | None,
     ) -> None:
         self._items, self._work, self._merge, self._advance = items, work, merge, advance
         self._batch_work = batch_work
