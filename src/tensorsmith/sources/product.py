@@ -22,24 +22,31 @@ _MOST_HELD_TOGETHER = 48 * MIB  # by the products in one chunk
 _SLAB_BYTES = 2 * MIB
 
 
+def _has_room(held: Source, factor: View) -> bool:
+    return holdings.bytes_beside(held) + factor.nbytes <= _MOST_HELD_TOGETHER
+
+
 class Product(ArraySource):
     """The factors have its dtype. A float is summed from its first term to its last, whatever the box."""
 
-    __slots__ = ("_held", "_left", "_right")
+    __slots__ = ("_held_left", "_held_right", "_left", "_right")
 
     def __init__(self, left: View, right: View) -> None:
         super().__init__(left.dtype, (left.shape[0], right.shape[1]))
         self._left, self._right = left, right
         has_many_chunks = self.dtype.nbytes(self.shape[0] * self.shape[1]) > CHUNK_BYTES // 2
         is_read_again = has_many_chunks or left.nbytes > _SLAB_BYTES
-        self._held = holder(right) if is_read_again and 0 < right.nbytes <= _MOST_HELD_BYTES else None
-        if has_many_chunks and 0 < left.nbytes <= _SLAB_BYTES:  # reading a few rows for each costs more in Python
-            self._left = View(holder(left), Layout.row_major(left.shape))
+        self._held_right = holder(right) if is_read_again and 0 < right.nbytes <= _MOST_HELD_BYTES else None
+        # Reading a few of its rows for each chunk costs more, in Python.
+        self._held_left = holder(left) if has_many_chunks and 0 < left.nbytes <= _SLAB_BYTES else None
 
     def _whole_right(self) -> memoryview | None:
-        if self._held is None or holdings.bytes_beside(self._held) + self._right.nbytes > _MOST_HELD_TOGETHER:
-            return None
-        return self._held.value()
+        held = self._held_right
+        return held.value() if held and _has_room(held, self._right) else None
+
+    def _cheapest_left(self) -> View:
+        held = self._held_left
+        return View(held, Layout.row_major(self._left.shape)) if held and _has_room(held, self._left) else self._left
 
     def read_box(self, corner: Shape, extent: Shape, out: memoryview) -> None:
         if not self._left.size:
@@ -58,9 +65,9 @@ class Product(ArraySource):
         return max(columns, _SLAB_BYTES // self.dtype.nbytes(self._left.shape[1]))
 
     def _read_band(self, corner: Shape, extent: Shape, out: memoryview) -> None:
-        left, right, nbytes = self._left, self._right, self.dtype.nbytes
+        whole = self._whole_right()  # first, since it saves the most
+        left, right, nbytes = self._cheapest_left(), self._right, self.dtype.nbytes
         (top, column), (rows, columns), depth = corner, extent, left.shape[1]
-        whole = self._whole_right()
         step = max(1, _SLAB_BYTES // nbytes(rows if whole else max(rows, columns)))
         for first in range(0, depth, step):
             terms = min(step, depth - first)
