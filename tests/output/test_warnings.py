@@ -192,6 +192,13 @@ def test_bare_weights_under_a_config_that_disagrees_on_quantisation(base, tmp_pa
     assert torch.equal(logits(load_causal_model(quantized)), logits(causal_model()))
 
 
+def test_a_config_that_is_quantised_in_one_of_its_parts(base, tmp_path):
+    folder = shutil.copytree(base, tmp_path / "model")
+    (folder / "config.json").write_text(json.dumps({"text_config": {"quantization_config": {"quant_method": "fp8"}}}))
+    (warning,) = convert(base / "model.safetensors", folder, force=True).warnings
+    assert "config of quantised weights, and these are plain" in warning
+
+
 @pytest.mark.parametrize("options", [{"quantize": "fp8"}, {"config": {"note": 1}}])
 def test_bare_weights_never_replace_a_model_s_config(base, tmp_path, options):
     folder = shutil.copytree(base, tmp_path / "model")

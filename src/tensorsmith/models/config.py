@@ -89,6 +89,12 @@ class Config:
         return next((section[key] for _, section in sections(self.content) if section.get(key) is not None), None)
 
     @property
+    def quantization(self) -> Section:
+        """Its section on that, or that of one of its parts. Empty if it has none."""
+        found = (section.get(key) for _, section in sections(self.content) for key in QUANTIZATION_KEYS)
+        return next((dict(each) for each in found if each and isinstance(each, dict)), {})
+
+    @property
     def dtype(self) -> Any:
         """As transformers 5 or 4 states it. None if neither does."""
         return self.value("dtype") or self.value("torch_dtype")

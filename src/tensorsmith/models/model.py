@@ -12,7 +12,7 @@ from tensorsmith.core.checkpoint import Checkpoint, Origin, scope_of
 from tensorsmith.core.tensor import Tensor
 from tensorsmith.models.config import Config, Edit, Section
 from tensorsmith.models.weights import ADAPTER_CONFIG, WeightsName, weights_name
-from tensorsmith.storage.hidden import DRAFT_PREFIX
+from tensorsmith.storage.hidden import is_in_draft
 from tensorsmith.storage.places import Place
 
 
@@ -29,7 +29,7 @@ class Component(NamedTuple):
     def of(cls, checkpoint: Checkpoint, name: str = "", variant: str | None = None) -> Component:
         origin = checkpoint.origin
         weights = weights_name(origin.path.name) if origin.path and origin.folder else None
-        is_draft = DRAFT_PREFIX in str(origin.folder)  # whose files have the names that they are to keep
+        is_draft = is_in_draft(origin.folder)  # whose files have the names that they are to keep
         if weights and weights.variant not in (None, variant) and not (weights.has_usual_variant or is_draft):
             weights = None
         # A lone file's config says how to decode it, but doesn't go with it to an output.

@@ -10,16 +10,16 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from tensorsmith.base.scope import Scope
-from tensorsmith.errors import some_of
+from tensorsmith.errors import FormatError, some_of
 from tensorsmith.formats.base import Input
 from tensorsmith.models import pipelines, tokenizer
-from tensorsmith.models.config import GENERATION_FILE, QUANTIZATION_FILES, QUANTIZATION_KEYS, Config
+from tensorsmith.models.config import GENERATION_FILE, QUANTIZATION_FILES, Config
 from tensorsmith.models.model import Model
 from tensorsmith.models.weights import ADAPTER_CONFIG, entry_points
 from tensorsmith.output.folder import is_in_place
 from tensorsmith.output.plan import Plan
 from tensorsmith.publishing.names import folder_of, names_in_folder
-from tensorsmith.storage.hidden import DRAFT_PREFIX
+from tensorsmith.storage.hidden import is_in_draft
 from tensorsmith.storage.places import Place
 
 _CONFIG = "config.json"
@@ -41,7 +41,7 @@ def about_leftovers(model: Model, plan: Plan) -> Iterator[str]:
             f"{folder} already has an adapter, which transformers will apply to this model. "
             f"If that isn't meant, delete its {ADAPTER_CONFIG}, or write to another folder."
         )
-    is_finishing = DRAFT_PREFIX in str(model.origin.folder)  # a draft lacks the files that its job left alone
+    is_finishing = is_in_draft(model.origin.folder)  # a draft lacks the files that its job left alone
     if is_in_place(model, folder) or is_finishing or not plan.publication.replaced:
         return
     with Scope() as scope:
@@ -69,7 +69,10 @@ def _config_in(folder: Input) -> Config:
 
 
 def _says_quantized(config: Config) -> bool:
-    return any(config.mentions(key) and config.content[key] for key in QUANTIZATION_KEYS)
+    try:
+        return bool(config.quantization)
+    except FormatError:  # a damaged config is no reason to stop the job
+        return False
 
 
 def _about_old_config(model: Model, folder: Input) -> Iterator[str]:

@@ -17,3 +17,7 @@ def leads_into(path: Path, hidden_name: str) -> bool:
 def is_placeholder(path: Path) -> bool:
     """Whether this is the link for a name that the current side of a switch doesn't have."""
     return leads_into(path, SWITCH_PREFIX) and not path.exists()
+
+
+def is_in_draft(place: object) -> bool:
+    return DRAFT_PREFIX in str(place)

@@ -11,7 +11,7 @@ from tensorsmith.core.checkpoint import scope_of
 from tensorsmith.core.tensor import Tensor
 from tensorsmith.errors import ArgumentError, FormatError, TensorsmithError, some_of
 from tensorsmith.formats.base import parsing
-from tensorsmith.models.config import QUANTIZATION_KEYS, SETTINGS_FILES, Config, sections
+from tensorsmith.models.config import SETTINGS_FILES, Config
 from tensorsmith.models.model import Component, Model
 from tensorsmith.quantization import MAY_HOLD_CODES
 
@@ -25,10 +25,8 @@ _SCALE_ENDINGS = ("_scale", "_scale_inv", ".scales", ".biases", ".SCB", "absmax"
 def settings_of(component: Component, model: Model) -> dict[str, Any]:
     """The config's section on quantisation, or else a file of such settings. Empty if there is neither."""
     config = component.config
-    for _, section in sections(config.content):
-        for key in QUANTIZATION_KEYS:
-            if section.get(key) and isinstance(section[key], dict):
-                return dict(section[key])
+    if settings := config.quantization:
+        return settings
     if config.file is None or component.is_decoded:
         return {}
     files = (Config(config.file.parent / name, scope_of(model)).content for name in SETTINGS_FILES)
