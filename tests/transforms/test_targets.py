@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 from exported_models import MODELS, PROMPT, built, output_of, saved
-from gguf_files import fields, tensor_types
+from gguf_files import fields, tensor_types, write_model
 from llama_cpp_programs import error, evaluated
 from web_server import serving
 
@@ -409,13 +409,25 @@ def test_the_way_back_keeps_a_vocabulary_that_it_has_none_for():
     assert Path("model/tokenizer.model").exists()
 
 
-def test_a_folder_without_the_target_gets_a_warning():
+@pytest.mark.parametrize("options", [{}, {"drop_metadata": "general.*"}], ids=str)
+def test_a_folder_without_the_target_gets_a_warning(options):
     saved("llama", "model")
     export()
-    with pytest.warns(UserWarning, match="add --target transformers"):
-        ts.convert("out.gguf", "back/")
+    with pytest.warns(UserWarning, match="Add --target transformers"):
+        ts.convert("out.gguf", "back/", **options)
     assert ts.convert("out.gguf", "back/", target="transformers", force=True).warnings == ()
     assert loaded("back").config.model_type == "llama"
+
+
+def test_the_target_is_not_advised_where_it_would_be_refused():
+    write_model("mamba.gguf", "mamba")
+    adapted("llama")
+    with pytest.raises(ts.TensorsmithError, match="is not mapped"):
+        ts.convert("mamba.gguf", "back/", target="transformers")
+    with pytest.raises(ts.TensorsmithError, match="has no way back"):
+        ts.convert("mamba.gguf", "back/", lora="adapter")
+    with pytest.warns(UserWarning, match="has no way back"):
+        ts.convert("mamba.gguf", "back/")
 
 
 def test_the_way_back_warns_of_an_adapter_in_the_folder():

@@ -11,6 +11,7 @@ from tensorsmith.jobs.destination import Destination
 from tensorsmith.models.config import LAYER_COUNT_KEYS, Config
 from tensorsmith.models.model import Model
 from tensorsmith.output.plan import Plan
+from tensorsmith.transforms import targets
 
 _STRUCTURAL_KEYS = ("tie_word_embeddings", "vocab_size", "architectures", *LAYER_COUNT_KEYS)
 
@@ -95,10 +96,8 @@ def _about_gguf_names(model: Model) -> Iterator[str]:
     from tensorsmith.formats.gguf import llama_cpp
 
     if llama_cpp.has_own_names(model):
-        yield (
-            "transformers can't load this folder: its tensors have llama.cpp's names and layouts. "
-            "For a model that it loads, with a config and a tokenizer, add --target transformers."
-        )
+        advice = targets.advice_for_own_names(model)
+        yield f"transformers can't load this folder: its tensors have llama.cpp's names and layouts. {advice}"
 
 
 def _about_folder(model: Model, destination: Destination, plan: Plan) -> Iterator[str]:

@@ -191,8 +191,6 @@ class Finder:
         index = self._index(address.part)
         if not index.paths:
             return f"The model has no {address.part}."
-        if "blk.0.attn_norm.weight" in index.paths:
-            return "The model has llama.cpp's names and row order. Add --target transformers, and write a folder."
         ours, theirs = _layout_of([address.path]), _layout_of(index.paths)
         nearest = difflib.get_close_matches(_plain(address.path), index.whole, n=3, cutoff=0)
         hint = f"The nearest names are {some_of([index.whole[plain][0] for plain in nearest])}."

@@ -8,6 +8,7 @@ from tensorsmith.base.units import counted
 from tensorsmith.errors import ArgumentError
 from tensorsmith.models import embeddings
 from tensorsmith.models.model import Miss, Model
+from tensorsmith.transforms import targets
 from tensorsmith.transforms.lora import tying
 from tensorsmith.transforms.lora.adapter import Adapter, Module, Replacement
 from tensorsmith.transforms.lora.config import is_task_head
@@ -119,12 +120,17 @@ class Placing:
             for key in keys
         }
 
+    def _hint(self, address: Address) -> str:
+        if "blk.0.attn_norm.weight" in self._model:
+            return f"The model has llama.cpp's names and row order. {targets.advice_for_own_names(self._model)}"
+        return self._finder.hint(address)
+
     def _explain(self, key: str) -> str:
         address, adapter = self._unplaced[key], self._adapter
         total = len(adapter.modules) + len(adapter.replacements)
         message = (
             f"{adapter.place}: {key!r} finds no weight in {self._model.origin.path}. In all, {len(self._unplaced):,} "
-            f"of its {counted(total, 'module')} can't be placed. {self._finder.hint(address)}"
+            f"of its {counted(total, 'module')} can't be placed. {self._hint(address)}"
         )
         placed = {module.address.part for module in self.modules.values()}
         absent = {each.prefix: each.part for each in self._unplaced.values() if each.part and each.part not in placed}

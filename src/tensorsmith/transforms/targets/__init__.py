@@ -66,6 +66,16 @@ def refuse_format(target: str | None, format: str) -> None:
         raise ArgumentError("--target transformers gives a model folder. End the destination with '/'.")
 
 
+def advice_for_own_names(model: Model) -> str:
+    """For a model with llama.cpp's names, where transformers' are needed."""
+    from tensorsmith.formats.gguf.keys import ARCHITECTURE
+    from tensorsmith.transforms.targets.to_transformers import is_mapped
+
+    if is_mapped(model) or ARCHITECTURE not in model.metadata:  # --drop-metadata may have taken it
+        return "Add --target transformers, which gives a model folder."
+    return "This kind of file has no way back to transformers, so start from the model that it was made from."
+
+
 # The two sides of a comparison
 
 
