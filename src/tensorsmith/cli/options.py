@@ -69,7 +69,9 @@ class Parser(argparse.ArgumentParser):
             name = unknown[0].partition("=")[0]
             is_output = name in ("-o", "--out", "--output") and "destination" in options
             hint = " The output is the argument DST, with no flag." if is_output else self._suggestion(name)
-            self.error(f"unrecognized arguments: {' '.join(unknown)}", hint)
+            # An unknown flag's value is taken for a positional argument, and a sound one is then left over.
+            flags = [argument for argument in unknown if argument.startswith("-")]
+            self.error(f"unrecognized arguments: {' '.join(flags or unknown)}", hint)
         return options
 
     def _suggestion(self, flag: str) -> str:
