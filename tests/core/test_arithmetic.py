@@ -446,6 +446,7 @@ def test_memory_is_constant(tmp_path):
             "mean": (w + w[::-1]) / 2,
             "experts": ts.stack([w[:40, n : n + 256] @ w[n : n + 256] for n in range(20)]),
             "sum": sum(w[:40, n : n + 900] @ w[n : n + 900] for n in range(6)),
+            "large lefts": sum(w[n : n + 64].reshape(4096, 128) @ w[n : n + 2].reshape(128, 128) for n in range(90)),
         }
         ts.save(results, "b.safetensors", threads=2)
         print(open("/proc/self/status").read().split("VmHWM:")[1].split()[0])
