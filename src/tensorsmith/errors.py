@@ -5,6 +5,7 @@ Each kind is also the builtin exception that Python code would expect in its pla
 """
 
 from collections.abc import Iterable, Sequence
+from errno import EEXIST, ENOENT
 
 _CLOSE = 0.7  # of difflib's similarity. Below it, two words share letters by chance
 
@@ -55,6 +56,8 @@ class StorageError(TensorsmithError, OSError):
 class MissingFileError(StorageError, FileNotFoundError):
     """A path at which there is nothing."""
 
+    errno = ENOENT
+
 
 class UnreachableError(StorageError):
     """A server that fails even after retries, which says nothing about its files."""
@@ -62,6 +65,8 @@ class UnreachableError(StorageError):
 
 class OutputExistsError(StorageError, FileExistsError):
     """Output that is there already, and may not be replaced."""
+
+    errno = EEXIST
 
 
 class ClosedError(TensorsmithError, ValueError):

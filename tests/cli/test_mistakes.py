@@ -1,5 +1,6 @@
 """What new users get wrong is named, with the way out."""
 
+import errno
 import io
 from pathlib import Path
 
@@ -86,3 +87,11 @@ def test_a_missing_file_is_the_error_that_torch_load_gives(tmp_path, monkeypatch
     with pytest.raises(FileNotFoundError, match="nothing") as caught:
         read(path)
     assert isinstance(caught.value, ts.TensorsmithError)
+    assert caught.value.errno == errno.ENOENT
+    assert "Errno" not in str(caught.value)
+
+
+def test_an_existing_output_is_the_error_that_open_gives():
+    with pytest.raises(FileExistsError) as caught:
+        ts.convert("a.npz", "b.npz")
+    assert caught.value.errno == errno.EEXIST
