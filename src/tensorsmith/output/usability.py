@@ -11,7 +11,6 @@ from tensorsmith.jobs.destination import Destination
 from tensorsmith.models.config import LAYER_COUNT_KEYS, Config
 from tensorsmith.models.model import Model
 from tensorsmith.output.plan import Plan
-from tensorsmith.transforms import targets
 
 _STRUCTURAL_KEYS = ("tie_word_embeddings", "vocab_size", "architectures", *LAYER_COUNT_KEYS)
 
@@ -94,9 +93,10 @@ def _about_gguf_names(model: Model) -> Iterator[str]:
     if model.origin.format != "gguf":
         return
     from tensorsmith.formats.gguf import llama_cpp
+    from tensorsmith.models.architectures import advice_for_gguf_names
 
     if llama_cpp.has_own_names(model):
-        advice = targets.advice_for_own_names(model)
+        advice = advice_for_gguf_names(model.metadata)
         yield f"transformers can't load this folder: its tensors have llama.cpp's names and layouts. {advice}"
 
 

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
 from tensorsmith.errors import ArgumentError
+from tensorsmith.formats.gguf.keys import ARCHITECTURE, TYPE
 from tensorsmith.models.architectures import bert, gemma, gpt2, llama, phi3, qwen
 from tensorsmith.models.architectures.attention import NoWindow
 from tensorsmith.models.architectures.base import Architecture
@@ -61,6 +64,19 @@ def named_in_gguf(name: str, *, has_experts: bool) -> Architecture:
         known = ", ".join(dict.fromkeys(each.gguf for each in ARCHITECTURES))
         raise ArgumentError(f"the architecture {name!r} is not mapped for transformers. These are: {known}.")
     return next((each for each in named if _has_experts(each) == has_experts), named[0])
+
+
+def has_way_back(metadata: Mapping[str, str]) -> bool:
+    """Whether a GGUF file is a whole model of one of them."""
+    is_known = any(each.gguf == metadata.get(ARCHITECTURE) for each in ARCHITECTURES)
+    return is_known and metadata.get(TYPE, "model") == "model"
+
+
+def advice_for_gguf_names(metadata: Mapping[str, str]) -> str:
+    """For a model that has llama.cpp's names where transformers' are needed."""
+    if has_way_back(metadata) or ARCHITECTURE not in metadata:  # --drop-metadata may have taken it
+        return "Add --target transformers, which gives a model folder."
+    return "This kind of file has no way back to transformers, so start from the model that it was made from."
 
 
 def _has_experts(architecture: Architecture) -> bool:

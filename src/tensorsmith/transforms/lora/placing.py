@@ -8,7 +8,6 @@ from tensorsmith.base.units import counted
 from tensorsmith.errors import ArgumentError
 from tensorsmith.models import embeddings
 from tensorsmith.models.model import Miss, Model
-from tensorsmith.transforms import targets
 from tensorsmith.transforms.lora import tying
 from tensorsmith.transforms.lora.adapter import Adapter, Module, Replacement
 from tensorsmith.transforms.lora.config import is_task_head
@@ -121,9 +120,11 @@ class Placing:
         }
 
     def _hint(self, address: Address) -> str:
-        if "blk.0.attn_norm.weight" in self._model:
-            return f"The model has llama.cpp's names and row order. {targets.advice_for_own_names(self._model)}"
-        return self._finder.hint(address)
+        if "blk.0.attn_norm.weight" not in self._model:
+            return self._finder.hint(address)
+        from tensorsmith.models.architectures import advice_for_gguf_names
+
+        return f"The model has llama.cpp's names and row order. {advice_for_gguf_names(self._model.metadata)}"
 
     def _explain(self, key: str) -> str:
         address, adapter = self._unplaced[key], self._adapter

@@ -66,16 +66,6 @@ def refuse_format(target: str | None, format: str) -> None:
         raise ArgumentError("--target transformers gives a model folder. End the destination with '/'.")
 
 
-def advice_for_own_names(model: Model) -> str:
-    """For a model with llama.cpp's names, where transformers' are needed."""
-    from tensorsmith.formats.gguf.keys import ARCHITECTURE
-    from tensorsmith.transforms.targets.to_transformers import is_mapped
-
-    if is_mapped(model) or ARCHITECTURE not in model.metadata:  # --drop-metadata may have taken it
-        return "Add --target transformers, which gives a model folder."
-    return "This kind of file has no way back to transformers, so start from the model that it was made from."
-
-
 # The two sides of a comparison
 
 
@@ -84,9 +74,9 @@ def are_for_different_runtimes(a: Model, b: Model) -> bool:
     files = [side for side in (a, b) if side.format == "gguf" and _is_llama_cpps(side)]
     if len(files) != 1 or any(name in b for name in a):
         return False
-    from tensorsmith.transforms.targets.to_transformers import is_mapped
+    from tensorsmith.models.architectures import has_way_back
 
-    return is_mapped(files[0])
+    return has_way_back(files[0].metadata)
 
 
 def spelled_alike(a: Model, b: Model) -> list[Model]:

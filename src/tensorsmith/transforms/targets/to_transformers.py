@@ -49,11 +49,6 @@ def imported(model: Model) -> Model:
     return result
 
 
-def is_mapped(model: Model) -> bool:
-    is_known = any(each.gguf == model.metadata.get(ARCHITECTURE) for each in architectures.ARCHITECTURES)
-    return is_known and model.metadata.get(TYPE, "model") == "model"
-
-
 def paired(model: Model, other: Model) -> list[Model]:
     """`model` is an imported one, and gets the other's names. The other's fused experts are taken apart."""
     config = model.components[0].config.content
