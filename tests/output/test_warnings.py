@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 import torch
-from library_models import causal_model, config_of, convert, load_causal_model, logits, save_causal_model, with_lora
+from library_models import causal_model, convert, load_causal_model, logits, save_causal_model, with_lora
 from sharded_files import write_dcp
 
 import tensorsmith as ts
@@ -146,11 +146,6 @@ def test_settings_that_stay_from_the_model_that_is_replaced(base, tmp_path):
     assert convert(new, old, force=True).warnings == ()
 
 
-def test_bare_weights_are_meant_for_the_settings_that_they_join(base, tmp_path):
-    folder = shutil.copytree(base, tmp_path / "model")
-    assert convert(base / "model.safetensors", folder, force=True).warnings == ()
-
-
 @pytest.mark.parametrize(
     ("brought", "left"),
     [
@@ -180,33 +175,26 @@ def test_the_tokenizer_of_another_kind_of_model(base, tied, tmp_path):
         assert list(map(kept, convert(new, old, force=True).warnings)) == expected
 
 
-def test_bare_weights_under_a_config_that_disagrees_on_quantisation(base, tmp_path):
-    quantized, plain = tmp_path / "quantized", shutil.copytree(base, tmp_path / "plain")
-    convert(base, quantized, quantize="fp8", dtype="bf16")
-    assert convert(quantized / "model.safetensors", quantized, force=True).warnings == ()
-    (warning,) = convert(quantized / "model.safetensors", plain, force=True).warnings
-    assert "config of plain weights, and these are quantised" in warning
-    (warning,) = convert(base / "model.safetensors", quantized, force=True).warnings
-    assert "config of quantised weights, and these are plain" in warning
-    assert convert(base, quantized, force=True).warnings == ()
-    assert torch.equal(logits(load_causal_model(quantized)), logits(causal_model()))
-
-
-def test_a_config_that_is_quantised_in_one_of_its_parts(base, tmp_path):
+@pytest.mark.parametrize("job", ["quantize", "lora", "merge", "cast"])
+def test_a_variant_that_a_job_in_place_outdates(base, adapter, tmp_path, job):
     folder = shutil.copytree(base, tmp_path / "model")
-    (folder / "config.json").write_text(json.dumps({"text_config": {"quantization_config": {"quant_method": "fp8"}}}))
-    (warning,) = convert(base / "model.safetensors", folder, force=True).warnings
-    assert "config of quantised weights, and these are plain" in warning
+    shutil.copy(folder / "model.safetensors", folder / "model.fp32.safetensors")
+    if job == "merge":
+        with pytest.warns(UserWarning, match="keeps") as caught:
+            ts.merge([folder, base], f"{folder}/", weights=[1, 3], force=True)
+        said = [str(each.message) for each in caught]
+    else:
+        options = {"quantize": {"quantize": "fp8"}, "lora": {"lora": adapter}, "cast": {"dtype": "bf16"}}[job]
+        said = convert(folder, folder, force=True, **options).warnings
+    assert list(map(kept, said)) == ([] if job == "cast" else [["model.fp32.safetensors"]])
 
 
-@pytest.mark.parametrize("options", [{"quantize": "fp8"}, {"config": {"note": 1}}])
-def test_bare_weights_never_replace_a_model_s_config(base, tmp_path, options):
-    folder = shutil.copytree(base, tmp_path / "model")
-    with pytest.raises(ts.TensorsmithError, match="give that folder"):
-        ts.convert(folder / "model.safetensors", folder, force=True, **options)
-    assert config_of(folder) == config_of(base)
-    assert convert(folder, folder, force=True, **options).warnings == ()
-    assert config_of(folder).items() > config_of(base).items()
+def test_dequantising_plain_weights_under_a_quantised_config(base, tmp_path):
+    convert(base, tmp_path / "model", quantize="fp8")
+    assert convert(tmp_path / "model", tmp_path / "plain", dequantize=True).warnings == ()
+    shutil.copy(base / "model.safetensors", tmp_path / "model")
+    (warning,) = convert(tmp_path / "model", tmp_path / "out", dequantize=True).warnings
+    assert "there are none to decode" in warning
 
 
 def test_layers_that_are_not_all_alike(tmp_path):

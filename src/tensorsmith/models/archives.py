@@ -11,6 +11,7 @@ from tensorsmith.formats import partial
 from tensorsmith.formats.base import Input
 from tensorsmith.formats.names import CONTAINERS, INDEX, WEIGHTS, is_training_state, model_names, visible_names
 from tensorsmith.models import pipelines
+from tensorsmith.models.config import CONFIG_FILE
 from tensorsmith.models.entry_point import holds_only_state
 from tensorsmith.models.model import Model, Requested
 
@@ -37,7 +38,7 @@ def _entries(folder: Input, prefix: str = "") -> Iterator[tuple[str, Input]]:
 
 
 def _is_one_model(folder: Input) -> bool:
-    has_config = any(name in folder.names for name in ("config.json", "adapter_config.json"))
+    has_config = any(name in folder.names for name in (CONFIG_FILE, "adapter_config.json"))
     is_pipeline = any(name in folder.names for name in pipelines.PIPELINE_INDEXES)
     return bool(formats.identify(folder) or is_pipeline or (has_config and model_names(folder)))
 

@@ -8,6 +8,7 @@ from tensorsmith.formats import partial
 from tensorsmith.formats.base import Input, parsing
 from tensorsmith.formats.containers import unwrapped
 from tensorsmith.models import entry_point
+from tensorsmith.models.config import CONFIG_FILE
 from tensorsmith.models.index import is_index, read_index, read_listed
 
 
@@ -51,7 +52,7 @@ def _read_folder(source: Input, variant: str | None) -> Checkpoint:
     if not entry.is_folder:
         entry_point.require_whole_model(source, entry, checkpoint)
     origin = checkpoint.origin
-    has_own_config = entry.is_folder and origin.folder is not None and "config.json" not in source.names
+    has_own_config = entry.is_folder and origin.folder is not None and CONFIG_FILE not in source.names
     folder = origin.folder if has_own_config else source.path
     checkpoint.origin = origin._replace(folder=folder, notes=(*origin.notes, *notes))
     return checkpoint

@@ -15,6 +15,8 @@ from tensorsmith.storage.places import Place
 Section: TypeAlias = dict[str, Any]
 Edit: TypeAlias = Callable[[Section], None]  # changes the content in place
 
+CONFIG_FILE = "config.json"
+KIND_KEYS = ("model_type", "_class_name", "peft_type")  # how transformers, diffusers and peft tell what to build
 QUANTIZATION_KEYS = ("quantization_config", "compression_config", "quantization")
 # Where ModelOpt, AutoGPTQ and AutoAWQ keep those settings instead.
 SETTINGS_FILES = ("hf_quant_config.json", "quantize_config.json", "quant_config.json")

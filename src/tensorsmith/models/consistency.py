@@ -166,11 +166,16 @@ class _Check:
         others = (*shorter, *(wrapper + name for wrapper in _WRAPPERS))
         return any(other in self._model and other not in self._described for other in others)
 
+    def lacking(self) -> list[str]:
+        described = self._described if self._is_loaded else {}
+        return [name for name in described if not self._is_found(name) and not self._is_dispensable(name)]
+
+    def reshaped(self) -> list[str]:
+        described = self._described if self._is_loaded else {}
+        return [name for name, old in described.items() if name in self._model and self._model[name].shape != old]
+
     def missing(self) -> Iterator[str]:
-        if not self._is_loaded or self._sets_other_than(*_SIZE_KEYS):
-            return
-        names = [name for name in self._described if not self._is_found(name) and not self._is_dispensable(name)]
-        if not names:
+        if self._sets_other_than(*_SIZE_KEYS) or not (names := self.lacking()):
             return
         # transformers has other names in memory than on disk for some models, and loads either.
         is_renamed = any(name not in self._described for name in self._model)
@@ -181,12 +186,8 @@ class _Check:
         )
 
     def shapes(self) -> Iterator[str]:
-        if not self._is_loaded:
-            return
-        kept = ((name, old, self._model[name].shape) for name, old in self._described.items() if name in self._model)
-        for name, old, new in kept:
-            if old == new:
-                continue
+        for name in self.reshaped():
+            old, new = self._described[name], self._model[name].shape
             key = _vocabulary_key(self._config.content, old, new)
             if key or not self._sets_other_than():
                 setting = f" {self._key_prefix}{key}={new[0]}" if key else ""
@@ -214,3 +215,9 @@ def disagreements(model: Model, key_prefix: str = "") -> list[str]:
     # `layers` comes before `missing`, which passes over the layers that it found to be gone.
     checks = (check.layers, check.per_layer_lists, check.missing, check.shapes, check.sizes, check.untied_head)
     return [warning for each in checks for warning in each()]
+
+
+def misfits(model: Model) -> list[str]:
+    """The tensors that the config describes, and that a model of one component lacks or has in another shape."""
+    check = _Check(model, "")
+    return [*check.lacking(), *check.reshaped()]

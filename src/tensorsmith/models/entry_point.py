@@ -25,7 +25,7 @@ from tensorsmith.formats.names import (
     state_names,
     visible_names,
 )
-from tensorsmith.models.config import WEIGHTS_KEY, Config
+from tensorsmith.models.config import CONFIG_FILE, WEIGHTS_KEY, Config
 from tensorsmith.models.weights import WeightsName, entry_points, shard_sets, weights_name
 from tensorsmith.storage.hidden import DRAFT_PREFIX
 
@@ -40,9 +40,9 @@ def _named_by_config(folder: Input, usual: Mapping[str, WeightsName]) -> str | N
     """transformers prefers the file that `transformers_weights` names. Most folders have none that it could."""
     others = [name for name in folder.names if name not in usual and not partial.as_shard(name)]
     has_choice = len(usual) != 1 or any(".safetensors" in name for name in others)
-    if not has_choice or "config.json" not in folder.names:
+    if not has_choice or CONFIG_FILE not in folder.names:
         return None
-    config = Config(folder.path / "config.json", folder.scope)
+    config = Config(folder.path / CONFIG_FILE, folder.scope)
     name = config.content[WEIGHTS_KEY] if config.mentions(WEIGHTS_KEY) else None
     return name if isinstance(name, str) and folder.child(name).exists else None
 

@@ -10,7 +10,7 @@ from tensorsmith.base.layout import Shape
 from tensorsmith.base.scope import Scope
 from tensorsmith.core.checkpoint import Checkpoint, Origin, scope_of
 from tensorsmith.core.tensor import Tensor
-from tensorsmith.models.config import Config, Edit, Section
+from tensorsmith.models.config import CONFIG_FILE, Config, Edit, Section
 from tensorsmith.models.weights import ADAPTER_CONFIG, WeightsName, weights_name
 from tensorsmith.storage.hidden import is_in_draft
 from tensorsmith.storage.places import Place
@@ -34,7 +34,7 @@ class Component(NamedTuple):
             weights = None
         # A lone file's config says how to decode it, but doesn't go with it to an output.
         folder = origin.folder or (origin.path.parent if origin.path and origin.format != "gguf" else None)
-        file = ADAPTER_CONFIG if weights and weights.is_adapter else "config.json"
+        file = ADAPTER_CONFIG if weights and weights.is_adapter else CONFIG_FILE
         return cls(name, origin, weights, Config(folder and folder / file, scope_of(checkpoint)))
 
     @property

@@ -12,12 +12,21 @@ from itertools import chain, islice
 
 from tensorsmith.base.scope import Scope
 from tensorsmith.base.units import batches
-from tensorsmith.errors import ArgumentError, some_of
+from tensorsmith.errors import ArgumentError, FormatError, some_of
 from tensorsmith.formats import safetensors
 from tensorsmith.formats.base import FilePlan, Input, bytes_of
 from tensorsmith.models import tokenizer
 from tensorsmith.models.companions import companions, other_tokenizer
-from tensorsmith.models.config import GENERATION_FILE, WEIGHTS_KEY, Config, Section
+from tensorsmith.models.config import (
+    CONFIG_FILE,
+    GENERATION_FILE,
+    KIND_KEYS,
+    QUANTIZATION_KEYS,
+    WEIGHTS_KEY,
+    Config,
+    Section,
+    sections,
+)
 from tensorsmith.models.model import Component, Model
 from tensorsmith.models.pipelines import PIPELINE_INDEXES
 from tensorsmith.models.weights import WeightsName
@@ -39,9 +48,12 @@ class FolderPlan:
     copied: list[str] = field(default_factory=list)
 
 
+def is_same_folder(a: Place, b: Place) -> bool:
+    return os.path.realpath(str(a)) == os.path.realpath(str(b))
+
+
 def is_in_place(model: Model, folder: Place) -> bool:
-    source = model.origin.folder
-    return source is not None and os.path.realpath(str(source)) == os.path.realpath(str(folder))
+    return model.origin.folder is not None and is_same_folder(model.origin.folder, folder)
 
 
 def plan_folder(model: Model, folder: Place, max_shard_size: int, scope: Scope) -> FolderPlan:
@@ -76,13 +88,25 @@ def _refuse_strays(model: Model) -> None:
         )
 
 
+def _describes_a_model(content: Section) -> bool:
+    """It names a kind of model, and gives some size."""
+    has_size = any(type(value) is int for _, section in sections(content) for value in section.values())
+    return has_size and any(key in content for key in KIND_KEYS)
+
+
 def _refuse_losing_config(config: Config, folder: Place, scope: Scope) -> None:
     """Bare weights get a config with only what the job sets, such as their quantisation."""
-    is_stub = config.file is None and config.is_edited and not config.mentions("model_type")
-    if is_stub and Config(folder / "config.json", scope).mentions("model_type"):
+    if config.file is not None or config.is_made or not config.is_edited or _describes_a_model(config.content):
+        return
+    try:
+        old = Config(folder / CONFIG_FILE, scope).content
+    except FormatError:  # nothing could load that one
+        return
+    if lost := [key for key in old if key not in config.content and key not in QUANTIZATION_KEYS]:
         raise ArgumentError(
-            f"the source has no config, so {folder / 'config.json'} would be replaced by one that describes no model. "
-            f"Put the model's config.json in the weights' folder and give that folder, or use like= in Python."
+            f"the source has no config, so {folder / CONFIG_FILE} would be replaced by one that describes no model, "
+            f"and lacks {some_of(lost)}. Put the model's {CONFIG_FILE} in the weights' folder and give that folder, "
+            f"or use like= in Python."
         )
 
 
@@ -137,7 +161,7 @@ def _add_config(plan: FolderPlan, component: Component, *, is_in_diffusers: bool
     if is_in_diffusers and config.is_edited:
         config = config.edited(partial(_keep_float32, config))
     if config.is_edited or config.is_made:
-        plan.files[component.path_of(config.file.name if config.file else "config.json")] = _json_plan(config.content)
+        plan.files[component.path_of(config.file.name if config.file else CONFIG_FILE)] = _json_plan(config.content)
 
 
 def _names_of(component: Component) -> WeightsName:

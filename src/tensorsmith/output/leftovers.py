@@ -10,24 +10,28 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from tensorsmith.base.scope import Scope
-from tensorsmith.errors import FormatError, some_of
+from tensorsmith.core.tensor import Tensor
+from tensorsmith.errors import some_of
 from tensorsmith.formats.base import Input
 from tensorsmith.models import pipelines, tokenizer
-from tensorsmith.models.config import GENERATION_FILE, QUANTIZATION_FILES, Config
+from tensorsmith.models.config import CONFIG_FILE, GENERATION_FILE, QUANTIZATION_FILES, Config
 from tensorsmith.models.model import Model
 from tensorsmith.models.weights import ADAPTER_CONFIG, entry_points
-from tensorsmith.output.folder import is_in_place
+from tensorsmith.output.folder import is_in_place, is_same_folder
 from tensorsmith.output.plan import Plan
 from tensorsmith.publishing.names import folder_of, names_in_folder
+from tensorsmith.sources.cast import Cast
+from tensorsmith.sources.source import sources_under
+from tensorsmith.sources.stored import Stored
 from tensorsmith.storage.hidden import is_in_draft
 from tensorsmith.storage.places import Place
+from tensorsmith.transforms.union import is_adapter
 
-_CONFIG = "config.json"
 _SENTENCE_SETTINGS = (pipelines.MODULES, "config_sentence_transformers.json", "sentence_bert_config.json")
 _PROCESSOR_SETTINGS = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
 # A loader that reads one of the first files also reads any of the second that it finds.
 _READ_TOGETHER = {
-    (_CONFIG,): (GENERATION_FILE, *QUANTIZATION_FILES, *_SENTENCE_SETTINGS),
+    (CONFIG_FILE,): (GENERATION_FILE, *QUANTIZATION_FILES, *_SENTENCE_SETTINGS),
     tokenizer.VOCABULARIES: (*tokenizer.FILES, tokenizer.PROCESSOR_TEMPLATE),
     _PROCESSOR_SETTINGS: _PROCESSOR_SETTINGS,
 }
@@ -42,52 +46,54 @@ def about_leftovers(model: Model, plan: Plan) -> Iterator[str]:
             f"If that isn't meant, delete its {ADAPTER_CONFIG}, or write to another folder."
         )
     is_finishing = is_in_draft(model.origin.folder)  # a draft lacks the files that its job left alone
-    if is_in_place(model, folder) or is_finishing or not plan.publication.replaced:
+    if is_finishing or not plan.publication.replaced:
         return
     with Scope() as scope:
-        if _CONFIG not in plan.files:
-            yield from _about_old_config(model, Input(folder, scope))
-        stale = _stale_files(model, plan, scope)
+        find = _outdated_variants if is_in_place(model, folder) else _stale_files
+        stale = find(model, plan, scope)
     if stale:
         yield (
             f"{folder} keeps {some_of(stale, 8)} from the model that it had, which loaders will take for the new "
-            f"one's. If that isn't meant, delete what is kept, or write to another folder."
+            f"one's. Move away what doesn't fit the new model, or write to another folder."
         )
 
 
 def _joins_an_adapter(model: Model, folder: Place) -> bool:
-    """Whether the local folder has one that the source's doesn't replace."""
+    """Whether the local folder has one that isn't the source's, and that the source's doesn't replace."""
     if not isinstance(folder, Path) or not os.path.exists(folder / ADAPTER_CONFIG):
         return False
-    if model.origin.folder is None:  # bare weights may be that adapter's own
-        return model.components[0].config.is_made
-    return bool(model.merged_files) or not Input(model.origin.folder / ADAPTER_CONFIG, Scope()).exists
+    if model.merged_files:
+        return True
+    if model.origin.folder is not None:
+        return not Input(model.origin.folder / ADAPTER_CONFIG, Scope()).exists
+    if model.components[0].config.is_made:
+        return True
+    is_from_there = model.origin.path is not None and is_same_folder(model.origin.path.parent, folder)
+    return not (is_from_there or is_adapter(model))  # bare weights may be that adapter's own
+
+
+def _outdated_variants(model: Model, plan: Plan, scope: Scope) -> list[str]:
+    """After a job in place. Variants differ in dtype anyway, so a cast outdates none."""
+    stale: list[str] = []
+    for component in model.components:
+        folder = Input(plan.publication.folder / component.name, scope)
+        names = _other_variants(_new_names(plan, component.name), folder)
+        tensors = model.tensors_of(component).values()
+        if names and (model.described is not None or not all(map(_is_cast_at_most, tensors))):
+            stale += names_in_folder(component.name, names)
+    return stale
+
+
+def _is_cast_at_most(tensor: Tensor) -> bool:
+    return all(isinstance(source, Stored | Cast) for _, source in sources_under(tensor.source))
+
+
+def _new_names(plan: Plan, subfolder: str) -> set[str]:
+    return {path.rpartition("/")[2] for path in plan.files if folder_of(path) == subfolder}
 
 
 def _config_in(folder: Input) -> Config:
-    return Config(folder.path / _CONFIG, folder.scope)
-
-
-def _says_quantized(config: Config) -> bool:
-    try:
-        return bool(config.quantization)
-    except FormatError:  # a damaged config is no reason to stop the job
-        return False
-
-
-def _about_old_config(model: Model, folder: Input) -> Iterator[str]:
-    """Bare weights are meant for the config that they join, but it must agree on whether they are quantised."""
-    if _CONFIG not in folder.names:
-        return
-    was_quantized = _says_quantized(_config_in(folder)) or any(name in QUANTIZATION_FILES for name in folder.names)
-    has_parts = any(tensor.source.part for tensor in model.values())
-    is_quantized = has_parts or _says_quantized(model.components[0].config)
-    if was_quantized != is_quantized:
-        old, new = ("quantised", "plain") if was_quantized else ("plain", "quantised")
-        yield (
-            f"{folder.path} keeps the config of {old} weights, and these are {new}, so they will load wrongly. "
-            f"Put their own {_CONFIG} in their folder, and give that folder as the source."
-        )
+    return Config(folder.path / CONFIG_FILE, folder.scope)
 
 
 def _stale_files(model: Model, plan: Plan, scope: Scope) -> list[str]:
@@ -96,9 +102,9 @@ def _stale_files(model: Model, plan: Plan, scope: Scope) -> list[str]:
     stale: list[str] = []
     for subfolder in sorted(set(map(folder_of, replaced))):
         folder = Input(plan.publication.folder / subfolder, scope)
-        new_names = {path.rpartition("/")[2] for path in plan.files if folder_of(path) == subfolder}
+        new_names = _new_names(plan, subfolder)
         names = [*_settings_beside(new_names, folder), *_other_variants(new_names, folder)]
-        if not subfolder and _CONFIG in new_names and _needs_another_tokenizer(model, folder):
+        if not subfolder and CONFIG_FILE in new_names and _needs_another_tokenizer(model, folder):
             names += tokenizer.files_in(folder)
         stale += names_in_folder(subfolder, dict.fromkeys(names))
     return [path for path in stale if path not in plan.files and path not in replaced]

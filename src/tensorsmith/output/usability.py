@@ -103,9 +103,11 @@ def _about_gguf_names(model: Model) -> Iterator[str]:
 def _about_folder(model: Model, destination: Destination, plan: Plan) -> Iterator[str]:
     from tensorsmith.models.consistency import disagreements
     from tensorsmith.output.folder import is_in_place
+    from tensorsmith.output.joining import about_joining
     from tensorsmith.output.leftovers import about_leftovers
 
     yield from about_leftovers(model, plan)
+    yield from about_joining(model, plan)
     yield from _about_training_state(model)
     yield from _about_gguf_names(model)
     emptied = []

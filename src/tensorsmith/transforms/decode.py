@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from tensorsmith.core.tensor import Tensor
 from tensorsmith.dtype import DTYPES, DType
 from tensorsmith.errors import ArgumentError, some_of
-from tensorsmith.models.config import QUANTIZATION_KEYS, Section, sections
+from tensorsmith.models.config import CONFIG_FILE, QUANTIZATION_KEYS, Section, sections
 from tensorsmith.models.model import Component, Model
 from tensorsmith.sources.deferred import rounded
 from tensorsmith.sources.source import Tagged
@@ -93,7 +93,19 @@ def dequantized(
     """To float32. On the way to a merge or another scheme, and unless a dtype is given, to the config's dtype."""
     if not dequantize and not lora:
         return model
-    return with_plain_weights(model, in_stated_dtype=bool(quantize or lora) and not dtype)
+    plain = with_plain_weights(model, in_stated_dtype=bool(quantize or lora) and not dtype)
+    return _with_config_warning(plain) if dequantize and not quantize else plain
+
+
+def _with_config_warning(model: Model) -> Model:
+    """Some methods quantise plain weights as they are loaded, so such a config is kept."""
+    for component in model.components:
+        if component.origin.folder and component.config.quantization:
+            model = model.with_warning(
+                f"{component.path_of(CONFIG_FILE)} describes quantised weights, but there are none to decode. "
+                f"If they were decoded earlier, they will load wrongly until you remove that section."
+            )
+    return model
 
 
 def with_plain_weights(model: Model, *, in_stated_dtype: bool) -> Model:

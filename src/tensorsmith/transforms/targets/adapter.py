@@ -16,7 +16,7 @@ from tensorsmith.models.architectures.base import Architecture
 from tensorsmith.models.architectures.layouts import TRANSPOSED
 from tensorsmith.models.architectures.settings import Translation
 from tensorsmith.models.architectures.tensors import EMBEDDING, OUTPUT, Slot, path_of, slots_of
-from tensorsmith.models.config import Config
+from tensorsmith.models.config import CONFIG_FILE, Config
 from tensorsmith.models.embeddings import TIE_KEY
 from tensorsmith.models.model import Model
 from tensorsmith.models.references import place_of
@@ -63,14 +63,14 @@ def as_gguf_adapter(model: Model) -> Model:
 def _base_config(model: Model, folder: Place) -> Config:
     """One beside the adapter, or else that of the model which it names. Only the user may name a URL."""
     own, scope = model.components[0].config, scope_of(model)
-    beside = Config(folder / "config.json", scope)
+    beside = Config(folder / CONFIG_FILE, scope)
     if beside.exists and _BASE_KEY not in own.keys_set:
         return beside
     name, reason = own.content.get(_BASE_KEY), ""
     if "://" in str(name) and _BASE_KEY not in own.keys_set:
         reason = " (a URL in a file is not followed)"
     elif isinstance(name, str) and name:
-        named = Config(place_of(name, folder if isinstance(folder, Path) else Path()) / "config.json", scope)
+        named = Config(place_of(name, folder if isinstance(folder, Path) else Path()) / CONFIG_FILE, scope)
         try:
             if named.exists:
                 return named
