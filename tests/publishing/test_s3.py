@@ -319,6 +319,7 @@ def test_an_old_draft_never_replaces_what_was_uploaded_since(bucket, s3_server, 
     with pytest.raises(ts.TensorsmithError, match="someone has written") as caught:
         ts.convert(folder.url, folder.url, **CHANGES)
     assert_holds(folder.url, other)
+    assert "delete" not in str(caught.value)  # the draft may be the only copy
     source, destination = re.search(r"convert (\S+) (\S+) --force", str(caught.value)).groups()
     with pytest.warns(UserWarning, match=re.escape(draft)):
         ts.convert(source, destination, force=True)

@@ -181,7 +181,8 @@ def finish_interrupted(folder: RemotePath) -> Journal | None:
             raise StorageError(
                 f"{folder}: an interrupted run left its model in {draft.folder}, and someone has written "
                 f"{some_of(foreign)} since. To put that run's model in place, run {draft.finishing_command}. "
-                f"To go on with the folder as it is, delete or move the draft."
+                f"To go on with the folder as it is, move the draft elsewhere, and keep it: the folder may lack "
+                f"weights that only the draft has."
             )
         with _uninterrupted(folder):
             try:
