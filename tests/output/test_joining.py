@@ -89,17 +89,23 @@ def test_a_config_without_a_model_type_is_kept_too(tmp_path, part):
         save_sentence_model(tmp_path / "model")
     folder = tmp_path / "model" / part
     before, (weights,) = config_of(folder), folder.glob("*.safetensors")
-    with pytest.raises(ts.TensorsmithError, match="describes no model"):
+    with pytest.raises(ts.TensorsmithError, match="by one that lacks"):
         ts.convert(weights, f"{folder}/", config={"note": 1}, force=True)
     assert config_of(folder) == before
 
 
 def test_only_a_whole_config_replaces_one(base, folder):
-    with pytest.raises(ts.TensorsmithError, match="describes no model"):
-        convert(base / "model.safetensors", folder, config={"model_type": "llama"}, force=True)
+    with pytest.raises(ts.TensorsmithError, match="by one that lacks"):
+        convert(base / "model.safetensors", folder, config={"model_type": "llama", "eos_token_id": 2}, force=True)
     other = causal_model("gemma2")
     save(other.state_dict(), folder, config=other.config.to_diff_dict(), force=True)
     assert torch.equal(logits(load_causal_model(folder)), logits(other))
+
+
+def test_a_config_may_lose_a_few_keys(tmp_path):
+    for config in ({"width": 2, "epoch": 1, "warmup": True}, {"width": 2, "epoch": 2}):
+        save({"w": torch.zeros(2)}, tmp_path, config=config, force=True)
+        assert config_of(tmp_path) == config
 
 
 def test_a_stub_replaces_that_of_an_earlier_run(base, tmp_path):
@@ -151,32 +157,66 @@ def test_weights_that_fit_get_no_warning(tmp_path, old):
     assert torch.equal(logits(load_causal_model(tmp_path)), logits(model))
 
 
-def follow_the_advice_on_names(warning, folder):
-    wanted, written = re.findall(r"'([\w.]+)'", warning)
-    (folder / wanted).unlink()
-    (folder / written).rename(folder / wanted)
+@pytest.mark.parametrize("kind", ["t5", "bert"])
+def test_the_tied_copies_of_a_state_dict_are_not_missed(tmp_path, kind):
+    transformers = pytest.importorskip("transformers")
+    loader = transformers.AutoModelForSeq2SeqLM if kind == "t5" else transformers.AutoModelForMaskedLM
+    sizes = {"vocab_size": 24, "hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    model = loader.from_config(transformers.AutoConfig.for_model(kind, **sizes))
+    for name in ("source", "folder"):
+        model.save_pretrained(tmp_path / name)
+    assert save(model.state_dict(), tmp_path / "folder", force=True).warnings == ()
+    assert convert(tmp_path / "source/model.safetensors", tmp_path / "folder", force=True).warnings == ()
 
 
-def test_a_name_that_diffusers_does_not_look_for(tmp_path):
-    model = pipeline()
+@pytest.mark.parametrize(("right", "wrong"), [("plain", "w4a16"), ("w4a16", "plain")])
+def test_undoing_a_mistake_gets_no_warning(tmp_path, right, wrong):
+    convert(save_causal_model(tmp_path / "plain", intermediate_size=64), tmp_path / "w4a16", quantize="w4a16")
+    folder = shutil.copytree(tmp_path / right, tmp_path / "folder")
+    assert convert(tmp_path / wrong / "model.safetensors", folder, force=True).warnings
+    assert convert(tmp_path / right / "model.safetensors", folder, force=True).warnings == ()
+
+
+@pytest.mark.parametrize("way", ["renamed", "with its folder", "with its config"])
+def test_the_name_that_diffusers_looks_for(tmp_path, way):
+    model, unet = pipeline(), tmp_path / "old/unet"
     model.save_pretrained(tmp_path / "old")
-    before = image(tmp_path / "old")
-    (warning,) = save(tuned(model.unet).state_dict(), tmp_path / "old/unet").warnings
-    assert torch.equal(image(tmp_path / "old"), before)
-    follow_the_advice_on_names(warning, tmp_path / "old/unet")
+    state = tuned(model.unet).state_dict()
+    if way == "renamed":
+        (warning,) = save(state, unet).warnings
+        wanted, written = re.findall(r"'([\w.]+)'", warning)
+        (unet / written).replace(unet / wanted)
+    elif way == "with its config":
+        assert save(state, unet, config=config_of(unet), force=True).warnings == ()
+    else:
+        (own := tmp_path / "own").mkdir()
+        torch.save(state, own / "last.pt")
+        shutil.copy(unet / "config.json", own)
+        assert convert(own, unet, force=True).warnings == ()
+        with pytest.raises(ts.TensorsmithError, match="diffusers doesn't load compressed-tensors"):
+            convert(own, unet, quantize="fp8", force=True)
     model.save_pretrained(tmp_path / "new")
     assert torch.equal(image(tmp_path / "old"), image(tmp_path / "new"))
 
 
-def test_a_name_that_peft_does_not_look_for(tmp_path):
+def test_the_top_of_a_pipeline(tmp_path):
+    pipeline().save_pretrained(tmp_path)
+    with ts.open(tmp_path) as model:
+        (warning,) = save(dict(model), tmp_path).warnings
+    assert "is a pipeline" in warning
+
+
+@pytest.mark.parametrize("brings_config", [False, True])
+def test_the_name_that_peft_looks_for(tmp_path, brings_config):
     peft = pytest.importorskip("peft")
-    model = with_lora(causal_model())
-    model.save_pretrained(tmp_path / "old")
-    tuned(model).save_pretrained(tmp_path / "new")
-    (warning,) = convert(tmp_path / "new/adapter_model.safetensors", tmp_path / "old").warnings
-    follow_the_advice_on_names(warning, tmp_path / "old")
-    old, new = (peft.PeftModel.from_pretrained(causal_model(), tmp_path / name) for name in ("old", "new"))
-    assert torch.equal(logits(old), logits(new))
+    model, old, new = with_lora(causal_model()), tmp_path / "old", tmp_path / "new"
+    model.save_pretrained(old)
+    tuned(model).save_pretrained(new)
+    weights = shutil.copytree(new, tmp_path / "own") / "last.safetensors"
+    weights.with_name("adapter_model.safetensors").rename(weights)
+    (warning,) = convert(weights.parent if brings_config else weights, old, force=True).warnings
+    ts.convert(weights, re.search(r"Write the weights to (\S+) instead", warning)[1], force=True)
+    assert torch.equal(*(logits(peft.PeftModel.from_pretrained(causal_model(), each)) for each in (old, new)))
 
 
 def test_a_config_that_names_other_weights(folder):

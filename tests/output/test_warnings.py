@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 import torch
-from library_models import causal_model, convert, load_causal_model, logits, save_causal_model, with_lora
+from library_models import causal_model, convert, load_causal_model, logits, pipeline, save_causal_model, with_lora
 from sharded_files import write_dcp
 
 import tensorsmith as ts
@@ -187,6 +187,21 @@ def test_a_variant_that_a_job_in_place_outdates(base, adapter, tmp_path, job):
         options = {"quantize": {"quantize": "fp8"}, "lora": {"lora": adapter}, "cast": {"dtype": "bf16"}}[job]
         said = convert(folder, folder, force=True, **options).warnings
     assert list(map(kept, said)) == ([] if job == "cast" else [["model.fp32.safetensors"]])
+
+
+def test_a_variant_beside_weights_of_another_format(base, adapter, tmp_path):
+    folder = shutil.copytree(base, tmp_path / "model")
+    (folder / "model.safetensors").rename(folder / "model.fp32.safetensors")
+    torch.save(causal_model().state_dict(), folder / "pytorch_model.bin")
+    assert list(map(kept, convert(folder, folder, lora=adapter, force=True).warnings)) == [["model.fp32.safetensors"]]
+
+
+def test_a_selection_outdates_the_variants_of_only_what_it_changes(tmp_path):
+    for variant in (None, "fp32"):
+        pipeline().save_pretrained(tmp_path, variant=variant, max_shard_size="20KB")
+    assert convert(tmp_path, tmp_path, include="unet.*", dtype="bf16", force=True).warnings == ()
+    said = convert(tmp_path, tmp_path, exclude="vae.quant_conv.*", force=True).warnings
+    assert {name.partition("/")[0] for name in kept(said[0])} == {"vae"}
 
 
 def test_dequantising_plain_weights_under_a_quantised_config(base, tmp_path):

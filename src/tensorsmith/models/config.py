@@ -16,7 +16,7 @@ Section: TypeAlias = dict[str, Any]
 Edit: TypeAlias = Callable[[Section], None]  # changes the content in place
 
 CONFIG_FILE = "config.json"
-KIND_KEYS = ("model_type", "_class_name", "peft_type")  # how transformers, diffusers and peft tell what to build
+_KIND_KEYS = {"transformers": "model_type", "diffusers": "_class_name", "peft": "peft_type"}  # which say what to build
 QUANTIZATION_KEYS = ("quantization_config", "compression_config", "quantization")
 # Where ModelOpt, AutoGPTQ and AutoAWQ keep those settings instead.
 SETTINGS_FILES = ("hf_quant_config.json", "quantize_config.json", "quant_config.json")
@@ -91,10 +91,24 @@ class Config:
         return next((section[key] for _, section in sections(self.content) if section.get(key) is not None), None)
 
     @property
+    def library(self) -> str | None:
+        """The one that can tell from it what kind of model to build."""
+        return next((library for library, key in _KIND_KEYS.items() if self.mentions(key)), None)
+
+    @property
+    def kind(self) -> Any:
+        return self.library and self.content[_KIND_KEYS[self.library]]
+
+    @property
+    def quantization_sections(self) -> dict[str, Section]:
+        """Its own and its parts', by their dotted keys."""
+        found = ((path + key, each.get(key)) for path, each in sections(self.content) for key in QUANTIZATION_KEYS)
+        return {key: section for key, section in found if section and isinstance(section, dict)}
+
+    @property
     def quantization(self) -> Section:
-        """Its section on that, or that of one of its parts. Empty if it has none."""
-        found = (section.get(key) for _, section in sections(self.content) for key in QUANTIZATION_KEYS)
-        return next((dict(each) for each in found if each and isinstance(each, dict)), {})
+        """The first of those sections. Empty if it has none."""
+        return dict(next(iter(self.quantization_sections.values()), {}))
 
     @property
     def dtype(self) -> Any:

@@ -16,6 +16,8 @@ from tensorsmith.models.layers import LAYER, is_computed, role_of, stacks_of
 from tensorsmith.models.model import Model
 
 _HEADS = r"(.*\.)?(lm_head|predictions\.decoder|vocab_projector|proj_out)\.weight"  # tied, unless the config says not
+# A state_dict() has these, and save_pretrained leaves them out.
+_TIED_COPIES = r"(.*\.)?((en|de)coder\.embed_tokens\.weight|(lm_head|predictions)\.decoder\.(weight|bias))"
 _WRAPPERS = ("model.", "base_model.model.", "transformer.")  # prefixes that a library adds by itself
 # Keys that are the length of an axis, each with a pattern of the tensors to look for it in.
 _SIZE_KEYS = {
@@ -217,7 +219,10 @@ def disagreements(model: Model, key_prefix: str = "") -> list[str]:
     return [warning for each in checks for warning in each()]
 
 
-def misfits(model: Model) -> list[str]:
-    """The tensors that the config describes, and that a model of one component lacks or has in another shape."""
-    check = _Check(model, "")
-    return [*check.lacking(), *check.reshaped()]
+def misfits(model: Model, *, like: Model) -> list[str]:
+    """The tensors that `like`, of one component, needs, and that the model lacks or has in another shape."""
+    check = _Check(like.with_tensors_of(model), "")
+    is_tied = like.components[0].config.content.get(TIE_KEY, True)
+    shapes = {tensor.shape for tensor in model.values()}
+    copies = {name for name in like if is_tied and re.fullmatch(_TIED_COPIES, name) and like[name].shape in shapes}
+    return [name for name in check.lacking() if name not in copies] + check.reshaped()

@@ -27,11 +27,11 @@ class WeightsName(NamedTuple):
 
     @property
     def is_adapter(self) -> bool:
-        return self.stem == "adapter_model"
+        return self.stem == ADAPTER_WEIGHTS.stem
 
     @property
     def is_diffusers(self) -> bool:
-        return self.stem == "diffusion_pytorch_model"
+        return self.stem == DIFFUSERS_WEIGHTS.stem
 
     @property
     def has_usual_variant(self) -> bool:
@@ -63,6 +63,9 @@ class WeightsName(NamedTuple):
         """Matches the file, the index and any shard."""
         start = re.escape(self._written_stem + self._dotted_variant)
         return rf"(?:{start}(?:-\d{{5}}-of-\d{{5}})?\.safetensors|{re.escape(self.index_file)})"
+
+
+ADAPTER_WEIGHTS, DIFFUSERS_WEIGHTS = WeightsName("adapter_model"), WeightsName("diffusion_pytorch_model")
 
 
 def shard_sets(files: Iterable[str]) -> dict[str, list[str]]:

@@ -20,16 +20,14 @@ from tensorsmith.models.companions import companions, other_tokenizer
 from tensorsmith.models.config import (
     CONFIG_FILE,
     GENERATION_FILE,
-    KIND_KEYS,
     QUANTIZATION_KEYS,
     WEIGHTS_KEY,
     Config,
     Section,
-    sections,
 )
 from tensorsmith.models.model import Component, Model
 from tensorsmith.models.pipelines import PIPELINE_INDEXES
-from tensorsmith.models.weights import WeightsName
+from tensorsmith.models.weights import DIFFUSERS_WEIGHTS, WeightsName
 from tensorsmith.storage.places import Place
 from tensorsmith.transforms.parts import group_of
 
@@ -88,25 +86,23 @@ def _refuse_strays(model: Model) -> None:
         )
 
 
-def _describes_a_model(content: Section) -> bool:
-    """It names a kind of model, and gives some size."""
-    has_size = any(type(value) is int for _, section in sections(content) for value in section.values())
-    return has_size and any(key in content for key in KIND_KEYS)
-
-
 def _refuse_losing_config(config: Config, folder: Place, scope: Scope) -> None:
     """Bare weights get a config with only what the job sets, such as their quantisation."""
-    if config.file is not None or config.is_made or not config.is_edited or _describes_a_model(config.content):
+    if config.file is not None or config.is_made or not config.is_edited:
+        return
+    old = Config(folder / CONFIG_FILE, scope)
+    if config.kind and old.kind and config.kind != old.kind:  # another model takes the folder over
         return
     try:
-        old = Config(folder / CONFIG_FILE, scope).content
+        keys = [key for key in old.content if key not in QUANTIZATION_KEYS]
     except FormatError:  # nothing could load that one
         return
-    if lost := [key for key in old if key not in config.content and key not in QUANTIZATION_KEYS]:
+    lost = [key for key in keys if key not in config.content]
+    if 2 * len(lost) > len(keys):
         raise ArgumentError(
-            f"the source has no config, so {folder / CONFIG_FILE} would be replaced by one that describes no model, "
-            f"and lacks {some_of(lost)}. Put the model's {CONFIG_FILE} in the weights' folder and give that folder, "
-            f"or use like= in Python."
+            f"the source has no config, so {old.file} would be replaced by one that lacks {some_of(lost)}. "
+            f"Put the model's {CONFIG_FILE} in the weights' folder and give that folder, or use like= in Python. "
+            f"If those keys aren't needed, delete that file first."
         )
 
 
@@ -167,6 +163,9 @@ def _add_config(plan: FolderPlan, component: Component, *, is_in_diffusers: bool
 def _names_of(component: Component) -> WeightsName:
     """Weights that the config named are the default ones, whatever their file was called."""
     names, config = component.weights or WeightsName(), component.config
+    is_config_written = component.origin.folder is not None or config.file is None
+    if component.weights is None and is_config_written and config.library == "diffusers":
+        return DIFFUSERS_WEIGHTS
     if names == WeightsName() or not component.origin.path or not config.mentions(WEIGHTS_KEY):
         return names
     return WeightsName() if config.content[WEIGHTS_KEY] == component.origin.path.name else names

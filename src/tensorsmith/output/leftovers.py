@@ -10,7 +10,6 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from tensorsmith.base.scope import Scope
-from tensorsmith.core.tensor import Tensor
 from tensorsmith.errors import some_of
 from tensorsmith.formats.base import Input
 from tensorsmith.models import pipelines, tokenizer
@@ -45,8 +44,7 @@ def about_leftovers(model: Model, plan: Plan) -> Iterator[str]:
             f"{folder} already has an adapter, which transformers will apply to this model. "
             f"If that isn't meant, delete its {ADAPTER_CONFIG}, or write to another folder."
         )
-    is_finishing = is_in_draft(model.origin.folder)  # a draft lacks the files that its job left alone
-    if is_finishing or not plan.publication.replaced:
+    if is_in_draft(model.origin.folder):  # which lacks the files that its job left alone
         return
     with Scope() as scope:
         find = _outdated_variants if is_in_place(model, folder) else _stale_files
@@ -59,17 +57,17 @@ def about_leftovers(model: Model, plan: Plan) -> Iterator[str]:
 
 
 def _joins_an_adapter(model: Model, folder: Place) -> bool:
-    """Whether the local folder has one that isn't the source's, and that the source's doesn't replace."""
-    if not isinstance(folder, Path) or not os.path.exists(folder / ADAPTER_CONFIG):
-        return False
-    if model.merged_files:
-        return True
+    """Whether the local folder has one that isn't the model's own."""
+    has_adapter = isinstance(folder, Path) and os.path.exists(folder / ADAPTER_CONFIG)
+    return has_adapter and (bool(model.merged_files) or not _owns_the_adapter(model, folder))
+
+
+def _owns_the_adapter(model: Model, folder: Place) -> bool:
+    """A folder brings its own along. Bare weights may be the adapter's, or have lain beside it."""
     if model.origin.folder is not None:
-        return not Input(model.origin.folder / ADAPTER_CONFIG, Scope()).exists
-    if model.components[0].config.is_made:
-        return True
-    is_from_there = model.origin.path is not None and is_same_folder(model.origin.path.parent, folder)
-    return not (is_from_there or is_adapter(model))  # bare weights may be that adapter's own
+        return Input(model.origin.folder / ADAPTER_CONFIG, Scope()).exists
+    was_beside = model.origin.path is not None and is_same_folder(model.origin.path.parent, folder)
+    return not model.components[0].config.is_made and (was_beside or is_adapter(model))
 
 
 def _outdated_variants(model: Model, plan: Plan, scope: Scope) -> list[str]:
@@ -78,14 +76,18 @@ def _outdated_variants(model: Model, plan: Plan, scope: Scope) -> list[str]:
     for component in model.components:
         folder = Input(plan.publication.folder / component.name, scope)
         names = _other_variants(_new_names(plan, component.name), folder)
-        tensors = model.tensors_of(component).values()
-        if names and (model.described is not None or not all(map(_is_cast_at_most, tensors))):
+        if names and not _is_cast_at_most(model.part(component.name)):
             stale += names_in_folder(component.name, names)
     return stale
 
 
-def _is_cast_at_most(tensor: Tensor) -> bool:
-    return all(isinstance(source, Stored | Cast) for _, source in sources_under(tensor.source))
+def _is_cast_at_most(part: Model) -> bool:
+    """Whether it has the names, the shapes and, but for rounding, the values of its own files."""
+    if part.described not in (None, {name: tensor.shape for name, tensor in part.items()}):
+        return False
+    own_files = set(map(str, (part.origin.path, *part.origin.shards)))
+    sources = (source for tensor in part.values() for _, source in sources_under(tensor.source))
+    return all(isinstance(each, Cast) or (type(each) is Stored and each.storage.path in own_files) for each in sources)
 
 
 def _new_names(plan: Plan, subfolder: str) -> set[str]:

@@ -22,7 +22,8 @@ _WORKING_DTYPES = ("float16", "bfloat16", "float32")
 
 def _refuse_unfit(model: Model, model_type: str, scheme: str, dtype: DType | None) -> None:
     weights = model.components[0].weights
-    if model.is_pipeline or (weights and weights.is_diffusers):
+    is_diffusers = (weights and weights.is_diffusers) or model.components[0].config.library == "diffusers"
+    if model.is_pipeline or is_diffusers:
         raise ArgumentError(
             f"{model.where}diffusers doesn't load compressed-tensors, which --quantize {scheme} writes. "
             f"To quantise a text encoder or another transformers model in the folder, take it alone with --root."

@@ -8,7 +8,7 @@ from functools import partial
 from numbers import Number
 
 from tensorsmith.errors import ArgumentError, some_of, suggestion
-from tensorsmith.models.config import KIND_KEYS, PER_LAYER_KEYS, WEIGHTS_KEY, Section, sections
+from tensorsmith.models.config import PER_LAYER_KEYS, WEIGHTS_KEY, Section, sections
 from tensorsmith.models.model import Component, Model
 
 
@@ -27,7 +27,7 @@ def with_config(model: Model, *, config: Sequence[tuple[str, str]]) -> Model:
         model = model.with_components(edited if each is component else each for each in model.components)
     for component in model.components:
         own = component.config
-        if own.keys_set and not own.exists and not any(kind in own.content for kind in KIND_KEYS):
+        if own.keys_set and not own.exists and own.library is None:
             model = model.with_warning(
                 "the source has no config, so config.json has only the keys that were given, and no model_type. "
                 "To start from a model's config, give its folder as the source, or as like= in Python."

@@ -100,10 +100,10 @@ def dequantized(
 def _with_config_warning(model: Model) -> Model:
     """Some methods quantise plain weights as they are loaded, so such a config is kept."""
     for component in model.components:
-        if component.origin.folder and component.config.quantization:
+        if component.origin.folder and (keys := list(component.config.quantization_sections)):
             model = model.with_warning(
                 f"{component.path_of(CONFIG_FILE)} describes quantised weights, but there are none to decode. "
-                f"If they were decoded earlier, they will load wrongly until you remove that section."
+                f"If they were decoded earlier, they will load wrongly until you remove its key {keys[0]}."
             )
     return model
 
