@@ -10,6 +10,7 @@ from library_models import (
     causal_model,
     config_of,
     convert,
+    edit,
     image,
     load_causal_model,
     logits,
@@ -42,13 +43,7 @@ def tuned(model):
     return model
 
 
-def edit_config(folder, change):
-    change(config := config_of(folder))
-    (folder / "config.json").write_text(json.dumps(config))
-
-
-def test_bare_weights_are_meant_for_the_settings_that_they_join(base, tmp_path):
-    folder = shutil.copytree(base, tmp_path / "model")
+def test_bare_weights_are_meant_for_the_settings_that_they_join(base, folder):
     assert convert(base / "model.safetensors", folder, force=True).warnings == ()
 
 
@@ -64,16 +59,14 @@ def test_bare_weights_under_a_config_that_disagrees_on_quantisation(base, tmp_pa
     assert torch.equal(logits(load_causal_model(quantized)), logits(causal_model()))
 
 
-def test_a_config_that_is_quantised_in_one_of_its_parts(base, tmp_path):
-    folder = shutil.copytree(base, tmp_path / "model")
+def test_a_config_that_is_quantised_in_one_of_its_parts(base, folder):
     (folder / "config.json").write_text(json.dumps({"text_config": {"quantization_config": {"quant_method": "fp8"}}}))
     (warning,) = convert(base / "model.safetensors", folder, force=True).warnings
     assert "config of quantised weights, and these are plain" in warning
 
 
 @pytest.mark.parametrize("options", [{"quantize": "fp8"}, {"config": {"note": 1}}])
-def test_bare_weights_never_replace_a_model_s_config(base, tmp_path, options):
-    folder = shutil.copytree(base, tmp_path / "model")
+def test_bare_weights_never_replace_a_model_s_config(base, folder, options):
     with pytest.raises(ts.TensorsmithError, match="give that folder"):
         ts.convert(folder / "model.safetensors", folder, force=True, **options)
     assert config_of(folder) == config_of(base)
@@ -119,7 +112,8 @@ def test_a_quantised_config_that_was_copied_there_first(base, tmp_path):
     (tmp_path / "model.safetensors").unlink()
     (warning,) = convert(base / "model.safetensors", tmp_path).warnings
     key = re.search(r"Remove the key (\w+) from config.json", warning)[1]
-    edit_config(tmp_path, lambda config: config.pop(key))
+    assert key in config_of(tmp_path)
+    edit(tmp_path / "config.json", without=[key])
     assert torch.equal(logits(load_causal_model(tmp_path)), logits(causal_model()))
 
 
@@ -221,11 +215,11 @@ def test_the_name_that_peft_looks_for(tmp_path, brings_config):
 
 def test_a_config_that_names_other_weights(folder):
     (folder / "model.safetensors").rename(folder / "w.safetensors")
-    edit_config(folder, lambda config: config.update(transformers_weights="w.safetensors"))
+    edit(folder / "config.json", transformers_weights="w.safetensors")
     model = tuned(causal_model())
     (warning,) = save(model.state_dict(), folder).warnings
     assert "Remove its key transformers_weights" in warning
-    edit_config(folder, lambda config: config.pop("transformers_weights"))
+    edit(folder / "config.json", without=["transformers_weights"])
     assert torch.equal(logits(load_causal_model(folder)), logits(model))
 
 

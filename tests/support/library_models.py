@@ -2,6 +2,7 @@
 
 import json
 import warnings
+from pathlib import Path
 
 import pytest
 import torch
@@ -18,6 +19,11 @@ def files_in(folder):
 
 def config_of(folder, name="config.json"):
     return json.loads((folder / name).read_text())
+
+
+def edit(path, *, without=(), **changes):
+    content = json.loads(Path(path).read_text()) | changes
+    Path(path).write_text(json.dumps({key: value for key, value in content.items() if key not in without}))
 
 
 def _recorded(write, source, folder, options):

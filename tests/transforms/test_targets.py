@@ -9,6 +9,7 @@ import pytest
 import torch
 from exported_models import MODELS, PROMPT, built, output_of, saved
 from gguf_files import fields, tensor_types, write_model
+from library_models import edit
 from llama_cpp_programs import error, evaluated
 from web_server import serving
 
@@ -34,11 +35,6 @@ def error_in_llama_cpp(model, *options, path="out.gguf"):
     ids, values = evaluated(path, PROMPT, *(PER_TOKEN if model.config.model_type == "bert" else ()), *options)
     assert len(ids) > 32
     return error(values, output_of(model, ids))
-
-
-def edit(path, *, without=(), **changes):
-    content = json.loads(Path(path).read_text()) | changes
-    Path(path).write_text(json.dumps({key: value for key, value in content.items() if key not in without}))
 
 
 def loaded(folder):

@@ -14,6 +14,7 @@ from tensorsmith.models import pipelines
 from tensorsmith.models.config import CONFIG_FILE
 from tensorsmith.models.entry_point import holds_only_state
 from tensorsmith.models.model import Model, Requested
+from tensorsmith.models.weights import ADAPTER_CONFIG
 
 _MOST_SNIFFED = 100  # files, where none is named like a checkpoint
 
@@ -38,7 +39,7 @@ def _entries(folder: Input, prefix: str = "") -> Iterator[tuple[str, Input]]:
 
 
 def _is_one_model(folder: Input) -> bool:
-    has_config = any(name in folder.names for name in (CONFIG_FILE, "adapter_config.json"))
+    has_config = any(name in folder.names for name in (CONFIG_FILE, ADAPTER_CONFIG))
     is_pipeline = any(name in folder.names for name in pipelines.PIPELINE_INDEXES)
     return bool(formats.identify(folder) or is_pipeline or (has_config and model_names(folder)))
 

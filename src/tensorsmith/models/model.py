@@ -42,6 +42,11 @@ class Component(NamedTuple):
         """Of its tensors' names in the model."""
         return f"{self.name}." if self.name else ""
 
+    @property
+    def has_stray_config(self) -> bool:
+        """Whether its config only happens to lie beside a lone file."""
+        return self.origin.folder is None and self.config.file is not None
+
     def path_of(self, file: str) -> str:
         """In the model's folder."""
         return f"{self.name}/{file}" if self.name else file

@@ -149,9 +149,9 @@ def _keep_float32(config: Config, content: Section) -> None:
 
 
 def _add_config(plan: FolderPlan, component: Component, *, is_in_diffusers: bool) -> None:
-    config = component.config
-    if component.origin.folder is None and config.file is not None:  # which lies beside a lone file
+    if component.has_stray_config:
         return
+    config = component.config
     if config.mentions(WEIGHTS_KEY):
         config = config.edited(_forget_weights_name)
     if is_in_diffusers and config.is_edited:
@@ -163,8 +163,7 @@ def _add_config(plan: FolderPlan, component: Component, *, is_in_diffusers: bool
 def _names_of(component: Component) -> WeightsName:
     """Weights that the config named are the default ones, whatever their file was called."""
     names, config = component.weights or WeightsName(), component.config
-    is_config_written = component.origin.folder is not None or config.file is None
-    if component.weights is None and is_config_written and config.library == "diffusers":
+    if component.weights is None and not component.has_stray_config and config.library == "diffusers":
         return DIFFUSERS_WEIGHTS
     if names == WeightsName() or not component.origin.path or not config.mentions(WEIGHTS_KEY):
         return names

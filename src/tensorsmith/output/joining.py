@@ -19,7 +19,7 @@ from tensorsmith.output.folder import is_in_place
 from tensorsmith.output.plan import Plan
 from tensorsmith.quantization import MAY_HOLD_CODES
 from tensorsmith.storage.hidden import is_in_draft
-from tensorsmith.transforms.parts import mark_parts
+from tensorsmith.transforms.parts import has_parts, mark_parts
 from tensorsmith.transforms.union import is_adapter
 
 _MOST_COMPARED = 50_000  # tensors. With more, the old weights' index has no room within the promise on memory
@@ -73,12 +73,8 @@ def _about_name(folder: Input, config: Config, entry: str) -> Iterator[str]:
         )
 
 
-def _has_codes(model: Model) -> bool:
-    return any(tensor.source.part for tensor in model.values())
-
-
 def _is_quantized(model: Model) -> bool:
-    if _has_codes(model):
+    if has_parts(model):
         return True
     with suppress(TensorsmithError):  # a lone file's neighbour may be damaged
         return bool(model.components[0].config.quantization)
@@ -102,17 +98,17 @@ def _about_codes(model: Model, folder: Input, config: Config) -> str | None:
     )
 
 
-def _old_weights(folder: Input, *, have_codes: bool) -> Model | None:
+def _old_weights(folder: Input, *, have_parts: bool) -> Model | None:
     """They show what the folder's config describes, unless they plainly don't fit it themselves."""
     old = read_model(folder)
     if old.is_pipeline or is_adapter(old) or any(tensor.source.problem for tensor in old.values()):
         return None
     mark_parts([old])
-    return old if _has_codes(old) == have_codes else None
+    return old if has_parts(old) == have_parts else None
 
 
 def _about_tensors(model: Model, folder: Input) -> str | None:
-    old = _old_weights(folder, have_codes=_has_codes(model)) if len(model) <= _MOST_COMPARED else None
+    old = _old_weights(folder, have_parts=has_parts(model)) if len(model) <= _MOST_COMPARED else None
     if old is None:
         return None
     recoded = [name for name in old if name in model and _is_recoded(old[name].dtype.name, model[name].dtype.name)]

@@ -15,7 +15,7 @@ from tensorsmith.models.model import Component, Model
 from tensorsmith.sources.deferred import rounded
 from tensorsmith.sources.source import Tagged
 from tensorsmith.storage.places import Place
-from tensorsmith.transforms.parts import settings_of
+from tensorsmith.transforms.parts import has_parts, settings_of
 
 # Where torchao and ComfyUI describe the quantised weights.
 _METADATA_KEYS = ("tensor_names", "_quantization_metadata")
@@ -127,8 +127,7 @@ def with_plain_weights(model: Model, *, in_stated_dtype: bool) -> Model:
         tensors.update(plain)
         notes += result.notes
         components.append(component)
-    has_parts = any(tensor.source.part for tensor in model.values())
-    metadata = _plain_metadata(model, tensors) if has_parts else model.metadata
+    metadata = _plain_metadata(model, tensors) if has_parts(model) else model.metadata
     return _with_layout_warning(model.derive(tensors.items(), metadata, notes=notes).with_components(components))
 
 

@@ -85,6 +85,10 @@ def with_parts_marked(model: Model) -> Model:
     return model.derive((name, copies.get(name, tensor)) for name, tensor in model.items()) if copies else model
 
 
+def has_parts(model: Model) -> bool:
+    return any(tensor.source.part for tensor in model.values())
+
+
 def refuse_part(tensor: Tensor, action: str) -> None:
     if part := tensor.source.part:
         raise ArgumentError(
